@@ -1,0 +1,45 @@
+"""Language-model training on PyTorch-Ignite. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ignite_lm.config import Config, option
+from ignite_lm.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from ignite_lm.assembly import build
+    from ignite_lm.engines.events import RunEvents
+    from ignite_lm.metrics.sums import Sum
+    from ignite_lm.models.objective import Objective
+    from ignite_lm.training import Run
+    from ignite_lm.workloads.base import Workload
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "InputError",
+    "Objective",
+    "Run",
+    "RunError",
+    "RunEvents",
+    "Sum",
+    "Workload",
+    "build",
+    "option",
+]
+
+# These import torch, which `--help` must not wait for.
+_LAZY = {
+    "build": "assembly",
+    "Run": "training",
+    "RunEvents": "engines.events",
+    "Sum": "metrics.sums",
+    "Objective": "models.objective",
+    "Workload": "workloads.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ignite_lm' has no attribute {name!r}")
+    return getattr(import_module(f"ignite_lm.{_LAZY[name]}"), name)

@@ -1,0 +1,182 @@
+"""Every setting, with its type, default and help. The command line and the checks are made from these."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    choices: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+    also: tuple[str, ...] = ()
+    free: bool = False
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a setting.
+
+    Rules: `choices`; `low` and `high`, inclusive; `also`, other names that are accepted; and
+    `free=True` for a setting that does not define the run, and so may change on a resume.
+    """
+    return field(default=default, metadata={"option": Option(help, **rules)})
+
+
+ARCHS = ("nanochat", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings that all workloads share."""
+
+    preset: str = option("quick", "Named defaults. The `presets` command lists them.")
+
+    data: str | None = option(None, "A folder, file or glob, a known name (wikitext-2), hf:REPO[:CONFIG], or `sample`.", also=("dataset_path", "train_data_path"))
+    train: str | None = option(None, "The training split: a file, folder or glob.")
+    valid: str | None = option(None, "The validation split: a file, folder or glob.")
+    test: str | None = option(None, "The test split: a file, folder or glob.")
+    source: str | None = option(None, "The column with the input text, or a Jinja template over the columns.")
+    encoding: str | None = option(None, "The files' encoding, where it is not UTF-8 or UTF-16.")
+    valid_size: float | None = option(None, "What to hold out where there is no validation split: a share below 1, or a count. Default: 5%, at most 1,000.", low=1e-9)
+    test_size: float = option(0.0, "What to hold out where there is no test split.", low=0)
+    train_limit: int | None = option(None, "Train on a fixed sample of this many examples.", low=1)
+    cache_dir: str | None = option(None, "Where tokens are cached. Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.", also=("dataset_cache",), free=True)
+    num_workers: int = option(0, "Threads that prepare batches ahead of the step.", low=0, free=True)
+
+    model: str | None = option(None, "Hub name or folder of the model to start from.")
+    weights: str | None = option(None, "A bare state dict to load into the model.")
+    tokenizer: str | None = option(None, "Hub name, folder, SentencePiece file, or `train`.")
+    vocab_size: int | None = option(None, "Size of a trained tokenizer. Default: 8,192.", low=261)
+    add_token: tuple[str, ...] = option((), "A token to add; the embedding grows to fit. Repeatable.")
+    arch: str | None = option(None, "Architecture of a model from scratch.", choices=ARCHS)
+    embed_dim: int | None = option(None, "Its width. Default: 128.", low=1)
+    hidden_dim: int | None = option(None, "Its feed-forward width. Default: 4 x width, or 2 x where it is gated.", low=1)
+    num_layers: int | None = option(None, "Its layers. Default: 4.", low=1)
+    num_heads: int | None = option(None, "Its attention heads. Default: width / 64.", low=1)
+    local_window: int | None = option(None, "Tokens that the local layers of modernbert see. Default: 128.", low=2)
+    init_std: float | None = option(None, "Standard deviation of its first weights. Default: 0.02.", low=0, also=("initializer_range",))
+    sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.")
+    dropout: float | None = option(None, "Every dropout in the model, a pretrained one too.", low=0, high=0.99)
+    max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",))
+
+    batch_size: int = option(16, "Examples per update, over all ranks.", low=1)
+    micro_batch_size: int | None = option(None, "Most examples per forward pass on a rank. Affects only memory and speed.", low=1, free=True)
+    train_batch_size: int | None = option(None, "Per rank: sets the micro-batch and, in a new run, --batch-size.", low=1, free=True)
+    gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True)
+    epochs: int | None = option(None, "The budget in passes over the data. 0 only evaluates.", low=0, also=("n_epochs",))
+    max_steps: int | None = option(None, "The budget in updates.", low=0, also=("total_iteration",))
+    min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0)
+    optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"))
+    lr: float = option(1e-3, "Peak learning rate.", low=0)
+    embedding_lr_scale: float = option(1.0, "The token embeddings' rate, as a multiple of --lr.", low=0)
+    schedule: str = option("cosine", "The rate after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
+    warmup_steps: int = option(0, "Updates over which the rate rises.", low=0, also=("n_warmup", "warm_up_steps"))
+    max_warmup_share: float = option(1.0, "Warm-up takes at most this share of the run.", low=0, high=1)
+    decay_share: float = option(0.6, "The last share of the run, over which wsd decays.", low=1e-9, high=1)
+    weight_decay: float = option(0.0, "Decoupled weight decay; never on biases and norms.", low=0, also=("wd",))
+    adam_beta1: float = option(0.9, "AdamW's first beta.", low=0, high=0.999999)
+    adam_beta2: float = option(0.999, "AdamW's second beta.", low=0, high=0.999999)
+    adam_eps: float = option(1e-8, "AdamW's epsilon.", low=0, also=("Adam_eps",))
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", low=0, also=("max_norm",))
+    max_skipped: int | None = option(None, "Non-finite updates in a row that end the run. Default: 10, or 25 in fp16.", low=1, free=True)
+
+    seed: int = option(0, "Decides first weights, order, masks and dropout.", low=0, high=2**32 - 1)
+    precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True)
+    device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True)
+    compile: bool = option(False, "torch.compile the model's layers.", free=True)
+    activation_checkpointing: bool = option(False, "Recompute activations in the backward pass, to save memory.", free=True)
+
+    eval_every: int | None = option(None, "Updates between evaluations. Default: each epoch. Always at the end too.", low=1)
+    eval_limit: int | None = option(None, "Evaluate on a fixed sample of this many examples of each split.", low=1)
+    eval_batch_size: int = option(16, "Examples per evaluation pass. Affects only memory and speed.", low=1, also=("valid_batch_size",), free=True)
+    eval_first: bool = option(False, "Evaluate before training too, as a baseline.")
+    eval_only: bool = option(False, "Score --model without training.")
+    best_metric: str | None = option(None, "The validation score that picks the best model and stops early.")
+    patience: int | None = option(None, "Stop after this many evaluations without gain; 0 never stops.", low=0)
+    min_epochs: int = option(0, "Do not stop early before this many epochs.", low=0)
+    plateau_patience: int | None = option(None, "Halve the rate after this many evaluations without gain.", low=0)
+
+    run_dir: str | None = option(None, "The run's folder; one that holds a run resumes it. Default: a new one in runs/.", free=True)
+    save_every: int | None = option(None, "Updates between checkpoints. Default: at each evaluation.", low=1, also=("save_period",), free=True)
+    save_minutes: float = option(15.0, "Also save when the last checkpoint is this old; 0 never does.", low=0, free=True)
+    keep_checkpoints: str = option("2", "How many checkpoints to keep, or `all`.", free=True)
+    max_time: str | None = option(None, "Save and exit within this time: 90, 45m, 2h or 1:30:00.", free=True)
+    log_every: int = option(10, "Updates between lines of the history.", low=1, also=("verbose_period",), free=True)
+    tracker: tuple[str, ...] = option((), "Also log to this experiment tracker. Repeatable.", choices=("wandb", "mlflow", "neptune"), free=True)
+    handler: tuple[str, ...] = option((), "file.py[:name] or package.module[:name], then any ,key=value. Repeatable.", free=True)
+
+    # The names of the settings that the user gave, as opposed to those from a preset.
+    chosen: frozenset[str] = frozenset()
+
+    @property
+    def trains(self) -> bool:
+        return not (self.eval_only or self.epochs == 0 or self.max_steps == 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainingConfig(Config):
+    documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"))
+    mlm_probability: float = option(0.15, "The share of tokens that masking picks.", low=1e-9, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WikitextConfig(PretrainingConfig):
+    """Pretrain a causal or masked language model on text."""
+
+    mlm: bool = option(False, "Masked in place of causal language modelling.")
+    stride: int | None = option(None, "Tokens between causal evaluation windows. Default: --max-length, so no overlap.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ElectraConfig(PretrainingConfig):
+    """Pretrain an encoder to detect replaced tokens."""
+
+    generator: str | None = option(None, "The generator that goes with --model. Default: its generator/ folder.")
+    generator_size: float = option(0.25, "The generator's fraction of the width (modernbert: of the layers).", low=1e-9, high=1)
+    embedding_size: int | None = option(None, "Width of the shared embeddings. Default: --embed-dim.", low=1)
+    d_loss_weight: float = option(50.0, "Weight of the discriminator's loss.", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuningConfig(Config):
+    target: str | None = option(None, "The column with the text to write, or a Jinja template over the columns.")
+    beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1)
+    max_new_tokens: int = option(64, "The longest output, in tokens.", low=1)
+    freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
+    freeze_layers: int = option(0, "Do not train this many of the lowest layers (of each stack).", low=0)
+    lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummarizeConfig(FinetuningConfig):
+    """Fine-tune a decoder-only model to write summaries."""
+
+    separator: str = option(" TL;DR:", "The text between document and summary.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seq2SeqConfig(FinetuningConfig):
+    """Fine-tune an encoder-decoder model to rewrite text."""
+
+    prefix: str = option("", "Text put before every source, such as T5's 'summarize: '.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DialogueConfig(FinetuningConfig):
+    """Fine-tune a decoder-only model to reply."""
+
+    loss_on: str = option("replies", "The turns that are scored.", choices=("replies", "last", "all"))
+    eval_train: bool = option(False, "Score the training split too, at the end.", free=True)
+    generate: bool = option(False, "Write replies in evaluation, and score them with ROUGE and BLEU.")
+# fmt: on
+
+
+SCHEMAS: dict[str, type[Config]] = {
+    "wikitext": WikitextConfig,
+    "electra": ElectraConfig,
+    "summarize": SummarizeConfig,
+    "seq2seq": Seq2SeqConfig,
+    "dialogue": DialogueConfig,
+}

@@ -1,0 +1,47 @@
+"""What a person sees. Only rank 0 speaks, and text from data cannot steer the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def excerpt(text: str, width: int = 100) -> str:
+    """`text` on one line, cut to `width`."""
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def some(items: Iterable[Any], most: int = 5) -> str:
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def say(text: str) -> None:
+    if speaks():
+        tqdm.write(printable(text), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    if speaks():
+        tqdm.write(f"Note: {printable(text)}", file=sys.stderr)
+
+
+def progress(label: str, total: int | None, unit: str, **style: Any) -> tqdm:
+    """A bar that clears itself, and is drawn on a terminal only."""
+    hidden = not (speaks() and sys.stderr.isatty())
+    return tqdm(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)

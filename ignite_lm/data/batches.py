@@ -1,0 +1,78 @@
+"""Examples to padded batches, and batches to micro-batches."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Example = dict[str, Any]
+Batch = dict[str, Any]
+IGNORE = -100
+_MASKS = {"input_ids": "attention_mask", "decoder_input_ids": "decoder_attention_mask"}
+
+
+def collate(examples: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
+    """Token sequences are padded on the right, numbers become tensors, and the rest stays in lists.
+
+    `labels[i]` is what position `i` must predict, already shifted, or IGNORE.
+    """
+    fills = {"input_ids": pad_id, "decoder_input_ids": pad_id, "token_type_ids": 0, "labels": IGNORE}
+    batch: Batch = {}
+    for key in examples[0]:
+        values = [example[key] for example in examples]
+        if isinstance(values[0], int | float | np.number):
+            batch[key] = torch.from_numpy(np.array(values))
+        elif key in fills:
+            lengths = np.array([len(value) for value in values])
+            # From the lengths, never from the ids: the pad token is often the end token too.
+            real = np.arange(lengths.max()) < lengths[:, None]
+            padded = np.full(real.shape, fills[key], dtype=np.int64)
+            padded[real] = np.concatenate(values)
+            batch[key] = torch.from_numpy(padded)
+            if key in _MASKS:
+                batch[_MASKS[key]] = torch.from_numpy(real.astype(np.int64))
+        elif key not in _MASKS.values():
+            batch[key] = values
+    return batch
+
+
+def lengths(batch: Batch, side: str = "") -> np.ndarray:
+    """Of the input, or with `side="decoder_"` of the decoder's."""
+    return batch[f"{side}attention_mask"].numpy().sum(1)
+
+
+def total_lengths(batch: Batch) -> np.ndarray:
+    return lengths(batch) + (lengths(batch, "decoder_") if "decoder_input_ids" in batch else 0)
+
+
+def _select(batch: Batch, rows: np.ndarray) -> Batch:
+    width = lengths(batch)[rows].max()
+    widths = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "labels"), width)
+    if "decoder_input_ids" in batch:
+        width = lengths(batch, "decoder_")[rows].max()
+        widths |= dict.fromkeys(("decoder_input_ids", "decoder_attention_mask", "labels"), width)
+    part = dict(batch)
+    for key, value in batch.items():
+        if isinstance(value, list):
+            part[key] = [value[row] for row in rows]
+        elif isinstance(value, torch.Tensor) and value.ndim:
+            part[key] = value[rows][:, : widths[key]] if key in widths and value.ndim > 1 else value[rows]
+    return part
+
+
+def micro_batches(batch: Batch, size: int | None) -> list[Batch]:
+    """Parts of at most `size` examples of like length, longest first."""
+    order = np.argsort(-total_lengths(batch), kind="stable")
+    if size is None or size >= len(order):
+        return [batch]
+    return [_select(batch, order[start : start + size]) for start in range(0, len(order), size)]
+
+
+def to_device(inputs: Batch, device: torch.device) -> Batch:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu:
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return {key: move(value) if isinstance(value, torch.Tensor) else value for key, value in inputs.items()}

@@ -1,0 +1,94 @@
+"""Users' text to ids and back. Text that looks like a special token stays text."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ignite_lm.data.cache import digest
+from ignite_lm.errors import InputError
+
+# A noncharacter. Put inside a special token's text, it stops the match; the tokenizer then drops it.
+_BREAK = "\ufdd0"
+
+
+def _first(*ids: int | None) -> int | None:
+    return next((id_ for id_ in ids if id_ is not None), None)
+
+
+class Codec:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self.byte_level = "ByteLevel" in json.dumps(spec["pre_tokenizer"])
+        special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
+        self.special_ids = sorted({*special.values(), *tokenizer.all_special_ids})
+        self.identity = digest(spec, self.special_ids, tokenizer.bos_token_id, tokenizer.eos_token_id)
+        longest_first = sorted((text for text in special if len(text) > 1), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._backend = Tokenizer.from_str(json.dumps(self._with_breaks(spec)))
+
+        self.pad_id: int = _first(tokenizer.pad_token_id, tokenizer.eos_token_id, 0) or 0
+        self._end = _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
+        self._start = _first(tokenizer.bos_token_id, tokenizer.cls_token_id, self._end)
+        # GPT-2's unknown token is its end token.
+        own = tokenizer.unk_token_id not in (self._start, self._end, tokenizer.pad_token_id)
+        self.unknown_id: int | None = tokenizer.unk_token_id if own else None
+
+        framed = self._backend.encode("a")
+        inside = [at for at, added in enumerate(framed.special_tokens_mask) if not added] or [0]
+        self.prefix: list[int] = framed.ids[: inside[0]]
+        self.suffix: list[int] = framed.ids[inside[-1] + 1 :]
+
+    def _with_breaks(self, spec: dict[str, Any]) -> dict[str, Any]:
+        for token in spec["added_tokens"]:
+            token["normalized"] = token["normalized"] and not token["special"]
+        pattern = {"String": _BREAK}
+        if self.byte_level or spec["model"]["type"] == "WordPiece":
+            steps = [{"type": "Replace", "pattern": pattern, "content": ""}, spec["normalizer"]]
+            spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        else:
+            # SentencePiece vocabularies could spell `</s>` as that very piece, so the text is cut there.
+            split = {"type": "Split", "pattern": pattern, "behavior": "Removed", "invert": False}
+            steps = [spec["pre_tokenizer"], split]
+            spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": list(filter(None, steps))}
+        return spec
+
+    @property
+    def end_id(self) -> int:
+        if self._end is None:
+            raise InputError("The tokenizer has no end or separator token. Choose a --tokenizer with one.")
+        return self._end
+
+    @property
+    def start_id(self) -> int:
+        return self.end_id if self._start is None else self._start
+
+    @cached_property
+    def keeps_line_ends(self) -> bool:
+        return "\n" in self.decode(self.encode("a\nb"))
+
+    def escape(self, text: str) -> str:
+        return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_markup(self.escape(text)).ids
+
+    def encode_markup(self, markup: str) -> Any:
+        """Encode text of our own, in which special tokens count."""
+        # The batch form lets other threads run.
+        return self._backend.encode_batch([markup], add_special_tokens=False)[0]
+
+    def encode_corpus(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encode on all cores, with WikiText's `<unk>` as the unknown token where there is one."""
+        texts = [self.escape(text) for text in texts]
+        if self.unknown_id is not None:
+            texts = [text.replace(self.escape("<unk>"), self.tokenizer.unk_token) for text in texts]
+        return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Ids beyond the vocabulary, which a larger model can write, are left out."""
+        return self._backend.decode(list(map(int, ids)), skip_special_tokens=not special)

@@ -1,0 +1,94 @@
+"""The batches that the Engines run over.
+
+torch's DataLoader and DistributedSampler are not used: they cannot seek, they draw from the global
+random stream, and they even out ranks with repeated examples.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from ignite_lm.data import sampling
+from ignite_lm.data.batches import Batch, Example, collate
+
+
+@dataclass(frozen=True)
+class Source:
+    """Examples, and how they become a batch."""
+
+    examples: Sequence[Example]
+    pad_id: int
+    corrupt: Callable[[Example, np.random.Generator], Example]
+
+    def example(self, index: int, *stream: int) -> Example:
+        return self.corrupt(self.examples[index], sampling.generator(*stream, index)) | {"index": index}
+
+    def batch(self, indices: Sequence[int], *stream: int) -> Batch:
+        return collate([self.example(index, *stream) for index in indices], self.pad_id)
+
+
+class TrainingLoader:
+    """This rank's share of each global batch. An epoch ends with a short batch, never in the next one."""
+
+    def __init__(
+        self, source: Source, batch_size: int, seed: int, rank: int = 0, ranks: int = 1, workers: int = 0
+    ) -> None:
+        self.source, self._batch_size, self._seed = source, batch_size, seed
+        self._rank, self._ranks, self._workers = rank, ranks, workers
+        self.seek(1, 0)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.source.examples) / self._batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def seek(self, epoch: int, done: int) -> None:
+        """Go on in `epoch`, after its first `done` batches."""
+        self._batches = self._epoch(epoch, done)
+
+    def _epoch(self, epoch: int, done: int) -> Iterator[Batch]:
+        order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(self.source.examples))
+
+        def load(number: int) -> Batch:
+            global_batch = order[number * self._batch_size : (number + 1) * self._batch_size].tolist()
+            share = global_batch[self._rank :: self._ranks]
+            # A rank with no share must still take part in the backward pass, with zero weight.
+            batch = self.source.batch(share or global_batch[:1], sampling.EXAMPLE, self._seed, epoch)
+            return batch | {"filler": not share}
+
+        if not self._workers:
+            yield from map(load, range(done, len(self)))
+            return
+        with ThreadPoolExecutor(self._workers) as pool:
+            ahead: deque[Future[Batch]] = deque()
+            for number in range(done, len(self)):
+                ahead.append(pool.submit(load, number))
+                if len(ahead) > 2 * self._workers:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+
+
+class EvaluationLoader:
+    """Batches of like length, dealt out to the ranks. Each example is in exactly one."""
+
+    def __init__(self, source: Source, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
+        self.source = source
+        sizes = [len(example["input_ids"]) for example in source.examples]
+        order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        self._batches = batches[rank::ranks]
+        self.common_length = len(batches) // ranks  # what every rank has
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.source.batch(indices, sampling.EVALUATION) for indices in self._batches)

@@ -1,0 +1,66 @@
+"""The built-in sample: real text, made from what Python itself ships."""
+
+import ast
+import hashlib
+import re
+import sys
+import sysconfig
+import tokenize
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from ignite_lm.data.cache import Cache
+from ignite_lm.store.atomic import json_line
+
+_PAIRS = {"summaries": (192, 24, 24), "dialogues": (320, 40, 40)}  # train, valid, test
+
+
+def _write_text(folder: Path) -> None:
+    from pydoc_data.topics import topics
+
+    # Topics quote each other, and a repeated paragraph could land on both sides of the split.
+    paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
+    prose = (re.sub(r" ?[-=*~+]{4,}[-=*~+]*", "", paragraph) for paragraph in dict.fromkeys(paragraphs))
+    (folder / "train.txt").write_text("".join(f"{line}\n" for line in prose if line), encoding="utf-8")
+
+
+def _docstrings() -> Iterator[tuple[str, str, str]]:
+    """The name, first sentence and next paragraph of documented functions. Modules are read, not run."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        try:
+            with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(file.read())
+        except (OSError, SyntaxError, ValueError):
+            continue
+        members = [item for node in tree.body if isinstance(node, ast.ClassDef) for item in node.body]
+        for node in [*tree.body, *members]:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+                parts = [" ".join(part.split()) for part in (ast.get_docstring(node) or "").split("\n\n")]
+                if len(parts) > 1 and re.fullmatch(r"[A-Z].{20,90}\.", parts[0]):
+                    yield f"{path.stem}.{node.name}", parts[0], parts[1]
+
+
+def _write_pairs(folder: Path, kind: str) -> None:
+    if kind == "summaries":
+        found = {head: body for _, head, body in _docstrings() if re.fullmatch(r"[A-Z].{80,260}\.", body)}
+    else:
+        found = {head: f"What does {name} do?" for name, head, _ in _docstrings()}
+    rows = sorted(
+        {source: target for target, source in found.items()}.items(),
+        key=lambda row: hashlib.sha256(row[0].encode()).digest(),
+    )
+    for split, size in zip(("test", "valid", "train"), reversed(_PAIRS[kind]), strict=True):
+        text = "".join(json_line({"source": source, "target": target}) for source, target in rows[:size])
+        (folder / f"{split}.jsonl").write_text(text, encoding="utf-8")
+        rows = rows[size:]
+
+
+def sample_files(kind: str, cache: Cache) -> dict[str, list[Path]]:
+    """`kind` is text, summaries or dialogues."""
+
+    def build(folder: Path) -> None:
+        _write_text(folder) if kind == "text" else _write_pairs(folder, kind)
+
+    folder = cache.entry("sample", (kind, sys.version), build)
+    return {path.stem: [path] for path in folder.iterdir() if path.suffix in (".txt", ".jsonl")}

@@ -1,0 +1,60 @@
+"""Every choice of examples. Each is a function of its position in the run, so there is no state to save."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ignite_lm.config import Config
+from ignite_lm.errors import InputError
+
+T = TypeVar("T")
+# Each use of randomness has a stream of its own.
+ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS = range(7)
+
+
+def generator(use: int, *position: int) -> np.random.Generator:
+    return np.random.default_rng([use, *position, 1])  # trailing zeros would not count
+
+
+def fixed_sample(size: int, count: int, use: int = LIMIT) -> list[int]:
+    """`count` of `size` indices, from all over. They do not follow --seed, so that seeds compare."""
+    return generator(use).choice(size, min(size, count), replace=False).tolist()
+
+
+def held_out(size: int, config: Config, present: Sequence[str], unit: str) -> dict[str, list[int]]:
+    """Which of `size` training units to move into each split that is not `present`."""
+
+    def amount(asked: float) -> int:
+        return max(1, round(asked * size)) if asked < 1 else int(asked)
+
+    counts = {}
+    if "valid" not in present:
+        counts["valid"] = amount(config.valid_size) if config.valid_size else min(amount(0.05), 1000)
+    if "test" not in present and config.test_size:
+        counts["test"] = amount(config.test_size)
+    total = sum(counts.values())
+    if total and total >= size:
+        raise InputError(
+            f"The data has {size:,} {unit}: too few to hold out {total:,} and train on the rest. "
+            "Give more data, a --valid file, or a smaller --valid-size."
+        )
+    picked, first = fixed_sample(size, total, HELD_OUT), counts.get("valid", 0)
+    return {split: sorted(picked[:first] if split == "valid" else picked[first:]) for split in counts}
+
+
+class _Subset(Sequence[T]):
+    def __init__(self, items: Sequence[T], indices: list[int]) -> None:
+        self._items, self._indices = items, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[self._indices[index]]
+
+
+def limited(items: Sequence[T], limit: int | None) -> Sequence[T]:
+    if limit is None or limit >= len(items):
+        return items
+    return _Subset(items, sorted(fixed_sample(len(items), limit)))

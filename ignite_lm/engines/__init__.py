@@ -1,0 +1,1 @@
+"""The training and evaluation Engines, and what their steps need."""

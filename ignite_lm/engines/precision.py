@@ -1,0 +1,43 @@
+"""One AMP path for every device: autocast, and a loss scaler where fp16 needs it."""
+
+import torch
+
+from ignite_lm import console
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """torch's own checks count emulation, which is slower than fp32."""
+    if device.type == "cuda":
+        return torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+    abilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def choose_precision(asked: str, device: torch.device, family: str) -> str:
+    overflows = "t5" in family
+    if asked == "fp16" and overflows:
+        console.notice("T5 models often overflow in fp16, and then cannot train. Prefer bf16 or fp32.")
+    if asked != "auto":
+        return asked
+    return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.dtype, self._device = name, _DTYPES[name], device.type
+        self.scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
+        if name == "fp32":
+            torch.set_float32_matmul_precision("highest")  # no TF32
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.name != "fp32"
+        return torch.autocast(self._device, dtype=self.dtype if enabled else None, enabled=enabled)
+
+    def state_dict(self) -> dict:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state: dict) -> None:
+        if state:  # empty if the run was not in fp16 before
+            self.scaler.load_state_dict(state)

@@ -1,0 +1,142 @@
+"""The processes of a run, and how they agree. Agreement goes over a CPU group, so it never waits for a GPU."""
+
+import atexit
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ignite.distributed as idist
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ignite_lm.errors import InputError, RunError
+
+STEP_TIMEOUT = timedelta(minutes=30)
+# Ranks wait this long for one that tokenizes or saves. A dead rank is noticed at once, by its socket.
+_CONTROL_TIMEOUT = timedelta(days=2)
+_joined: dict[str, Any] = {}
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def choose_device(asked: str) -> torch.device:
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: torch sees no GPU here. Use --device cpu, or a CUDA build of torch.")
+    if asked == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps: torch sees no Apple GPU here. Use --device cpu.")
+    if asked == "mps" or asked == "cpu" or not torch.cuda.is_available():
+        return torch.device("mps" if asked == "mps" else "cpu")
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if local_ranks > gpus:
+        raise InputError(f"{local_ranks} ranks need a GPU each; there are {gpus}. Start fewer, or use --device cpu.")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A corner of the store that is this attempt's alone.
+
+    torchrun keeps its store over restarts, with the dead workers' addresses in it, and nodes can count
+    restarts differently. So each rank draws a ticket, and rank 0 answers every rank's newest one.
+    """
+    ticket = store.add(f"ignite_lm/ticket/{rank}", 1)
+    if rank:
+        attempt = int(store.get(f"ignite_lm/answer/{rank}/{ticket}"))
+        store.add(f"ignite_lm/arrived/{attempt}", 1)
+    else:
+        attempt, deadline = ticket, time.monotonic() + STEP_TIMEOUT.total_seconds()
+        while store.add(f"ignite_lm/arrived/{attempt}", 0) < size - 1:
+            if time.monotonic() > deadline:
+                raise RunError("Not all ranks started. Check that every node runs the same command.")
+            for other in range(1, size):
+                store.set(f"ignite_lm/answer/{other}/{store.add(f'ignite_lm/ticket/{other}', 0)}", str(attempt))
+            time.sleep(0.05)
+    return dist.PrefixStore(f"ignite_lm/{attempt}", store)
+
+
+def _join(device: torch.device) -> None:
+    if not dist.is_initialized():
+        store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
+        _joined["store"] = store = _attempt_store(store, rank, size)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    _joined["control"] = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    idist.utils.sync()  # it talks to all ranks, which a handler on one of them could not
+
+
+def first_to_fail() -> bool:
+    """True on one rank only: the others fail because it did, and should not bury its message."""
+    if "store" not in _joined:
+        return os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        return _joined["store"].add("failures", 1) == 1
+    except RuntimeError:  # the store went down with its node
+        return True
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, asked_device: str) -> "Ranks":
+        device = choose_device(asked_device)
+        if world_size() == 1:
+            return cls(device)
+        if "control" not in _joined:
+            _join(device)
+        return cls(device, dist.get_rank(), dist.get_world_size())
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def _reduce(self, values: Sequence[int], operation: Any) -> list[int]:
+        array = np.array(values, dtype=np.int64)
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(array), operation, group=_joined["control"])
+        return array.tolist()
+
+    def sum(self, values: Sequence[int]) -> list[int]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[int]) -> list[int]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def wait(self) -> None:
+        self.sum([0])
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's `value`, which is sent as JSON."""
+        if self.size == 1:
+            return value
+        sent = json.dumps(value).encode() if self.is_main else b""
+        data = bytearray(sent.ljust(self.max([len(sent)])[0]))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=_joined["control"])
+        return json.loads(data)
+
+    @contextlib.contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Rank 0 fills the caches, and the others then find them full."""
+        if not self.is_main:
+            self.wait()
+        yield
+        if self.is_main:
+            self.wait()
+        self.wait()

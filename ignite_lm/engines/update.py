@@ -1,0 +1,155 @@
+"""One optimizer update over one global batch."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_lm import console
+from ignite_lm.config import Config
+from ignite_lm.data import sampling
+from ignite_lm.data.batches import Batch, micro_batches, to_device, total_lengths
+from ignite_lm.engines.precision import Precision
+from ignite_lm.engines.ranks import Ranks
+from ignite_lm.errors import RunError
+from ignite_lm.models.objective import Objective
+
+
+class ExtraLoss(NamedTuple):
+    function: Callable[[Batch, dict[str, Tensor]], Tensor]
+    weight: float
+    per: str
+
+
+def count(objective: Objective, batch: Batch) -> dict[str, int]:
+    tokens = int(total_lengths(batch).sum())
+    return {"examples": len(batch["input_ids"]), "input_tokens": tokens} | objective.count(batch)
+
+
+def seed_torch(device: torch.device, use: int, *position: int) -> int:
+    seed = int(sampling.generator(use, *position).integers(1 << 62))
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    return seed
+
+
+class Loss(nn.Module):
+    """A micro-batch's part of each loss term. This is the module that DDP wraps."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+        self.extras: dict[str, ExtraLoss] = {}
+
+    def names(self) -> list[str]:
+        return [*self.objective.terms, *self.extras]
+
+    def forward(self, inputs: Batch, counts: dict[str, int], share: float) -> tuple[Tensor, Tensor]:
+        """`counts` are over the global batch, and `share` is this micro-batch's part of its examples."""
+        output = self.objective(inputs)
+        terms = [(weight, output[name] / max(1, counts[per])) for name, (weight, per) in self.objective.terms.items()]
+        for function, weight, per in self.extras.values():
+            terms.append((weight, function(inputs, output) * (share if per == "update" else 1 / max(1, counts[per]))))
+        total = torch.stack([weight * term.float() for weight, term in terms]).sum()
+        return total, torch.stack([total, *(term.float() for _, term in terms)]).detach()
+
+
+class Update:
+    """The trainer's process function. In steady state it reads nothing back from the device."""
+
+    def __init__(
+        self, objective: Objective, optimizer: Any, precision: Precision, ranks: Ranks, config: Config
+    ) -> None:
+        self.loss, self._optimizer, self._precision = Loss(objective), optimizer, precision
+        self._ranks, self._config, self._micro_batch_size = ranks, config, config.micro_batch_size
+        self._parallel: DistributedDataParallel | None = None
+        self.transforms: list[Callable[[Batch], Batch | None]] = []
+        self.completed = 0  # the update that the weights stand at
+        self.whole = True  # false while the weights are being changed
+
+    def __call__(self, engine: Engine, batch: Batch) -> dict[str, Any]:
+        step, filler = engine.state.iteration, batch["filler"]
+        for transform in self.transforms:
+            batch = transform(batch) or batch
+        own = count(self.loss.objective, batch)
+        counts = dict(zip(own, self._ranks.sum([0 if filler else n for n in own.values()]), strict=True))
+
+        while (losses := self._try_backward(batch, counts, step, filler)) is None:
+            self._halve_micro_batch(len(batch["input_ids"]))
+        if self._ranks.size > 1:
+            dist.all_reduce(losses)
+        self.whole = False
+        norm, skipped = self._apply()
+        self.whole, self.completed = True, step
+        named = dict(zip(["loss", *self.loss.names()], losses.unbind(), strict=True))
+        return counts | named | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
+
+    def _backward(self, batch: Batch, counts: dict[str, int], step: int, filler: bool) -> Tensor:
+        ranks, module = self._ranks, self._module()
+        if not self.loss.objective.training or not self.loss.objective.model.training:
+            module.train()
+        self._optimizer.zero_grad()
+        parts, losses = micro_batches(batch, self._micro_batch_size), []
+        for number, part in enumerate(parts):
+            seed_torch(ranks.device, sampling.DROPOUT, self._config.seed, step, ranks.rank, number)
+            inputs = to_device(self.loss.objective.prepare(part), ranks.device)
+            holds = self._parallel is not None and number < len(parts) - 1
+            with module.no_sync() if holds else contextlib.nullcontext():
+                with self._precision.autocast():
+                    total, terms = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
+                # DDP averages over ranks, where we want a sum. A loss that is not finite makes every
+                # gradient NaN, so that all ranks skip the update without a word between them.
+                weight = (0 if filler else ranks.size) + 0 * total.detach()
+                self._precision.scaler.scale(total * weight).backward()
+            losses.append(terms * (not filler))
+        return torch.stack(losses).sum(0)
+
+    def _apply(self) -> tuple[Tensor, Tensor]:
+        optimizer, scaler, most = self._optimizer, self._precision.scaler, self._config.max_grad_norm
+        scaler.unscale_(optimizer)
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        skipped = (~norm.isfinite()).float()
+        # The fused step clips and skips by these two, in the pass over the gradients that it makes anyway.
+        optimizer.found_inf = skipped
+        optimizer.grad_scale = (norm / most).nan_to_num(1, 1).clamp(min=1) if most else torch.ones_like(norm)
+        optimizer.step()
+        scaler.update()
+        return norm, skipped
+
+    def _module(self) -> Any:
+        """Wrapped at the first update, when handlers have had their say on what is trained."""
+        if self._ranks.size > 1 and self._parallel is None:
+            with warnings.catch_warnings(action="ignore"):
+                self._parallel = DistributedDataParallel(
+                    self.loss,
+                    broadcast_buffers=False,
+                    gradient_as_bucket_view=True,
+                    # This also fixes the buckets, and with them the order of sums, across a resume.
+                    find_unused_parameters=True,
+                )
+        return self._parallel or self.loss
+
+    def _try_backward(self, *arguments: Any) -> Tensor | None:
+        try:
+            return self._backward(*arguments)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                return None  # leaving the block lets go of the traceback's tensors
+            raise
+
+    def _halve_micro_batch(self, examples: int) -> None:
+        size = min(self._micro_batch_size or examples, examples)
+        if size == 1:
+            raise RunError("Out of memory on one example. Try --activation-checkpointing or less --max-length.")
+        if self._ranks.size > 1:
+            raise RunError(f"Out of memory on rank {self._ranks.rank}. Resume with --micro-batch-size {size // 2}.")
+        self._micro_batch_size = (size + 1) // 2
+        console.notice(f"Out of memory. Going on with --micro-batch-size {self._micro_batch_size}.")

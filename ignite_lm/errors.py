@@ -1,0 +1,15 @@
+"""The two failures that are shown as one message, with no traceback."""
+
+
+class InputError(ValueError):
+    """Bad options or data. The message names the cause and the remedy. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a known reason that the message gives. Exit status 1."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's own words for what went wrong, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,112 @@
+"""When to save, and what: the weights, and every tracked object's state under its name."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+from ignite_lm import console
+from ignite_lm.config import Config
+from ignite_lm.engines.events import RunEvents
+from ignite_lm.engines.ranks import Ranks
+from ignite_lm.engines.trainer import Trainer
+from ignite_lm.handlers.best import BestModel
+from ignite_lm.handlers.evaluation import Evaluation
+from ignite_lm.handlers.history import History
+from ignite_lm.handlers.speed import Speed
+from ignite_lm.handlers.stopping import Stopping
+from ignite_lm.store import atomic, checkpoint
+
+_DISK_SPEED = 100e6  # bytes a second, until a save has been timed
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        trainer: Trainer,
+        folder: Path,
+        stopping: Stopping,
+        evaluation: Evaluation,
+        best: BestModel,
+        history: History,
+        speed: Speed,
+        ranks: Ranks,
+        config: Config,
+    ) -> None:
+        self._trainer, self._folder, self._stopping, self._evaluation = trainer, folder, stopping, evaluation
+        self._best, self._history, self._speed, self._ranks, self._config = best, history, speed, ranks, config
+        self._module = trainer.update.loss.objective
+        self.tracked: dict[str, Stateful] = {}
+        self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have
+        self._saved = self._moment()
+        self._saving = False
+        stopping.save_seconds = 12 * sum(param.numel() for param in self._module.parameters()) / _DISK_SPEED
+
+    def _moment(self) -> tuple[int, int, bool]:
+        return self._trainer.update.completed, self._evaluation.last_step, self._stopping.early
+
+    def _wind_clock(self) -> None:
+        minutes = self._config.save_minutes if self._ranks.is_main else 0
+        self._stopping.save_at = time.monotonic() + (60 * minutes or math.inf)
+
+    def restore(self) -> Path | None:
+        newest = checkpoint.newest_whole(self._folder) if self._ranks.is_main else None
+        name = self._ranks.share(newest and newest.name)
+        path = self._folder / name if name else None
+        if path:
+            checkpoint.load_weights(path, self._module)
+            state = checkpoint.load_state(path)
+            for key, holder in self.tracked.items():
+                if key in state:
+                    holder.load_state_dict(state.pop(key))
+            if state:
+                console.notice(f"No handler claims the saved {console.some(state)}. It is kept for later.")
+            self._unclaimed = state
+            self._trainer.seek(checkpoint.step_of(path))
+            self._saved = self._moment()
+        if self._ranks.is_main:
+            atomic.sweep(self._folder)
+            for later in checkpoint.listed(self._folder):
+                if checkpoint.step_of(later) > self._trainer.state.iteration:  # so, damaged
+                    atomic.remove_folder(later)
+        self._wind_clock()
+        return path
+
+    def __call__(self, trainer: Trainer) -> None:
+        step, stopping, every = trainer.state.iteration, self._stopping, self._config.save_every
+        regular = step % every == 0 if every else self._evaluation.last_step == step
+        due = regular or stopping.ending or stopping.interrupted or stopping.save_due
+        if due and step and self._moment() != self._saved:
+            with self._speed.paused():
+                path = self._save()
+                self._ranks.wait()
+                trainer.state.checkpoint = path  # type: ignore[attr-defined]
+                trainer.fire_event(RunEvents.CHECKPOINT_SAVED)
+
+    def _save(self) -> Path:
+        started, step, self._saving = time.monotonic(), self._trainer.update.completed, True
+        # On every rank: some state, such as an ignite metric's, is gathered from all.
+        state = self._unclaimed | {name: holder.state_dict() for name, holder in self.tracked.items()}
+        if self._ranks.is_main:
+            self._history.sync()
+            checkpoint.write(self._folder, step, self._best.step, self._module, state)
+            if self._config.keep_checkpoints != "all":
+                for old in checkpoint.listed(self._folder)[: -int(self._config.keep_checkpoints)]:
+                    atomic.remove_folder(old)
+        self._saved, self._saving = self._moment(), False
+        self._stopping.save_seconds = time.monotonic() - started
+        self._wind_clock()
+        return checkpoint.path_of(self._folder, step)
+
+    def rescue(self) -> None:
+        """After an error, save the last completed update, unless the error came in changing or saving it."""
+        update = self._trainer.update
+        is_new = update.completed and self._moment() != self._saved
+        if self._ranks.is_main and is_new and update.whole and not self._saving:
+            console.notice(f"Update {update.completed} is saved in {self._save()}.")

@@ -1,0 +1,93 @@
+"""When validation runs, and where its scores go."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ignite_lm import console
+from ignite_lm.config import Config
+from ignite_lm.data.loaders import EvaluationLoader
+from ignite_lm.engines.evaluator import Evaluator
+from ignite_lm.engines.events import RunEvents
+from ignite_lm.engines.ranks import Ranks
+from ignite_lm.engines.trainer import Trainer
+from ignite_lm.handlers.history import History
+from ignite_lm.handlers.speed import Speed
+from ignite_lm.handlers.stopping import Interrupted, Stopping
+
+
+class Result(NamedTuple):
+    scores: dict[str, Any]
+    predictions: list[dict[str, Any]]
+
+
+def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
+    return "\n\n".join(
+        f"source:     {console.excerpt(row['source'])}\n"
+        f"prediction: {console.excerpt(row['prediction'])}\n"
+        f"reference:  {console.excerpt(row['references'][0])}"
+        for row in predictions[:count]
+    )
+
+
+class Evaluation:
+    def __init__(
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator,
+        loaders: Mapping[str, EvaluationLoader],
+        stopping: Stopping,
+        history: History,
+        speed: Speed,
+        ranks: Ranks,
+        config: Config,
+    ) -> None:
+        self._trainer, self._evaluator, self.loaders, self._stopping = trainer, evaluator, loaders, stopping
+        self._history, self._speed, self._ranks, self._config = history, speed, ranks, config
+        self.last_step = -1
+        self.latest = Result({}, [])
+        self.baseline: dict[str, Any] = {}
+
+    def score(self, split: str) -> Result:
+        self._stopping.check()
+        # Generation changes shape at every token, and would compile without end.
+        with torch.compiler.set_stance("force_eager") if self._config.compile else contextlib.nullcontext():
+            metrics = self._evaluator.score(split, self.loaders[split])
+        predictions = metrics.pop("predictions", [])
+        scores = {name: value for name, value in metrics.items() if isinstance(value, int | float | str)}
+        # A user's metric may differ between ranks, and all must take the same decisions.
+        return Result(self._ranks.share(scores), predictions)
+
+    def _due(self) -> bool:
+        step, every = self._trainer.state.iteration, self._config.eval_every or self._trainer.epoch_length
+        wanted = self._config.eval_first if step == 0 else step % every == 0 or self._stopping.ending
+        return wanted and step != self.last_step
+
+    def __call__(self, trainer: Trainer) -> None:
+        if not self._due() or self._stopping.interrupted:
+            return
+        # If it is cut short it stays due, and a resume makes it first.
+        with self._speed.paused(), contextlib.suppress(Interrupted):
+            try:
+                trainer.fire_event(RunEvents.EVALUATION_STARTED)
+                self.latest = scores, predictions = self.score("valid")
+                self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
+                if predictions:
+                    self._history.log({"valid/predictions": examples_of(predictions)})
+                if trainer.state.iteration == 0:
+                    self.baseline = scores
+                trainer.fire_event(RunEvents.EVALUATED)
+            finally:
+                trainer.fire_event(RunEvents.EVALUATION_ENDED)
+        self._stopping.agree()
+
+    def mark_done(self, trainer: Trainer) -> None:
+        self.last_step = trainer.state.iteration
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_step": self.last_step, "baseline": self.baseline}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_step, self.baseline = state["last_step"], state["baseline"]

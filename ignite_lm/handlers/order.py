@@ -1,0 +1,133 @@
+"""The built-in handlers, and the one place that says in which order they run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch.optim import Optimizer
+
+from ignite_lm import console
+from ignite_lm.config import Config
+from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
+from ignite_lm.engines.evaluator import Evaluator
+from ignite_lm.engines.events import Boundary, RunEvents
+from ignite_lm.engines.optimizers import NamedState
+from ignite_lm.engines.precision import Precision
+from ignite_lm.engines.ranks import Ranks
+from ignite_lm.engines.trainer import Trainer
+from ignite_lm.handlers import patience, position
+from ignite_lm.handlers.best import BestModel
+from ignite_lm.handlers.checkpoints import Checkpoints
+from ignite_lm.handlers.evaluation import Evaluation
+from ignite_lm.handlers.history import History
+from ignite_lm.handlers.losses import Losses
+from ignite_lm.handlers.progress import Progress, show_scores
+from ignite_lm.handlers.schedule import Schedule
+from ignite_lm.handlers.speed import Speed
+from ignite_lm.handlers.stopping import Stopping
+from ignite_lm.handlers.trackers import Trackers
+from ignite_lm.store.folder import RunFolder
+
+
+def _attach(engine: Engine, table: list[tuple[Any, ...]]) -> None:
+    for event, handler, *arguments in table:
+        engine.add_event_handler(event, handler, *arguments)
+
+
+class Handlers:
+    def __init__(
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator,
+        optimizer: Optimizer,
+        precision: Precision,
+        loaders: Mapping[str, EvaluationLoader],
+        best: BestModel,
+        folder: RunFolder,
+        ranks: Ranks,
+        config: Config,
+        deadline: float | None,
+    ) -> None:
+        self._trainer, self._evaluator, self._ranks, self._config = trainer, evaluator, ranks, config
+        self.best = best
+        self.schedule = Schedule(optimizer, config)
+        self.speed = speed = Speed(ranks.device)
+        self.stopping = stopping = Stopping(trainer, ranks, deadline)
+        self.history = history = History(trainer, folder, ranks.is_main)
+        self.losses = Losses(history, speed, optimizer, config, precision.name == "fp16")
+        self.progress = Progress(speed, optimizer)
+        self.trackers = Trackers(folder, config)
+        self.evaluation = Evaluation(trainer, evaluator, loaders, stopping, history, speed, ranks, config)
+        self.checkpoints = Checkpoints(
+            trainer, folder.checkpoints, stopping, self.evaluation, best, history, speed, ranks, config
+        )
+        self.checkpoints.tracked |= {"optimizer": NamedState(optimizer, trainer.update.loss.objective)}
+        self.checkpoints.tracked |= {"scaler": precision}
+        # These names are part of the checkpoint format.
+        for name in ("schedule", "speed", "stopping", "history", "losses", "trackers", "evaluation", "best"):
+            self.checkpoints.tracked[name] = getattr(self, name)
+
+    def attach_first(self, loader: TrainingLoader) -> None:
+        """Before the metrics and users' handlers."""
+        trainer, config, best = self._trainer, self._config, self.best
+        _attach(
+            trainer,
+            [
+                (Events.STARTED, self.progress.training_started),
+                (Events.EPOCH_STARTED, position.seek_data, loader),
+                (Events.ITERATION_STARTED, position.reseed, config.seed, self._ranks),
+                (Events.ITERATION_STARTED, self.schedule),
+                (Events.ITERATION_COMPLETED, self.speed),
+                (Events.ITERATION_COMPLETED, self.losses),
+                (Events.ITERATION_COMPLETED, self.progress.trained),
+                (Events.COMPLETED, lambda: self.progress.close()),
+                (RunEvents.EVALUATED, lambda: best.consider(trainer.state.iteration, self.evaluation.latest)),
+                (RunEvents.EVALUATED, self.evaluation.mark_done),
+                (RunEvents.EVALUATED, self._announce),
+                (RunEvents.EVALUATED, patience.halve_on_plateau, best, self.schedule, config),
+                (RunEvents.EVALUATED, patience.stop_early, best, config),
+                (RunEvents.LOGGED, self.trackers),
+                (RunEvents.CHECKPOINT_SAVED, best.prune),
+            ],
+        )
+        _attach(
+            self._evaluator,
+            [
+                (Events.STARTED, self.progress.evaluation_started),
+                (Events.ITERATION_COMPLETED, self.progress.evaluated),
+                (Events.ITERATION_COMPLETED, self.stopping.check_between_batches),
+                (Events.EPOCH_COMPLETED, lambda: self.progress.close("evaluate")),
+            ],
+        )
+
+    def attach_last(self) -> None:
+        """After users' handlers, so that evaluation and checkpoints see what those did."""
+        trainer = self._trainer
+        inside_epoch = Events.ITERATION_COMPLETED(event_filter=lambda _, step: step % trainer.epoch_length > 0)
+        _attach(
+            trainer,
+            [
+                # At the start too: a baseline, or an evaluation that an interruption cut short, may be due.
+                (Events.STARTED | inside_epoch | Events.EPOCH_COMPLETED, self.reach_boundary),
+                (Boundary.REACHED, self.stopping.agree),
+                (Boundary.REACHED, self.evaluation),
+                (Boundary.REACHED, self._write_row),
+                (Boundary.REACHED, self.checkpoints),
+                (Boundary.REACHED, self.stopping.halt_if_agreed),
+            ],
+        )
+
+    def reach_boundary(self) -> None:
+        self._trainer.fire_event(Boundary.REACHED)
+
+    def _write_row(self) -> None:
+        # An interrupted step's row waits in the checkpoint, since its evaluation may be still to come.
+        if not self.stopping.interrupted:
+            self.history.write_row()
+
+    def _announce(self, trainer: Trainer) -> None:
+        step = trainer.state.iteration
+        mark = "  (best)" if self.best.step == step else "" if step else "  (before training)"
+        console.say(f"step {step}/{trainer.total}  valid  {show_scores(self.evaluation.latest.scores)}{mark}")
+        if self.best.step == step:
+            trainer.fire_event(RunEvents.NEW_BEST)

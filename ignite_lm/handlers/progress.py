@@ -1,0 +1,84 @@
+"""Progress as a bar on a terminal, and as a line now and then elsewhere.
+
+ignite's ProgressBar is not used: it redraws twice an update, into files too, and misjudges a resume.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ignite.engine import Engine
+from tqdm import tqdm
+
+from ignite_lm import console
+from ignite_lm.engines.trainer import Trainer
+from ignite_lm.handlers.speed import Speed
+
+BAR_SECONDS, LINE_SECONDS = 0.5, 15.0
+_DETAIL = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
+
+
+def show_scores(scores: Mapping[str, Any]) -> str:
+    def number(value: float) -> str:
+        return f"{value:.3g}" if abs(value) >= 1e6 else f"{value:.{1 if abs(value) >= 100 else 3}f}"
+
+    shown = {name: v for name, v in scores.items() if isinstance(v, int | float) and name not in _DETAIL}
+    return "  ".join(f"{name} {number(value)}" for name, value in shown.items())
+
+
+class _Meter:
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self._label, self._total, self._shown = label, total, time.monotonic()
+        self._bar = console.progress(label, total, "", bar_format="{desc} {n}/{total} {bar}{postfix}", initial=done)
+
+    def due(self) -> bool:
+        seconds = LINE_SECONDS if self._bar.disable else BAR_SECONDS
+        return console.speaks() and time.monotonic() - self._shown >= seconds
+
+    def show(self, done: int, per_second: float, *details: str) -> None:
+        self._shown = time.monotonic()
+        left = [f"{tqdm.format_interval((self._total - done) / per_second)} left"] if per_second else []
+        text = "  ".join([*details, *left])
+        if self._bar.disable:
+            console.say(f"{self._label} {done}/{self._total}  {text}")
+        else:
+            self._bar.n = done
+            self._bar.set_postfix_str(text)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class Progress:
+    def __init__(self, speed: Speed, optimizer: Any) -> None:
+        self._speed, self._optimizer = speed, optimizer
+        self._meters: dict[str, _Meter] = {}
+        self._started = 0.0
+
+    def training_started(self, trainer: Trainer) -> None:
+        self._meters["train"] = _Meter("step", trainer.total, trainer.state.iteration)
+
+    def trained(self, trainer: Trainer) -> None:
+        if (meter := self._meters["train"]).due():
+            output: Any = trainer.state.output
+            meter.show(
+                trainer.state.iteration,
+                self._speed.per_second("updates"),
+                f"loss {float(output['loss']):.3f}",
+                f"lr {self._optimizer.param_groups[0]['lr']:.2e}",
+                f"{self._speed.per_second('tokens'):,.0f} tokens/s",
+            )
+
+    def evaluation_started(self, evaluator: Engine) -> None:
+        label = getattr(evaluator.state, "split", "evaluation")
+        self._meters["evaluate"] = _Meter(label, evaluator.state.epoch_length or 0)
+        self._started = time.monotonic()
+
+    def evaluated(self, evaluator: Engine) -> None:
+        if (meter := self._meters["evaluate"]).due():
+            meter.show(evaluator.state.iteration, evaluator.state.iteration / (time.monotonic() - self._started))
+
+    def close(self, which: str | None = None) -> None:
+        for name in [which] if which else list(self._meters):
+            if name in self._meters:
+                self._meters.pop(name).close()

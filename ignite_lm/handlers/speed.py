@@ -1,0 +1,68 @@
+"""Wall time in training. Evaluation, saving and each start's first three updates are left out."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+
+_WARM_UP = 3
+
+
+def peak_memory_mb(device: torch.device) -> float | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+
+
+class Speed:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._seen, self._since = device, 0, 0.0
+        self._totals = dict.fromkeys(("updates", "examples", "tokens", "seconds"), 0.0)
+
+    def _lap(self, wait: bool = False) -> None:
+        if wait and self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        now = time.perf_counter()
+        self._totals["seconds"] += (now - self._since) * (self._seen > _WARM_UP)
+        self._since = now
+
+    def __call__(self, trainer: Engine) -> None:
+        self._seen += 1
+        self._lap(wait=self._seen == _WARM_UP)
+        if self._seen > _WARM_UP:
+            output: Any = trainer.state.output
+            for name, amount in (("updates", 1), ("examples", output["examples"]), ("tokens", output["input_tokens"])):
+                self._totals[name] += amount
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._lap(wait=True)
+        try:
+            yield
+        finally:
+            self._since = time.perf_counter()
+
+    def per_second(self, name: str) -> float:
+        return self._totals[name] / self._totals["seconds"] if self._totals["seconds"] else 0.0
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "examples_per_second": self.per_second("examples"),
+            "tokens_per_second": self.per_second("tokens"),
+            "train_seconds": self._totals["seconds"],
+            "peak_memory_mb": peak_memory_mb(self._device),
+        }
+
+    def state_dict(self) -> dict[str, float]:
+        return dict(self._totals)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._totals = dict(state)

@@ -1,0 +1,1 @@
+"""Scores as ignite metrics: summed counters, reduced once over the ranks."""

@@ -1,0 +1,69 @@
+"""ROUGE by rouge-score and BLEU by sacrebleu, made to work in any script.
+
+ignite's own are not used: its ROUGE F is recall by default, and neither agrees with published figures.
+"""
+
+import statistics
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import regex
+from rouge_score import rouge_scorer, tokenizers
+from sacrebleu.metrics import BLEU
+
+ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+References = Sequence[Sequence[str]]
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
+_SENTENCE_END = regex.compile(r"(?<=[.!?]['\")\]]?)\s+|(?<=[。！？।])\s*")
+_stemmed = lru_cache(maxsize=1 << 16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
+
+
+def _share(letters: str, text: str) -> float:
+    return len(regex.findall(letters, text, regex.V1)) / max(1, len(regex.findall(r"\p{L}", text)))
+
+
+def sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text) if sentence]
+
+
+class _Words:
+    """rouge-score's own tokens, or with `unicode` the letters of every script too."""
+
+    def __init__(self, unicode: bool) -> None:
+        self.unicode = unicode
+
+    def tokenize(self, text: str) -> list[str]:
+        words = _WORD.findall(text.lower()) if self.unicode else text.split()
+        keeps = (lambda word: not word.isascii()) if self.unicode else (lambda word: False)
+        return [token for word in words for token in ([word] if keeps(word) else _stemmed(word))]
+
+
+def rouge(predictions: Sequence[str], references: References, kinds: Sequence[str] = ROUGES) -> dict[str, Any]:
+    """The mean over examples of the best F score against their references."""
+    foreign = r"[\p{L}--\p{ASCII}]"
+    texts = [" ".join(texts) for texts in references]
+    # English with a stray accent or Greek letter is scored as published figures are.
+    english = _share(foreign, " ".join(texts)) < 0.005
+    scorers = [rouge_scorer.RougeScorer(kinds, tokenizer=_Words(unicode)) for unicode in (False, True)]
+    rows = []
+    for prediction, targets, text in zip(predictions, references, texts, strict=True):
+        scorer = scorers[not english or _share(foreign, text) > 0.2]
+        written, *wanted = ("\n".join(sentences(text)) for text in (prediction, *targets))
+        rows.append(scorer.score_multi(wanted, written))
+    scores: dict[str, Any] = {kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds}
+    words = "ascii" if english else "unicode"
+    return scores | {"rouge_signature": f"stem:porter|words:{words}|sentences:punctuation|refs:best"}
+
+
+def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
+    text = " ".join(text for texts in references for text in texts)
+    unspaced = _share(f"[{_UNSPACED}]", text)
+    tokenizer = "13a" if unspaced < 0.3 else "zh" if _share(r"\p{Han}", text) > 0.9 * unspaced else "char"
+    # sacrebleu wants a list for each place. A gap must be None: an empty text would be the shortest reference.
+    places = range(max(map(len, references)))
+    streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]
+    metric = BLEU(tokenize=tokenizer, force=True)
+    return {"bleu": metric.corpus_score(predictions, streams).score, "bleu_signature": str(metric.get_signature())}

@@ -1,0 +1,1 @@
+"""Building, loading and exporting stock transformers models, and the losses computed on them."""

@@ -1,0 +1,79 @@
+"""Batched decoding, with no setting taken from a checkpoint unasked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig
+
+from ignite_lm.data.codec import Codec
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What the `generate` command may change. None keeps the run's own."""
+
+    beam_size: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+
+    def overrides(self) -> dict[str, Any]:
+        changed: dict[str, Any] = {"num_beams": self.beam_size, "max_new_tokens": self.max_new_tokens}
+        if self.temperature != 0 and (self.temperature or self.top_p):
+            changed |= {"do_sample": True, "num_beams": self.beam_size or 1, "top_k": 0}
+            changed |= {"temperature": self.temperature, "top_p": self.top_p}
+        return {name: value for name, value in changed.items() if value is not None}
+
+
+class Written(NamedTuple):
+    ids: list[int]
+    at_limit: bool
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def set_decoding(model: Any, codec: Codec, beam_size: int, max_new_tokens: int) -> None:
+    """Replace the checkpoint's settings with ours, keeping only its token ids. They are exported too."""
+    old = model.generation_config
+    ends = [codec.end_id] + (_listed(old.eos_token_id) if codec.tokenizer.chat_template else [])
+    model.generation_config = GenerationConfig(
+        num_beams=beam_size,
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        eos_token_id=list(dict.fromkeys(ends)),
+        pad_token_id=codec.pad_id,
+        bos_token_id=codec.start_id,
+        decoder_start_token_id=decoder_start(model) if model.config.is_encoder_decoder else None,
+    )
+
+
+def decoder_start(model: Any) -> int:
+    ids = (getattr(model.config, "decoder_start_token_id", None), model.config.pad_token_id, 0)
+    return next(id_ for id_ in ids if id_ is not None)
+
+
+@torch.no_grad()
+def generate(model: Any, prompts: Sequence[Sequence[int]], **overrides: Any) -> list[Written]:
+    """What the model writes after each prompt, up to its end token."""
+    if not prompts:
+        return []
+    settings, continues = model.generation_config, not model.config.is_encoder_decoder
+    width = max(map(len, prompts))
+    ids = torch.full((len(prompts), width), settings.pad_token_id)
+    mask = torch.zeros_like(ids)
+    for row, prompt in enumerate(prompts):
+        # A model that continues its input needs the padding on the left.
+        place = slice(width - len(prompt), width) if continues else slice(len(prompt))
+        ids[row, place], mask[row, place] = torch.tensor(prompt), 1
+    sequences = model.generate(
+        input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **overrides
+    )
+    ends, written = _listed(overrides.get("eos_token_id", settings.eos_token_id)), []
+    for tokens in sequences[:, width if continues else 1 :].tolist():
+        end = next((at for at, token in enumerate(tokens) if token in ends), None)
+        written.append(Written(tokens[:end], end is None))
+    return written

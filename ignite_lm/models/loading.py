@@ -1,0 +1,133 @@
+"""The model that the settings ask for, checked against the workload and the tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ignite_lm import console
+from ignite_lm.config import Config
+from ignite_lm.errors import InputError, first_line
+from ignite_lm.models import scratch, weights
+
+_AUTO = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
+_COMMANDS = {
+    "causal": "wikitext, summarize or dialogue",
+    "masked": "wikitext --mlm",
+    "seq2seq": "seq2seq",
+}
+
+
+def _located(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give --model its folder, or a state dict to --weights.")
+    if path.is_dir() and (path / "best").is_dir():
+        raise InputError(f"{name} is a run's folder. Its model is in {path / 'best'}: name that.")
+    return str(path) if path.is_dir() else name
+
+
+def _unavailable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot load the model {name}: {first_line(error)}. "
+        "Check the name, the network and `hf auth login`, or give a local folder."
+    )
+
+
+def read_architecture(name: str) -> Any:
+    where = _located(name)
+    try:
+        return transformers.AutoConfig.from_pretrained(where, trust_remote_code=False)
+    except Exception as error:  # the hub's client lets its transport's errors through
+        raise _unavailable(name, error) from None
+
+
+def _kind_of(architecture: Any) -> str | None:
+    family = architecture.model_type
+    if getattr(architecture, "is_encoder_decoder", False):
+        return "seq2seq" if family in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else None
+    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(architecture, "is_decoder", 0):
+        return "masked"
+    return "causal" if family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
+
+
+def with_dropout(architecture: Any, dropout: float | None) -> Any:
+    if dropout is not None:
+        for name, value in architecture.to_dict().items():
+            is_rate = "dropout" in name or name.endswith("pdrop") or ("layerdrop" in name and not dropout)
+            if is_rate and type(value) in (int, float):
+                setattr(architecture, name, dropout)
+    return architecture
+
+
+def load_pretrained(auto: Any, name: str, architecture: Any) -> Any:
+    try:
+        model, report = auto.from_pretrained(
+            _located(name), config=architecture, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:
+        raise _unavailable(name, error) from None
+    if missing := sorted(report["missing_keys"]):
+        console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
+    return model
+
+
+def load_model(config: Config, kind: str, tokenizer: Any) -> Any:
+    """`kind` is causal, masked or seq2seq."""
+    auto = getattr(transformers, _AUTO[kind])
+    state = weights.read_weights(config.weights) if config.weights else None
+    if config.model:
+        architecture = read_architecture(config.model)
+    elif state is not None and config.arch in (None, "gpt2"):
+        architecture = weights.gpt2_architecture(state, config, tokenizer)
+    else:
+        architecture = scratch.architecture(config, kind, tokenizer)
+    if (found := _kind_of(architecture)) != kind:
+        use = f"Use it with {_COMMANDS[found]}, or choose" if found else "Choose"
+        raise InputError(
+            f"{config.model or config.weights} is {f'a {found}' if found else 'no'} language model, and this "
+            f"workload needs a {kind} one. {use} another model."
+        )
+    with_dropout(architecture, config.dropout)
+    if config.model:
+        model = load_pretrained(auto, config.model, architecture)
+    else:
+        model = auto.from_config(architecture, dtype=torch.float32)
+        scratch.initialize(model)
+        if config.sinusoidal_embeddings:
+            scratch.fix_sinusoidal_positions(model)
+    if state is not None:
+        weights.load_weights(model, state, str(config.weights))
+    fit_vocabulary(model, tokenizer)
+    return model
+
+
+def fit_vocabulary(model: Any, tokenizer: Any) -> None:
+    rows = model.get_input_embeddings().num_embeddings
+    if tokenizer.vocab_size > rows:
+        raise InputError(
+            f"The tokenizer has {len(tokenizer):,} tokens and the model only {rows:,}. "
+            "Name the model's own --tokenizer."
+        )
+    if len(tokenizer) <= rows:
+        return
+    console.notice(f"The embedding grows from {rows:,} to {len(tokenizer):,} rows for the added tokens.")
+    head = model.get_output_embeddings()
+    untied = head is not None and head.weight is not model.get_input_embeddings().weight
+    old = head.weight.detach().clone() if untied else None
+    model.resize_token_embeddings(len(tokenizer))
+    if old is not None:  # resizing ties T5's head to the embedding, whatever it was before
+        grown = torch.cat([old, old.mean(0, keepdim=True).expand(len(tokenizer) - rows, -1)])
+        model.get_output_embeddings().weight = torch.nn.Parameter(grown)
+
+
+def usable_positions(model: Any) -> int | None:
+    """None where positions are only relative, as in T5."""
+    declared = getattr(model.config, "max_position_embeddings", None)
+    if declared is None or "t5" in model.config.model_type:
+        return None
+    # RoBERTa numbers its positions from after the padding index.
+    tables = [table for table in scratch.position_tables(model) if table.num_embeddings == declared]
+    return declared - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0)

@@ -1,0 +1,51 @@
+"""What the Engines ask of a workload's model."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ignite_lm.data.batches import Batch
+
+
+class Objective(nn.Module):
+    """A transformers model with a `forward(inputs)` that returns summed loss terms, by name.
+
+    Other values that it returns reach metrics and handlers.
+    """
+
+    # For each term of the loss, its weight and the count that it is divided by.
+    terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
+    adapters: list[Any]
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.adapters = []  # peft's wrapper of the model, if any; in a list, so that it is no submodule
+
+    def count(self, batch: Batch) -> dict[str, int]:
+        """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""
+        return {}
+
+    def prepare(self, batch: Batch) -> Batch:
+        """The inputs of `forward`, from a micro-batch. Work done here, on the CPU, never stalls a GPU."""
+        return batch
+
+    def parts(self) -> dict[str, Any]:
+        """The models to export, by their folder inside `best/`."""
+        return {".": self.model}
+
+    def export(self, folder: Path, tokenizer: Any) -> None:
+        parts = {".": copy.deepcopy(self.adapters[0]).merge_and_unload()} if self.adapters else self.parts()
+        for name, model in parts.items():
+            model.save_pretrained(folder / name)
+            tokenizer.save_pretrained(folder / name)
+
+    def load_export(self, folder: Path) -> None:
+        if self.adapters:
+            self.adapters.pop().unload()
+        for name, model in self.parts().items():
+            saved = type(model).from_pretrained(folder / name, dtype=torch.float32)
+            model.load_state_dict(saved.state_dict())

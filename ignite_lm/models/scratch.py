@@ -1,0 +1,99 @@
+"""Stock architectures at a chosen size, with fresh weights."""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ignite_lm.config import Config
+from ignite_lm.errors import InputError
+
+ARCHS_OF = {
+    "causal": ("nanochat", "gpt2", "llama"),
+    "masked": ("modernbert", "bert", "electra"),
+    "seq2seq": ("t5", "bart"),
+}
+_ROTARY = ("nanochat", "llama", "modernbert")
+_GATED = ("llama", "modernbert")
+_OUTPUT_PROJECTIONS = ("o_proj", "fc2", "Wo")
+
+
+def _sizes(config: Config, arch: str) -> tuple[int, int, int, int]:
+    width = config.embed_dim or 128
+    heads = config.num_heads or next(h for h in range(max(1, width // 64), 0, -1) if width % h == 0)
+    if width % heads:
+        raise InputError(f"--embed-dim {width} is not a multiple of --num-heads {heads}. Change one of them.")
+    if arch in _ROTARY and width // heads % 2:
+        raise InputError(
+            f"--arch {arch} needs heads of even width, and {width} / {heads} is odd. "
+            "Change --embed-dim or --num-heads."
+        )
+    return width, config.hidden_dim or width * (2 if arch in _GATED else 4), config.num_layers or 4, heads
+
+
+def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
+    """The transformers config that the settings describe."""
+    arch = config.arch or ARCHS_OF[kind][0]
+    if arch not in ARCHS_OF[kind]:
+        raise InputError(f"--arch {arch} is not a {kind} model. Choose from {', '.join(ARCHS_OF[kind])}.")
+    width, inner, layers, heads = _sizes(config, arch)
+    std, length = 0.02 if config.init_std is None else config.init_std, config.max_length
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    start = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": tokenizer.pad_token_id}
+    sizes: dict[str, Any]
+    if arch == "gpt2":
+        sizes = {"n_embd": width, "n_inner": inner, "n_layer": layers, "n_head": heads}
+        sizes |= {"n_positions": length, "initializer_range": std}
+    elif arch == "t5":
+        sizes = {"d_model": width, "d_ff": inner, "d_kv": width // heads, "num_layers": layers}
+        sizes |= {"num_heads": heads, "decoder_start_token_id": tokenizer.pad_token_id or 0}
+    elif arch == "bart":
+        stack = {"ffn_dim": inner, "layers": layers, "attention_heads": heads}
+        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
+        sizes |= {"d_model": width, "max_position_embeddings": length, "init_std": std}
+        sizes |= {"decoder_start_token_id": end, "forced_eos_token_id": None}
+    else:
+        sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+        sizes |= {"num_attention_heads": heads, "max_position_embeddings": length, "initializer_range": std}
+    if arch == "electra":
+        sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
+    if arch == "modernbert":
+        kinds = ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(layers)]
+        sizes |= {"local_attention": config.local_window or 128, "layer_types": kinds}
+        sizes |= {"cls_token_id": start, "sep_token_id": end}
+    return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
+
+
+def position_tables(model: nn.Module) -> list[nn.Embedding]:
+    names = ("wpe", "position_embeddings", "embed_positions")
+    return [m for name, m in model.named_modules() if name.endswith(names) and isinstance(m, nn.Embedding)]
+
+
+@torch.no_grad()
+def initialize(model: Any) -> None:
+    """Start the rotary architectures as their recipes do: every block is the identity at first."""
+    if model.config.model_type not in ("nanochat", "modernbert"):
+        return
+    for name, module in model.named_modules():
+        if name.endswith(_OUTPUT_PROJECTIONS):
+            module.weight.zero_()
+    if model.config.model_type == "nanochat":
+        model.get_input_embeddings().weight.normal_()
+        model.get_output_embeddings().weight.zero_()
+
+
+@torch.no_grad()
+def fix_sinusoidal_positions(model: Any) -> None:
+    tables = position_tables(model)
+    if not tables:
+        raise InputError("--sinusoidal-embeddings needs a table of positions. Add --arch gpt2 or bert.")
+    for table in tables:
+        length, width = table.weight.shape
+        rates = torch.exp(-math.log(10_000) * (torch.arange(width) // 2 * 2) / width)
+        waves = torch.sin(torch.arange(length)[:, None] * rates + torch.arange(width) % 2 * math.pi / 2)
+        # At the token embeddings' scale, which waves of amplitude 1 would drown.
+        table.weight.copy_(waves * math.sqrt(2) * model.get_input_embeddings().weight.std())
+        table.weight.requires_grad_(False)

@@ -1,0 +1,111 @@
+"""The checkpoint format: a folder of weights, state and a manifest with their checksums.
+
+ignite's Checkpoint is not used: it deletes the old file before it writes the new one, does not fsync,
+and forgets its files on a resume.
+"""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from ignite_lm import console
+from ignite_lm.errors import InputError
+from ignite_lm.store import atomic
+from ignite_lm.store.folder import FORMAT, check_format
+
+_WEIGHTS, _STATE, _MANIFEST = "weights.safetensors", "state.pt", "manifest.json"
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict with each tied tensor once, under its first name."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(first.values())
+
+
+def listed(folder: Path) -> list[Path]:
+    """Checkpoints, oldest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=step_of)
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def manifest(path: Path) -> dict[str, Any]:
+    try:
+        found = atomic.read_json(path / _MANIFEST)
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def write(folder: Path, step: int, best_step: int | None, module: nn.Module, state: dict[str, Any]) -> None:
+    with atomic.new_folder(path_of(folder, step)) as aside:
+        save_file({name: t.cpu().contiguous() for name, t in _tensors(module).items()}, aside / _WEIGHTS)
+        with (aside / _STATE).open("wb") as file:
+            torch.save(state, file)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(aside / _STATE):
+            raise InputError(
+                f"A handler's state holds {console.some(unsafe)}, which a resume could not load safely. "
+                "Keep to tensors, numbers, strings, lists and dicts."
+            )
+        sums = {name: _checksum(aside / name) for name in (_WEIGHTS, _STATE)}
+        atomic.write_json(
+            aside / _MANIFEST, {"format": FORMAT, "step": step, "best_step": best_step, "crc32": sums}
+        )
+
+
+def is_whole(path: Path) -> bool:
+    found = manifest(path)
+    check_format(found.get("format", FORMAT), path)
+    try:
+        return all(found["crc32"][name] == _checksum(path / name) for name in (_WEIGHTS, _STATE))
+    except (OSError, KeyError):
+        return False
+
+
+def newest_whole(folder: Path) -> Path | None:
+    paths = listed(folder)
+    for path in reversed(paths):
+        if is_whole(path):
+            if damaged := paths[paths.index(path) + 1 :]:
+                console.notice(f"{console.some(damaged)} is damaged. Falling back to {path}.")
+            return path
+    if paths:
+        raise InputError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or start again in another --run-dir."
+        )
+    return None
+
+
+def load_weights(path: Path, module: nn.Module) -> None:
+    saved, tensors = load_file(path / _WEIGHTS), _tensors(module)
+    odd = [n for n in saved.keys() & tensors.keys() if saved[n].shape != tensors[n].shape]
+    if odd := odd + sorted(saved.keys() ^ tensors.keys()):
+        raise InputError(f"{path} does not fit the model at {console.some(odd)}. Has --model changed?")
+    for name, tensor in tensors.items():
+        tensor.copy_(saved[name])
+
+
+def load_state(path: Path) -> dict[str, Any]:
+    return torch.load(path / _STATE, map_location="cpu", weights_only=True)

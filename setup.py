@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="ignite-lm",
+    version="0.1.0",
+    description="Train small and mid-sized language models on PyTorch-Ignite.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["ignite_lm", "ignite_lm.*"]),
+    package_data={"ignite_lm": ["py.typed", "*.html"]},
+    install_requires=[
+        "torch>=2.13,<3",
+        "pytorch-ignite>=0.5.5,<0.6",
+        "transformers>=5.27,<6",
+        "tokenizers>=0.23",
+        "sentencepiece>=0.2.3",
+        "protobuf>=6",
+        "safetensors>=0.8",
+        "huggingface_hub>=2.8",
+        "tensorboardX>=2.6.5",
+        "rouge-score>=0.1.2",
+        "sacrebleu>=2.6",
+        "click>=8.5",
+        "filelock>=4.7",
+        "jinja2>=3.1.6",
+        "matplotlib>=3.11",
+        "numpy>=2.4",
+        "openpyxl>=3.1.5",
+        "pyarrow>=27",
+        "regex>=2026.5",
+        "tqdm>=4.70",
+    ],
+    extras_require={
+        "lora": ["peft>=0.22"],
+        "wandb": ["wandb"],
+        "mlflow": ["mlflow"],
+        "neptune": ["neptune"],
+        "bench": ["accelerate>=1.16"],
+        "dev": ["pytest", "pytest-timeout", "hypothesis", "peft>=0.22", "ruff", "mypy"],
+    },
+    entry_points={"console_scripts": ["ignite-lm = ignite_lm.run:main"]},
+)
