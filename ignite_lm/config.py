@@ -173,6 +173,15 @@ class DialogueConfig(FinetuningConfig):
 # fmt: on
 
 
+# The headings of --help, by the first setting under each.
+SECTIONS = {
+    "data": "Data",
+    "model": "Model",
+    "batch_size": "Training",
+    "precision": "Hardware",
+    "eval_every": "Evaluation",
+    "run_dir": "The run's folder, saving and logging",
+}
 SCHEMAS: dict[str, type[Config]] = {
     "wikitext": WikitextConfig,
     "electra": ElectraConfig,

@@ -1,9 +1,11 @@
 """What a person sees. Only rank 0 speaks, and text from data cannot steer the terminal."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -45,3 +47,33 @@ def progress(label: str, total: int | None, unit: str, **style: Any) -> tqdm:
     """A bar that clears itself, and is drawn on a terminal only."""
     hidden = not (speaks() and sys.stderr.isatty())
     return tqdm(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)
+
+
+def table(rows: dict[str, str]) -> None:
+    width = max(map(len, rows)) + 2
+    say("\n".join(f"{label:{width}}{text}" for label, text in rows.items()))
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """transformers' advice is about settings that are ours, and its bars about work that takes no time."""
+    from huggingface_hub import utils as hub
+    from transformers.utils import logging
+
+    levels, had_bars = (
+        (logging.get_verbosity(), hub.logging.get_verbosity()),
+        logging.is_progress_bar_enabled(),
+    )
+    logging.set_verbosity_error()
+    hub.logging.set_verbosity_error()
+    with warnings.catch_warnings(action="ignore"):
+        logging.disable_progress_bar()
+        if had_bars and speaks() and sys.stderr.isatty():
+            hub.enable_progress_bars()  # downloads do take time
+    try:
+        yield
+    finally:
+        logging.set_verbosity(levels[0])
+        hub.logging.set_verbosity(levels[1])
+        if had_bars:
+            logging.enable_progress_bar()

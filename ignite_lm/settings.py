@@ -171,11 +171,18 @@ def resolve(
     return config
 
 
+def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """The settings in a run's config.json. One that was added since has its default."""
+    known = {
+        name: value for name, value in (stored["settings"] | changes).items() if name in declared(schema)
+    }
+    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]))
+
+
 def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
     """Keep the run's own values where the user is silent, so that retuned presets strand no run."""
     settings = declared(type(config))
-    known = {name: value for name, value in stored["settings"].items() if name in settings}
-    before = {name: setting.default for name, setting in settings.items()} | _typed(type(config), known)
+    before = values_of(as_stored(type(config), stored, {}))
     # Data is compared by content and the budget in updates, once both are known.
     defining = [name for name, s in settings.items() if not s.rules.free and name not in BUDGET + DATA]
     chosen = config.chosen if config.chosen.intersection(defining) else config.chosen | set(stored["chosen"])

@@ -36,7 +36,11 @@ class CausalWindows(Sequence[Example]):
         labels = tokens[1:].copy()
         scored_before = self._length - self._stride if start else 0
         labels[:scored_before] = IGNORE
-        return {"input_ids": tokens[:-1], "labels": labels, **_share(self._stream, len(labels) - scored_before)}
+        return {
+            "input_ids": tokens[:-1],
+            "labels": labels,
+            **_share(self._stream, len(labels) - scored_before),
+        }
 
 
 class FramedBlocks(Sequence[Example]):

@@ -74,6 +74,17 @@ class Codec:
     def escape(self, text: str) -> str:
         return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
+    @staticmethod
+    def unescape(text: str) -> str:
+        return text.replace(_BREAK, "")
+
+    def frame(self, ids: list[int], length: int, cut: bool = True) -> list[int]:
+        """`ids` between the tokenizer's special tokens, such as `[CLS] ... [SEP]`, in at most `length`."""
+        room = length - len(self.prefix) - len(self.suffix)
+        if len(ids) > room and not cut:
+            raise InputError(f"The text has {len(ids):,} tokens, and this run takes {room}. Split it.")
+        return self.prefix + ids[:room] + self.suffix
+
     def encode(self, text: str) -> list[int]:
         return self.encode_markup(self.escape(text)).ids
 

@@ -147,7 +147,9 @@ def _cut(files: list[_Span], held: dict[str, list[int]]) -> dict[str, list[_Span
     return spans
 
 
-def load_streams(splits: Splits, config: PretrainingConfig, codec: Codec, cache: Cache) -> dict[str, TokenStream]:
+def load_streams(
+    splits: Splits, config: PretrainingConfig, codec: Codec, cache: Cache
+) -> dict[str, TokenStream]:
     _mapped.cache_clear()  # an entry may have been rebuilt since
     blank = " \n" if splits.is_wikitext else "\n"  # the hub's copy has lost its blank lines' text
     spans = {}

@@ -55,7 +55,9 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             opener = next((o for magic, o in _OPENERS.items() if re.match(magic, head)), None)
             yield opener(raw) if opener else raw
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}. Check the file, or copy it again.") from None
+        raise InputError(
+            f"Cannot read {path}: {first_line(error)}. Check the file, or copy it again."
+        ) from None
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -16,7 +16,9 @@ from ignite_lm.data.pairs import Pair, joined
 
 _CHUNK = 10_000
 _SEQUENCES = ("input_ids", "decoder_input_ids", "labels", "prompt")
-_SCHEMA = pa.schema([*((n, pa.list_(pa.int32())) for n in _SEQUENCES), ("cut", pa.bool_()), ("fits", pa.bool_())])
+_SCHEMA = pa.schema(
+    [*((n, pa.list_(pa.int32())) for n in _SEQUENCES), ("cut", pa.bool_()), ("fits", pa.bool_())]
+)
 
 
 def _encode(pair: Pair, format_: Format, prompted: bool) -> Example:
@@ -62,7 +64,8 @@ class EncodedPairs(Sequence[Example]):
         self._table = pa.concat_tables(chunks)
         fits = self._table["fits"].to_pylist()
         self._rows = [row for row, fit in enumerate(fits) if fit or references is not None]
-        self.cut, self.too_long = sum(self._table["cut"].to_pylist()), fits.count(False)
+        self.rows, self.too_long = len(fits), fits.count(False)
+        self.cut = sum(self._table["cut"].to_pylist())
 
     def __len__(self) -> int:
         return len(self._rows)

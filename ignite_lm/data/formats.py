@@ -161,7 +161,11 @@ class DialogueFormat(Format):
         (ids, reply_of), cut = self._fitted((*context, Turn("assistant", target)), self.max_length, False)
         if reply_of[0] == reply_of[-1]:
             return None
-        wanted = {"replies": lambda at: at >= 0, "last": lambda at: at == reply_of[-1], "all": lambda at: True}
+        wanted = {
+            "replies": lambda at: at >= 0,
+            "last": lambda at: at == reply_of[-1],
+            "all": lambda at: True,
+        }
         return _causal(ids, list(map(wanted[self.loss_on], reply_of)), cut)
 
     def prompt(self, context: Context) -> list[int]:

@@ -39,7 +39,9 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
     if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
         return {"messages": value}, end
     if not isinstance(value, dict):
-        raise InputError(f'{path}, line {line}: a record must be an object with named fields: {{"text": ...}}.')
+        raise InputError(
+            f'{path}, line {line}: a record must be an object with named fields: {{"text": ...}}.'
+        )
     return value, end
 
 

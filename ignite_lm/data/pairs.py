@@ -120,7 +120,11 @@ def _guess(path: Path, found: list[str], source: str | None, target: str | None)
     if len(found) == 2:
         pairs = pairs or [(found[0], found[1])]
         pairs += [pairs[0][::-1]] if source or target else []
-    pairs = [p for p in pairs if all(not g or normal(g) == normal(n) for g, n in zip((source, target), p, strict=True))]
+    pairs = [
+        p
+        for p in pairs
+        if all(not g or normal(g) == normal(n) for g, n in zip((source, target), p, strict=True))
+    ]
     if len(pairs) != 1:
         raise InputError(
             f"{path} has the columns {console.some(map(console.excerpt, found), 20)}. "
@@ -128,7 +132,9 @@ def _guess(path: Path, found: list[str], source: str | None, target: str | None)
         )
     if not (source or target or tuple(map(normal, pairs[0])) in KNOWN_COLUMNS):
         if any(len(name.split()) > 3 or name.endswith((".", "?", "!")) for name in found):
-            raise InputError(f"{path} seems to start with data. Put a header above it, such as source,target.")
+            raise InputError(
+                f"{path} seems to start with data. Put a header above it, such as source,target."
+            )
         console.notice(f"{path}: reading {pairs[0][0]} as the source and {pairs[0][1]} as the target.")
     return pairs[0]
 

@@ -143,7 +143,9 @@ def read_records(path: Path, encoding: str | None = None, known: Collection[str]
 def with_columns(records: Iterator[Record]) -> tuple[list[str], Iterator[Record]]:
     """The column names in the first records, and all the records."""
     head = list(itertools.islice(records, 100))
-    return list(dict.fromkeys(name for record in head for name in record.fields)), itertools.chain(head, records)
+    return list(dict.fromkeys(name for record in head for name in record.fields)), itertools.chain(
+        head, records
+    )
 
 
 class _MissingField(Exception):
@@ -195,7 +197,9 @@ class Field:
         except (_MissingField, jinja2.UndefinedError):
             return None
         except Exception as error:  # a template can raise anything
-            raise InputError(f"{record.place}: the {self.option} template failed: {first_line(error)}.") from None
+            raise InputError(
+                f"{record.place}: the {self.option} template failed: {first_line(error)}."
+            ) from None
 
     def text(self, record: Record) -> str:
         return record.text(self.value(record), self.spec)

@@ -125,7 +125,9 @@ def sheet_rows(path: Path) -> Iterator[Row]:
             if (filled := [row for row in rows if _filled(row[1])]) and sheet.sheet_state == "visible":
                 sheets[sheet.title] = filled
     except Exception as error:  # openpyxl has no error class of its own
-        raise InputError(f"{path} is not an Excel workbook: {first_line(error)}. Unpack or export it.") from None
+        raise InputError(
+            f"{path} is not an Excel workbook: {first_line(error)}. Unpack or export it."
+        ) from None
     if len(sheets) > 1:
         raise InputError(f"{path} has several sheets with data ({', '.join(sheets)}). Save each on its own.")
     yield from next(iter(sheets.values()), [])

@@ -15,7 +15,9 @@ from ignite_lm.errors import InputError, first_line
 
 _SAMPLE = 32 << 20  # characters to train on, at most
 # Words keep their combining marks, a line end is a token, and WikiText's <unk> can become one.
-_WORDS = r" ?<unk>| ?\n| ?'?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|[^\S\n]{1,64}(?!\S)|\s"
+_WORDS = (
+    r" ?<unk>| ?\n| ?'?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|[^\S\n]{1,64}(?!\S)|\s"
+)
 _FRAMES = {"masked": ("<s> $A </s>", "<s> $A </s> $B </s>"), "seq2seq": ("$A </s>", "$A </s> $B </s>")}
 
 
@@ -44,7 +46,9 @@ def load_tokenizer(name: str) -> Any:
         return _from_sentencepiece(path)
     folder = path.parent if path.is_file() else path
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else name, trust_remote_code=False
+        )
     except Exception as error:  # the hub's client lets its transport's errors through
         raise InputError(
             f"Cannot load a tokenizer from {name}: {first_line(error)}. "
@@ -52,7 +56,9 @@ def load_tokenizer(name: str) -> Any:
         ) from None
     # A folder with only a model's config loads as a tokenizer that has no words.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InputError(f"{name} has no tokenizer that the tokenizers library runs. Name one with --tokenizer.")
+        raise InputError(
+            f"{name} has no tokenizer that the tokenizers library runs. Name one with --tokenizer."
+        )
     return tokenizer
 
 

@@ -21,7 +21,9 @@ def choose_precision(asked: str, device: torch.device, family: str) -> str:
         console.notice("T5 models often overflow in fp16, and then cannot train. Prefer bf16 or fp32.")
     if asked != "auto":
         return asked
-    return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+    return (
+        "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+    )
 
 
 class Precision:

@@ -40,7 +40,9 @@ def choose_device(asked: str) -> torch.device:
         return torch.device("mps" if asked == "mps" else "cpu")
     local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if local_ranks > gpus:
-        raise InputError(f"{local_ranks} ranks need a GPU each; there are {gpus}. Start fewer, or use --device cpu.")
+        raise InputError(
+            f"{local_ranks} ranks need a GPU each; there are {gpus}. Start fewer, or use --device cpu."
+        )
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
     return device
@@ -62,7 +64,9 @@ def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
             if time.monotonic() > deadline:
                 raise RunError("Not all ranks started. Check that every node runs the same command.")
             for other in range(1, size):
-                store.set(f"ignite_lm/answer/{other}/{store.add(f'ignite_lm/ticket/{other}', 0)}", str(attempt))
+                store.set(
+                    f"ignite_lm/answer/{other}/{store.add(f'ignite_lm/ticket/{other}', 0)}", str(attempt)
+                )
             time.sleep(0.05)
     return dist.PrefixStore(f"ignite_lm/{attempt}", store)
 

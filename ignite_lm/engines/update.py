@@ -54,9 +54,14 @@ class Loss(nn.Module):
     def forward(self, inputs: Batch, counts: dict[str, int], share: float) -> tuple[Tensor, Tensor]:
         """`counts` are over the global batch, and `share` is this micro-batch's part of its examples."""
         output = self.objective(inputs)
-        terms = [(weight, output[name] / max(1, counts[per])) for name, (weight, per) in self.objective.terms.items()]
+        terms = [
+            (weight, output[name] / max(1, counts[per]))
+            for name, (weight, per) in self.objective.terms.items()
+        ]
         for function, weight, per in self.extras.values():
-            terms.append((weight, function(inputs, output) * (share if per == "update" else 1 / max(1, counts[per]))))
+            terms.append(
+                (weight, function(inputs, output) * (share if per == "update" else 1 / max(1, counts[per])))
+            )
         total = torch.stack([weight * term.float() for weight, term in terms]).sum()
         return total, torch.stack([total, *(term.float() for _, term in terms)]).detach()
 
@@ -114,7 +119,9 @@ class Update:
     def _apply(self) -> tuple[Tensor, Tensor]:
         optimizer, scaler, most = self._optimizer, self._precision.scaler, self._config.max_grad_norm
         scaler.unscale_(optimizer)
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        gradients = [
+            p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        ]
         norm = nn.utils.get_total_norm(gradients)
         skipped = (~norm.isfinite()).float()
         # The fused step clips and skips by these two, in the pass over the gradients that it makes anyway.
@@ -148,8 +155,12 @@ class Update:
     def _halve_micro_batch(self, examples: int) -> None:
         size = min(self._micro_batch_size or examples, examples)
         if size == 1:
-            raise RunError("Out of memory on one example. Try --activation-checkpointing or less --max-length.")
+            raise RunError(
+                "Out of memory on one example. Try --activation-checkpointing or less --max-length."
+            )
         if self._ranks.size > 1:
-            raise RunError(f"Out of memory on rank {self._ranks.rank}. Resume with --micro-batch-size {size // 2}.")
+            raise RunError(
+                f"Out of memory on rank {self._ranks.rank}. Resume with --micro-batch-size {size // 2}."
+            )
         self._micro_batch_size = (size + 1) // 2
         console.notice(f"Out of memory. Going on with --micro-batch-size {self._micro_batch_size}.")

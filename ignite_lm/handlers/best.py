@@ -1,18 +1,37 @@
 """The best model so far, in best/."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
 from ignite_lm.engines.ranks import Ranks
+from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import Result
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
 
+DIRECTIONS = dict.fromkeys(
+    ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
+    + ("generator_nll", "discriminator_loss"),
+    "lower",
+) | dict.fromkeys(
+    ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
+    + ("rouge1", "rouge2", "rougeL", "rougeLsum"),
+    "higher",
+)
 RECORD = "training.json"
 Export = Callable[[Path, int, dict[str, Any]], None]  # folder, step, scores
+
+
+def check_metric(name: str, metrics: Iterable[str], better: Mapping[str, str]) -> str:
+    """Whether `name` is better "lower" or "higher"."""
+    if name not in (usable := [metric for metric in metrics if metric in better]):
+        raise InputError(
+            f"--best-metric {name} is no score whose direction is known. Choose from {', '.join(usable)}."
+        )
+    return better[name]
 
 
 class BestModel:
@@ -80,7 +99,9 @@ class BestModel:
                 atomic.clone_folder(self._kept(self.step), self._folder.best)
         record = self._ranks.share(self._record())
         if record.get("step") != self.step:
-            now = f"the one of step {record['step']} stays" if record else "the next evaluation takes its place"
+            now = (
+                f"the one of step {record['step']} stays" if record else "the next evaluation takes its place"
+            )
             console.notice(f"The best model of step {self.step} is gone; {now}.")
             self.step, self.result = record.get("step"), Result(record.get("valid", {}), [])
         elif self._ranks.is_main:

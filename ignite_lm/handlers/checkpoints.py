@@ -40,7 +40,13 @@ class Checkpoints:
         config: Config,
     ) -> None:
         self._trainer, self._folder, self._stopping, self._evaluation = trainer, folder, stopping, evaluation
-        self._best, self._history, self._speed, self._ranks, self._config = best, history, speed, ranks, config
+        self._best, self._history, self._speed, self._ranks, self._config = (
+            best,
+            history,
+            speed,
+            ranks,
+            config,
+        )
         self._module = trainer.update.loss.objective
         self.tracked: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have

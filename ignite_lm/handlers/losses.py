@@ -23,7 +23,9 @@ class Diverged(RunError):
 
 
 class Losses:
-    def __init__(self, history: History, speed: Speed, optimizer: Optimizer, config: Config, fp16: bool) -> None:
+    def __init__(
+        self, history: History, speed: Speed, optimizer: Optimizer, config: Config, fp16: bool
+    ) -> None:
         self._history, self._speed, self._optimizer, self._every = history, speed, optimizer, config.log_every
         # The scaler overflows on purpose while it looks for its scale.
         self._fp16, self._most_skipped = fp16, config.max_skipped or (25 if fp16 else 10)
@@ -54,11 +56,16 @@ class Losses:
         for name in names:
             seen = [row[name] for row in applied if name in row]
             values[name] = statistics.fmean(seen) if seen else float("nan")
-        values |= {"lr": self._optimizer.param_groups[0]["lr"], "tokens_per_second": self._speed.per_second("tokens")}
+        values |= {
+            "lr": self._optimizer.param_groups[0]["lr"],
+            "tokens_per_second": self._speed.per_second("tokens"),
+        }
         if skipped:
             values["skipped"] = len(skipped)
             if not self._fp16:
-                console.notice(f"Skipped update {console.some(skipped)}: the loss or gradient was not finite.")
+                console.notice(
+                    f"Skipped update {console.some(skipped)}: the loss or gradient was not finite."
+                )
         self._history.log({f"train/{name}": value for name, value in values.items()})
         for row in window:
             self._in_a_row = self._in_a_row + 1 if row["skipped"] else 0

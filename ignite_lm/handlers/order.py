@@ -103,7 +103,9 @@ class Handlers:
     def attach_last(self) -> None:
         """After users' handlers, so that evaluation and checkpoints see what those did."""
         trainer = self._trainer
-        inside_epoch = Events.ITERATION_COMPLETED(event_filter=lambda _, step: step % trainer.epoch_length > 0)
+        inside_epoch = Events.ITERATION_COMPLETED(
+            event_filter=lambda _, step: step % trainer.epoch_length > 0
+        )
         _attach(
             trainer,
             [

@@ -29,7 +29,9 @@ def show_scores(scores: Mapping[str, Any]) -> str:
 class _Meter:
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label, self._total, self._shown = label, total, time.monotonic()
-        self._bar = console.progress(label, total, "", bar_format="{desc} {n}/{total} {bar}{postfix}", initial=done)
+        self._bar = console.progress(
+            label, total, "", bar_format="{desc} {n}/{total} {bar}{postfix}", initial=done
+        )
 
     def due(self) -> bool:
         seconds = LINE_SECONDS if self._bar.disable else BAR_SECONDS
@@ -76,7 +78,9 @@ class Progress:
 
     def evaluated(self, evaluator: Engine) -> None:
         if (meter := self._meters["evaluate"]).due():
-            meter.show(evaluator.state.iteration, evaluator.state.iteration / (time.monotonic() - self._started))
+            meter.show(
+                evaluator.state.iteration, evaluator.state.iteration / (time.monotonic() - self._started)
+            )
 
     def close(self, which: str | None = None) -> None:
         for name in [which] if which else list(self._meters):

@@ -39,7 +39,11 @@ class Speed:
         self._lap(wait=self._seen == _WARM_UP)
         if self._seen > _WARM_UP:
             output: Any = trainer.state.output
-            for name, amount in (("updates", 1), ("examples", output["examples"]), ("tokens", output["input_tokens"])):
+            for name, amount in (
+                ("updates", 1),
+                ("examples", output["examples"]),
+                ("tokens", output["input_tokens"]),
+            ):
                 self._totals[name] += amount
 
     @contextlib.contextmanager

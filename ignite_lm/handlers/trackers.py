@@ -47,14 +47,18 @@ class Trackers:
             try:
                 self._senders[name] = getattr(self, f"_{name}")(settings)
             except Exception as error:  # each client has errors of its own
-                raise InputError(f"--tracker {name} did not start: {first_line(error)}. Check its set-up.") from None
+                raise InputError(
+                    f"--tracker {name} did not start: {first_line(error)}. Check its set-up."
+                ) from None
 
     def _tensorboard(self) -> Callable[[Row], None]:
         # Written anew from the history, so that a resume leaves no step twice and none out.
         folder = self._folder.path / "tensorboard"
         for old in folder.glob(f"*{_OURS}"):
             old.unlink()
-        writer = self._closers.enter_context(handlers.TensorboardLogger(str(folder), filename_suffix=_OURS)).writer
+        writer = self._closers.enter_context(
+            handlers.TensorboardLogger(str(folder), filename_suffix=_OURS)
+        ).writer
 
         def send(row: Row) -> None:
             for name, value in _numbers(row).items():
@@ -101,7 +105,9 @@ class Trackers:
             try:
                 send(trainer.state.row)
             except Exception as error:  # a tracker's outage is no reason to lose a run
-                console.notice(f"{name} failed ({first_line(error)}) and gets no more. history.jsonl has it all.")
+                console.notice(
+                    f"{name} failed ({first_line(error)}) and gets no more. history.jsonl has it all."
+                )
                 del self._senders[name]
 
     def close(self) -> None:

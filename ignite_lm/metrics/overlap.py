@@ -41,7 +41,9 @@ class _Words:
         return [token for word in words for token in ([word] if keeps(word) else _stemmed(word))]
 
 
-def rouge(predictions: Sequence[str], references: References, kinds: Sequence[str] = ROUGES) -> dict[str, Any]:
+def rouge(
+    predictions: Sequence[str], references: References, kinds: Sequence[str] = ROUGES
+) -> dict[str, Any]:
     """The mean over examples of the best F score against their references."""
     foreign = r"[\p{L}--\p{ASCII}]"
     texts = [" ".join(texts) for texts in references]
@@ -53,7 +55,9 @@ def rouge(predictions: Sequence[str], references: References, kinds: Sequence[st
         scorer = scorers[not english or _share(foreign, text) > 0.2]
         written, *wanted = ("\n".join(sentences(text)) for text in (prediction, *targets))
         rows.append(scorer.score_multi(wanted, written))
-    scores: dict[str, Any] = {kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds}
+    scores: dict[str, Any] = {
+        kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds
+    }
     words = "ascii" if english else "unicode"
     return scores | {"rouge_signature": f"stem:porter|words:{words}|sentences:punctuation|refs:best"}
 
@@ -66,4 +70,7 @@ def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     places = range(max(map(len, references)))
     streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]
     metric = BLEU(tokenize=tokenizer, force=True)
-    return {"bleu": metric.corpus_score(predictions, streams).score, "bleu_signature": str(metric.get_signature())}
+    return {
+        "bleu": metric.corpus_score(predictions, streams).score,
+        "bleu_signature": str(metric.get_signature()),
+    }

@@ -58,7 +58,12 @@ def count(key: str) -> Metric:
 def token_scores() -> dict[str, Metric]:
     total, tokens = NLL(), Sum("tokens")
     nll = MetricsLambda(_ratio, total, tokens)
-    return {"nll": nll, "ppl": MetricsLambda(_exp, nll), "nll_sum": total, "tokens": MetricsLambda(round, tokens)}
+    return {
+        "nll": nll,
+        "ppl": MetricsLambda(_exp, nll),
+        "nll_sum": total,
+        "tokens": MetricsLambda(round, tokens),
+    }
 
 
 def text_scores(masked: bool) -> Mapping[str, Metric]:
@@ -66,7 +71,9 @@ def text_scores(masked: bool) -> Mapping[str, Metric]:
     scores, words, size = token_scores(), count("words"), count("bytes")
     if masked:
         # Each pick sees the text on both sides, so this does not compare with a causal figure.
-        pseudo = MetricsLambda(lambda nll, n, w: _exp(_ratio(nll * n, w)), scores["nll"], Sum("text_tokens"), words)
+        pseudo = MetricsLambda(
+            lambda nll, n, w: _exp(_ratio(nll * n, w)), scores["nll"], Sum("text_tokens"), words
+        )
         scores |= {"accuracy": mean("correct", "tokens"), "pseudo_word_ppl": pseudo}
     else:
         total = scores["nll_sum"]

@@ -1,4 +1,4 @@
-"""Training only part of a model: freezing, and LoRA adapters."""
+"""Changing how a loaded model trains: freezing, LoRA adapters, recomputing and compiling."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ignite_lm.config import FinetuningConfig
+from ignite_lm.config import Config, FinetuningConfig
 from ignite_lm.errors import InputError
+from ignite_lm.models.objective import Objective
 from ignite_lm.models.scratch import position_tables
 
 
@@ -24,7 +25,9 @@ def add_adapters(model: Any, rank: int) -> Any:
     except ImportError:
         raise InputError("--lora-rank needs peft. Run `pip install peft`.") from None
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    settings = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
     return peft.get_peft_model(model, settings)
 
 
@@ -38,3 +41,18 @@ def freeze(model: Any, config: FinetuningConfig) -> None:
             raise InputError(f"--freeze-layers {config.freeze_layers}: the model has only {depth}. Lower it.")
         for layers in stacks:
             layers[: config.freeze_layers].requires_grad_(False)
+
+
+def trade_offs(objective: Objective, config: Config) -> None:
+    if config.activation_checkpointing:
+        for model in objective.parts().values():
+            if not model.supports_gradient_checkpointing:
+                raise InputError(
+                    f"{type(model).__name__} has no --activation-checkpointing. Drop the option."
+                )
+            model.activation_checkpointing_enable()
+    if config.compile:
+        # Layer by layer: they share their code, and parameter names stay as they are.
+        for layers in layer_stacks(objective):
+            for layer in layers:
+                layer.compile()

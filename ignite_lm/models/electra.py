@@ -99,7 +99,11 @@ class ReplacedTokenDetection(Objective):
         logits, replaced = logits.index_select(0, inputs["real"]), replaced.index_select(0, inputs["real"])
         loss = functional.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="sum")
         output = {"generator_nll": generator_nll, "discriminator_loss": loss, "logits": logits}
-        return output | {"replaced": replaced} | ({} if self.training else {"correct": (guesses == targets).sum()})
+        return (
+            output
+            | {"replaced": replaced}
+            | ({} if self.training else {"correct": (guesses == targets).sum()})
+        )
 
 
 def _smaller(architecture: Any, share: float) -> Any:
@@ -148,7 +152,9 @@ def _pretrained(name: str, config: ElectraConfig, tokenizer: Any) -> tuple[Any, 
     )
     shapes = [model.get_input_embeddings().weight.shape for model in pair]
     if small.model_type != architecture.model_type or shapes[0] != shapes[1]:
-        raise InputError(f"{name} and {other} cannot share embeddings. Name a pair that was trained together.")
+        raise InputError(
+            f"{name} and {other} cannot share embeddings. Name a pair that was trained together."
+        )
     for model in pair:
         loading.fit_vocabulary(model, tokenizer)
     return pair

@@ -8,6 +8,8 @@ import torch
 from transformers import GenerationConfig
 
 from ignite_lm.data.codec import Codec
+from ignite_lm.errors import InputError
+from ignite_lm.models.loading import usable_positions
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,17 @@ def set_decoding(model: Any, codec: Codec, beam_size: int, max_new_tokens: int) 
 def decoder_start(model: Any) -> int:
     ids = (getattr(model.config, "decoder_start_token_id", None), model.config.pad_token_id, 0)
     return next(id_ for id_ in ids if id_ is not None)
+
+
+def prompt_room(model: Any, max_length: int, new_tokens: int | None = None) -> int:
+    """The longest prompt that leaves the model positions for what it writes."""
+    positions, new_tokens = usable_positions(model), new_tokens or model.generation_config.max_new_tokens
+    if positions is not None and new_tokens >= positions:
+        raise InputError(
+            f"--max-new-tokens {new_tokens}: the model has only {positions} positions. Lower it."
+        )
+    shares_positions = positions is not None and not model.config.is_encoder_decoder
+    return min(max_length, positions - new_tokens) if positions and shares_positions else max_length
 
 
 @torch.no_grad()

@@ -53,7 +53,9 @@ class TokenPrediction(Objective):
         if "segments" in inputs:
             arguments = packing.model_inputs(self.model, inputs) | {"use_cache": False}
         else:
-            arguments = {k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs}
+            arguments = {
+                k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs
+            }
             if self.kind != "masked":
                 # Without a cache, causal models read their positions back to look for packed rows.
                 arguments["use_cache"] = self.kind == "causal" and self.training and not self._recomputes()

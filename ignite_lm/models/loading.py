@@ -12,7 +12,11 @@ from ignite_lm.config import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import scratch, weights
 
-_AUTO = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
+_AUTO = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
 _COMMANDS = {
     "causal": "wikitext, summarize or dialogue",
     "masked": "wikitext --mlm",
@@ -48,9 +52,17 @@ def _kind_of(architecture: Any) -> str | None:
     family = architecture.model_type
     if getattr(architecture, "is_encoder_decoder", False):
         return "seq2seq" if family in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else None
-    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(architecture, "is_decoder", 0):
+    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        architecture, "is_decoder", 0
+    ):
         return "masked"
     return "causal" if family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
+
+
+def model_name(name: str) -> str:
+    """`name` as transformers takes it, once it is known to be a model."""
+    read_architecture(name)
+    return _located(name)
 
 
 def with_dropout(architecture: Any, dropout: float | None) -> Any:

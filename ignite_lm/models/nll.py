@@ -56,7 +56,9 @@ class _GradientOnTheWay(torch.autograd.Function):
             total -= log_probs.gather(1, wanted).sum()
             if peek:
                 peek(rows, log_probs)
-            d_logits = log_probs.exp_().scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=torch.float32))
+            d_logits = log_probs.exp_().scatter_add_(
+                1, wanted, torch.full_like(wanted, -1, dtype=torch.float32)
+            )
             if cap:
                 d_logits.addcmul_(d_logits, squashed.square_(), value=-1)
             if ctx.needs_input_grad[2]:

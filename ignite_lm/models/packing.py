@@ -62,7 +62,11 @@ def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
     segments = packed["segments"]
     if "decoder_segments" not in packed:
         mask = _mask(segments, segments, causal=True)
-        return {"input_ids": packed["input_ids"], "position_ids": packed["position_ids"], "attention_mask": mask}
+        return {
+            "input_ids": packed["input_ids"],
+            "position_ids": packed["position_ids"],
+            "attention_mask": mask,
+        }
     decoder = packed["decoder_segments"]
     # The stock forward has one mask for the encoder and for cross-attention, so the encoder runs first.
     encoded = model.get_encoder()(input_ids=packed["input_ids"], attention_mask=_mask(segments, segments))

@@ -24,7 +24,9 @@ def read_weights(name: str) -> State:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-        state = next((state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state)
+        state = next(
+            (state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state
+        )
         return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value.float() for key, value in state.items()}
     except Exception:  # each way of not being a state dict has its own error
         raise InputError(
@@ -60,7 +62,9 @@ def load_weights(model: Any, state: State, name: str) -> None:
     own, prefix = model.state_dict(keep_vars=True), model.base_model_prefix + "."
     state = {prefix + key if prefix + key in own else key: value for key, value in state.items()}
     fitting = {key: value for key, value in state.items() if key in own}
-    odd = [f"{k} {list(v.shape)} for {list(own[k].shape)}" for k, v in fitting.items() if v.shape != own[k].shape]
+    odd = [
+        f"{k} {list(v.shape)} for {list(own[k].shape)}" for k, v in fitting.items() if v.shape != own[k].shape
+    ]
     if odd or not fitting:
         raise InputError(
             f"--weights {name} does not fit the model: {console.some(odd or state, 3)}. "

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,6 +62,10 @@ class RunFolder:
     def tokenizer(self) -> Path:
         return self.path / "tokenizer"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.jsonl"
 
@@ -102,6 +107,20 @@ class RunFolder:
     def write_predictions(self, split: str, rows: list[dict[str, Any]]) -> None:
         if rows:
             atomic.write_text(self.predictions(split), "".join(map(atomic.json_line, rows)))
+
+    def reopen(self) -> None:
+        """Take away what an earlier ending wrote, and what a killed writer left."""
+        for path in (self.metrics, self.report, self.predictions("test")):
+            path.unlink(missing_ok=True)
+        for folder in (self.path, self.predictions("test").parent):
+            atomic.sweep(folder)
+
+    def discard(self, keep_folder: bool) -> None:
+        """Undo the making of a new run."""
+        for entry in self.path.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if not keep_folder:
+            self.path.rmdir()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,0 +1,120 @@
+"""From options to a Run. Everything that can be refused is, before a folder is made."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite_lm import console, identity, settings, workloads
+from ignite_lm.engines.ranks import Ranks, world_size
+from ignite_lm.errors import InputError, first_line
+from ignite_lm.handlers import trackers
+from ignite_lm.handlers.best import DIRECTIONS, check_metric
+from ignite_lm.plan import Plan
+from ignite_lm.plugins import blame, load_handler
+from ignite_lm.store import atomic
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.training import Run
+from ignite_lm.workloads.base import Workload
+
+
+def build(workload: str | type[Workload], **options: Any) -> Run:
+    """A Run that is ready for handlers and `fit()`. `options` are the command line's, as keywords."""
+    return assemble(workloads.find(workload), options, time.monotonic())
+
+
+def unattached(kind: type[Workload], options: Mapping[str, Any]) -> Workload:
+    """The workload alone, with no folder, device or ranks."""
+    return kind(
+        settings.resolve(kind.schema, settings.gather(kind.schema, options), kind.defaults, world_size())
+    )
+
+
+def assemble(kind: type[Workload], options: Mapping[str, Any], started: float, final: bool = False) -> Run:
+    """`final` says that no handler will come but those in `options`."""
+    given, launch = settings.gather(kind.schema, options), identity.launch_id()
+    ranks = Ranks.join(given.get("device", "auto"))
+    if "run_dir" not in given and (
+        earlier := ranks.share(ranks.is_main and identity.earlier_attempt(kind.name, launch))
+    ):
+        given["run_dir"] = earlier
+    folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
+    stored = folder and folder.stored()
+    if folder and stored:
+        identity.check_workload(stored, kind.name, folder)
+        with folder.locked() if ranks.is_main else contextlib.nullcontext():
+            pass  # refuse a live run's folder now, and not after the tokenizing
+
+    config = settings.resolve(kind.schema, given, kind.defaults, ranks.size, stored)
+    plugins = [load_handler(spec) for spec in config.handler]
+    trackers.check_installed(config)
+    workload = kind(config, folder.tokenizer if folder and stored and folder.tokenizer.is_dir() else None)
+    with console.quiet_libraries():
+        _prepare(workload, ranks, folder, stored, check_best=final and not plugins)
+        with _claimed(folder, workload, ranks, launch, is_new=not stored) as claimed:
+            run = Run(workload, ranks, claimed, started, launch, plugins)
+            for plugin in plugins:
+                try:
+                    plugin.attach(run, **plugin.arguments)
+                except Exception as error:
+                    blame(error, [plugin])
+                    raise
+            if final:
+                run._choose_metric()
+    return run
+
+
+def _prepare(
+    workload: Workload,
+    ranks: Ranks,
+    folder: RunFolder | None,
+    stored: dict[str, Any] | None,
+    check_best: bool,
+) -> None:
+    """Quick checks come before slow work."""
+    # Whether the hub answers is for rank 0 to find out, so that all ranks take the same data.
+    workload._settle(data=ranks.share(ranks.is_main and workload.splits and workload.config.data))
+    with ranks.main_first():
+        if folder and stored:
+            identity.check_data(stored, workload, folder)
+        workload.max_length  # noqa: B018  (it loads tokenizer and model)
+        if check_best:
+            check_metric(
+                workload.config.best_metric, workload.build_metrics(), DIRECTIONS | dict(workload.better)
+            )
+        needed = ["train", "valid"] if workload.config.trains else []
+        if empty := [s for s in needed if s not in workload.sources or not workload.sources[s].examples]:
+            raise InputError(f"The {empty[0]} split has no examples. Name some with --{empty[0]}.")
+        plan = Plan.of(workload)
+    if folder and stored:
+        identity.check_plan(stored, plan, folder)
+
+
+@contextlib.contextmanager
+def _claimed(
+    folder: RunFolder | None, workload: Workload, ranks: Ranks, launch: str | None, is_new: bool
+) -> Iterator[RunFolder]:
+    """The run's folder. If it is new and the block fails, it is taken away again."""
+    existed = folder is not None and folder.path.exists()
+    try:
+        folder = folder or RunFolder(
+            Path(ranks.share(ranks.is_main and str(RunFolder.new(workload.name).path)))
+        )
+    except OSError as error:
+        raise InputError(f"Cannot make a folder in runs/: {first_line(error)}. Set --run-dir.") from None
+    workload.config = dataclasses.replace(workload.config, run_dir=str(folder.path))
+    owned = is_new and ranks.is_main
+    if owned:
+        with folder.locked():
+            if folder.stored():
+                raise InputError(f"Another run has just taken {folder.path}. Choose another --run-dir.")
+            atomic.write_json(folder.config, identity.record(workload, launch))
+    ranks.wait()
+    try:
+        yield folder
+    except Exception:
+        if owned:
+            folder.discard(keep_folder=existed)
+        raise

@@ -1,0 +1,70 @@
+"""How long a run is, and what it says before and after."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.handlers.evaluation import examples_of
+from ignite_lm.handlers.progress import show_scores
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+
+
+@dataclass(frozen=True)
+class Plan:
+    updates_per_epoch: int
+    updates: int
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Plan":
+        config = workload.config
+        if not config.trains:
+            return cls(1, 0)
+        per_epoch = math.ceil(len(workload.sources["train"].examples) / config.batch_size)
+        epochs = max(config.epochs or 0, math.ceil((config.min_steps or 0) / per_epoch))
+        budgets = [config.epochs and epochs * per_epoch, config.max_steps]
+        return cls(per_epoch, min(budget for budget in budgets if budget))
+
+
+def describe(workload: Workload) -> dict[str, str]:
+    config, plan, params = workload.config, Plan.of(workload), list(workload.objective.parameters())
+    held = {split: "" if split in workload.splits.files else " (held out)" for split in workload.sources}
+    counts = [f"{len(source.examples):,} {split}{held[split]}" for split, source in workload.sources.items()]
+    size, trained = (sum(p.numel() for p in params if p.requires_grad or every) for every in (True, False))
+    rows = {
+        "Data": f"{workload.splits.name}: {', '.join(counts)} examples",
+        "Model": f"{config.model or config.weights or workload.objective.model.config.model_type + ' from scratch'}, "
+        f"{size / 1e6:,.2f}M parameters{f' ({trained / 1e6:,.2f}M trained)' * (trained < size)}, "
+        f"vocabulary {len(workload.tokenizer):,}, length {workload.max_length}",
+    }
+    if plan.updates:
+        epochs = plan.updates / plan.updates_per_epoch
+        rows["Training"] = (
+            f"{plan.updates:,} updates of {config.batch_size} examples ({epochs:.3g} epoch{'s' * (epochs != 1)}), "
+            f"{config.optimizer} at {config.lr:g}, {config.schedule}; best by {config.best_metric}"
+        )
+    others = [name for name in workload.presets if name != config.preset]
+    return rows | {"Preset": config.preset + f" (also: {', '.join(others)})" * bool(others)}
+
+
+def summarize(metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]]) -> None:
+    if predictions:
+        console.say(f"\n{examples_of(predictions)}")
+    best = f"; the best model is from step {metrics['best_step']}" if metrics["best_step"] else ""
+    rows = {"Status": f"{metrics['status'].replace('_', ' ')} at step {metrics['step']}{best}"}
+    labels = {"baseline": "Untrained", "train": "Train", "valid": "Valid", "test": "Test"}
+    rows |= {label: show_scores(metrics[key]) for key, label in labels.items() if metrics.get(key)}
+    if (speed := metrics["speed"])["train_seconds"]:
+        rows["Speed"] = (
+            f"{speed['examples_per_second']:,.1f} examples/s, {speed['tokens_per_second']:,.0f} tokens/s, "
+            f"{speed['train_seconds']:,.0f} s of training"
+        )
+    if metrics["status"] == "interrupted":
+        rows["Resume"] = f"the same command with --run-dir {folder.path}"
+    else:
+        rows |= {"Model": str(folder.best)} if metrics["best_step"] else {}
+        rows["Report"] = str(folder.report)
+    console.say("")
+    console.table(rows)

@@ -1,0 +1,34 @@
+"""The workloads, by name. A workload says only what differs: data, model, metrics and presets."""
+
+import inspect
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ignite_lm.config import SCHEMAS
+from ignite_lm.errors import InputError
+from ignite_lm.plugins import load_module
+
+if TYPE_CHECKING:
+    from ignite_lm.workloads.base import Workload
+
+
+def find(spec: "str | type[Workload]") -> "type[Workload]":
+    """A built-in workload, or a user's: `file.py[:Class]` or `package.module[:Class]`."""
+    from ignite_lm.workloads.base import Workload
+
+    if not isinstance(spec, str):
+        return spec
+    if spec in SCHEMAS:
+        module, name = import_module(f"{__name__}.{spec}"), None
+    elif spec.isidentifier():
+        raise InputError(f"There is no workload {spec}. Choose from {', '.join(SCHEMAS)}, or name a file.py.")
+    else:
+        module, name = load_module(spec)
+    found = [
+        value
+        for key, value in inspect.getmembers(module, inspect.isclass)
+        if issubclass(value, Workload) and (key == name if name else value.__module__ == module.__name__)
+    ]
+    if len(found) != 1:
+        raise InputError(f"{spec} must name one subclass of ignite_lm.Workload, as in file.py:Class.")
+    return found[0]

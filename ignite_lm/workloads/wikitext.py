@@ -1,0 +1,140 @@
+"""Causal or masked language modelling."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.metrics import Metric
+
+from ignite_lm.config import WikitextConfig
+from ignite_lm.data.batches import Example
+from ignite_lm.data.blocks import CausalWindows, FramedBlocks, Masking
+from ignite_lm.errors import InputError
+from ignite_lm.metrics.sums import mean, text_scores
+from ignite_lm.models import generation, loading
+from ignite_lm.models.language import TokenPrediction
+from ignite_lm.settings import Values
+from ignite_lm.workloads.pretraining import Pretraining
+
+QUICK = {
+    "tokenizer": "train",
+    "vocab_size": 4096,
+    "embed_dim": 128,
+    "num_layers": 4,
+    "dropout": 0.0,
+    "max_length": 128,
+    "batch_size": 16,
+    "epochs": 1,
+    "min_steps": 300,
+    "optimizer": "muon",
+    "lr": 0.009,
+    "embedding_lr_scale": 22.0,
+    "adam_beta1": 0.8,
+    "adam_beta2": 0.95,
+    "adam_eps": 1e-10,
+    "schedule": "wsd",
+    "warmup_steps": 10,
+}
+SPEEDRUN = QUICK | {"vocab_size": 8192, "embed_dim": 192, "epochs": 3}
+MASKED = {"num_heads": 4, "local_window": 8, "lr": 0.006, "embedding_lr_scale": 2.0}
+# The quick rates suit Muon and the default architectures alone.
+GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
+REFERENCE = {
+    "tokenizer": "google-bert/bert-base-cased",
+    "embed_dim": 410,
+    "hidden_dim": 2100,
+    "num_heads": 10,
+    "num_layers": 16,
+    "dropout": 0.1,
+    "init_std": 0.02,
+    "max_length": 256,
+    "batch_size": 8,
+    "epochs": 200,
+    "lr": 2.5e-4,
+    "max_grad_norm": 0.25,
+    "schedule": "cosine",
+    "warmup_steps": 1000,
+    "keep_checkpoints": "3",
+}
+
+
+class Wikitext(Pretraining):
+    config: WikitextConfig
+    schema = WikitextConfig
+    presets = {"quick": QUICK, "speedrun": SPEEDRUN, "reference": REFERENCE}
+    best_metric = "nll"
+
+    @classmethod
+    def _recipe(cls, given: Values) -> Values:
+        masked = given.get("mlm", False)
+        if given.get("preset") == "reference":
+            return {"arch": "bert" if masked else "gpt2"}
+        arch = "modernbert" if masked else "nanochat"
+        tuned = given.get("arch", arch) == arch and given.get("optimizer", "muon") == "muon"
+        return {"arch": arch} | (MASKED if masked else {}) | ({} if tuned else GENTLE)
+
+    @property
+    def _kind(self) -> str:  # type: ignore[override]
+        return "masked" if self.config.mlm else "causal"
+
+    def build_objective(self) -> TokenPrediction:
+        model = loading.load_model(self.config, self._kind, self.tokenizer)
+        if not self.config.mlm:
+            positions = loading.usable_positions(model) or self.config.max_length
+            generation.set_decoding(model, self.codec, 1, min(64, positions // 2))
+        return TokenPrediction(model, self._kind)
+
+    def build_datasets(self) -> dict[str, Sequence[Example]]:
+        length, stride = self.max_length, self.config.stride
+        if stride and (self.config.mlm or stride > length):
+            raise InputError(f"--stride is for causal windows, and at most their --max-length of {length}.")
+        if self.config.mlm:
+            return {
+                split: FramedBlocks(stream, self.codec, length) for split, stream in self._streams.items()
+            }
+        return {
+            split: CausalWindows(stream, self.codec.start_id, length, None if split == "train" else stride)
+            for split, stream in self._streams.items()
+        }
+
+    def build_metrics(self) -> dict[str, Metric]:
+        baseline = {"unigram_nll": mean("unigram_nll", "tokens")} if self.config.trains else {}
+        return {**text_scores(self.config.mlm), **baseline}
+
+    def scoring(self) -> dict[str, Any]:
+        return super().scoring() | (
+            {} if self.config.mlm else {"stride": self.config.stride or self.max_length}
+        )
+
+    @cached_property
+    def _masking(self) -> Masking:
+        return Masking.of(self.codec, self.config.mlm_probability, masked=0.8, random=0.1)
+
+    def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
+        return self._masking(example, rng) if self.config.mlm else example
+
+    def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
+        if self.config.mlm:
+            return [self._filled(text) for text in texts]
+        model, codec = self.objective.model, self.codec
+        room = generation.prompt_room(model, self.max_length, decoding.max_new_tokens)
+        prompts = [(codec.prefix + codec.encode(text))[-room:] or [codec.start_id] for text in texts]
+        written = generation.generate(model, prompts, **decoding.overrides())
+        # Decoded with the prompt, since some tokenizers drop the space before a first word.
+        whole = [(codec.decode(p), codec.decode(p + w.ids)) for p, w in zip(prompts, written, strict=True)]
+        return [text + after[len(before) :] for text, (before, after) in zip(texts, whole, strict=True)]
+
+    def _filled(self, text: str) -> str:
+        """Here alone does a mask token in the user's text count as one."""
+        codec, mask, model = self.codec, self.tokenizer.mask_token, self.objective.model
+        parts = re.split(rf" ?(?:{re.escape(mask)}|\[MASK\]|<mask>)", text)
+        if len(parts) == 1:
+            raise InputError(f"A masked model fills in blanks. Put {mask} where one is in {text[:40]!r}.")
+        inside = codec.encode_markup(mask.join(map(codec.escape, parts))).ids
+        ids = torch.tensor(codec.frame(inside, self.max_length, cut=False), device=model.device)
+        logits = model(input_ids=ids[None]).logits[0, :, : len(self.tokenizer)]
+        logits[:, codec.special_ids] = -torch.inf
+        return codec.decode(ids.where(ids != self.tokenizer.mask_token_id, logits.argmax(-1)).tolist())
