@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ignite_lm.config import Config, FinetuningConfig
 from ignite_lm.errors import InputError
+from ignite_lm.models import kernels
 from ignite_lm.models.objective import Objective
 from ignite_lm.models.scratch import position_tables
 
@@ -44,6 +45,8 @@ def freeze(model: Any, config: FinetuningConfig) -> None:
 
 
 def trade_offs(objective: Objective, config: Config) -> None:
+    for model in objective.parts().values():
+        kernels.speed_up(model)
     if config.activation_checkpointing:
         for model in objective.parts().values():
             if not model.supports_gradient_checkpointing:

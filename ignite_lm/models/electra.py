@@ -27,21 +27,22 @@ def noise_shape(vocabulary: int) -> tuple[int, int]:
     return _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS) + 1e-9)
 
 
-def sample(log_probs: Tensor, noise: Tensor) -> Tensor:
+def sample(probs: Tensor, noise: Tensor) -> Tensor:
     """One token for each row of [rows, vocabulary], from exponential `noise` of [rows, *noise_shape].
 
     It is the Gumbel-max trick down a three-level tree. A draw needs about a hundred random numbers, so
     they can come with the example, and unlike an inverted CDF it hardly ever flips with rounding.
     """
     rows, levels, fan = noise.shape
-    probs = functional.pad(log_probs.float().exp(), (0, fan**levels - log_probs.shape[1]))
+    vocabulary = probs.shape[1]
+    probs = functional.pad(probs.float(), (0, fan**levels - vocabulary))
     every_row = torch.arange(rows, device=probs.device)
     tokens = torch.zeros_like(every_row)
     for level in range(levels):
         probs = probs.view(rows, fan, fan ** (levels - level - 1))
         branch = (probs.sum(-1) / noise[:, level]).argmax(-1)
         probs, tokens = probs[every_row, branch], tokens * fan + branch
-    return tokens.clamp_(max=log_probs.shape[1] - 1)  # NaN logits could point into the padding
+    return tokens.clamp_(max=vocabulary - 1)  # NaN logits could point into the padding
 
 
 class ReplacedTokenDetection(Objective):
@@ -85,13 +86,14 @@ class ReplacedTokenDetection(Objective):
         mask = {key: inputs[key] for key in ("attention_mask",) if key in inputs}
         samples, guesses = torch.empty_like(targets), torch.empty_like(targets)
 
-        def draw(rows: slice, log_probs: Tensor) -> None:
-            samples[rows] = sample(log_probs, inputs["noise"][rows])
+        def draw(rows: slice, probs: Tensor) -> None:
+            samples[rows] = sample(probs, inputs["noise"][rows])
             if not self.training:
-                guesses[rows] = log_probs.argmax(-1)
+                guesses[rows] = probs.argmax(-1)
 
-        hidden = self.head.features({"input_ids": ids, **mask}, picked)
-        generator_nll = self.head.nll(hidden, targets, draw)
+        with self.head.one_gradient():
+            hidden = self.head.features({"input_ids": ids, **mask}, picked)
+            generator_nll = self.head.nll(hidden, targets, draw)
 
         corrupted = ids.flatten().scatter(0, picked, samples)
         replaced = torch.zeros_like(corrupted, dtype=torch.bool).scatter(0, picked, samples != targets)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ignite_lm import console
 from ignite_lm.models.nll import Peek, chunked_nll
+from ignite_lm.models.tying import Relay
 
 
 @contextlib.contextmanager
@@ -31,10 +32,21 @@ class Head:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self._relay: Relay | None = None
         self._cap = getattr(model.config, "final_logit_softcapping", None)
         self.lean = type(model.get_output_embeddings()) is nn.Linear and self._probe()
         if not self.lean:
             console.notice("This model computes its logits in its own way, so the slower plain loss is used.")
+
+    @contextlib.contextmanager
+    def one_gradient(self) -> Iterator[None]:
+        """Around `features` and `nll`: the output layer and a tied embedding then share their gradient."""
+        self._relay = Relay(self.model.get_output_embeddings().weight)
+        try:
+            with self._relay.lookups(self.model) if self.lean else contextlib.nullcontext():
+                yield
+        finally:
+            self._relay = None
 
     @contextlib.contextmanager
     def _replaced(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -75,10 +87,11 @@ class Head:
         if not self.lean:
             log_probs = features.float().log_softmax(-1)
             if peek:
-                peek(slice(None), log_probs.detach())
+                peek(slice(None), log_probs.detach().exp())
             return functional.nll_loss(log_probs, targets, reduction="sum")
         layer = self.model.get_output_embeddings()
         bias = layer.bias
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
-        return chunked_nll(features, layer.weight, bias, targets, self._cap, peek)
+        weight = self._relay.matrix if self._relay else layer.weight
+        return chunked_nll(features, weight, bias, targets, self._cap, peek)

@@ -65,16 +65,17 @@ class TokenPrediction(Objective):
         return any(getattr(m, "gradient_checkpointing", False) for m in (self.model, self.model.base_model))
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
-        hidden, targets = self.features(inputs), inputs["targets"]
-        output = {"hidden": hidden, "targets": targets}  # [scored, width], [scored]
-        if self.training or self.kind != "masked":
-            return output | {"nll": self.head.nll(hidden, targets)}
+        targets, guessing = inputs["targets"], self.kind == "masked" and not self.training
         guesses = torch.empty_like(targets)
 
-        def guess(rows: slice, log_probs: Tensor) -> None:
-            guesses[rows] = log_probs.argmax(-1)
+        def guess(rows: slice, probs: Tensor) -> None:
+            guesses[rows] = probs.argmax(-1)
 
-        return output | {"nll": self.head.nll(hidden, targets, guess), "correct": (guesses == targets).sum()}
+        with self.head.one_gradient():
+            hidden = self.features(inputs)  # [scored, width]
+            nll = self.head.nll(hidden, targets, guess if guessing else None)
+        output = {"nll": nll, "hidden": hidden, "targets": targets}
+        return output | ({"correct": (guesses == targets).sum()} if guessing else {})
 
     def _isolates(self, layout: str) -> bool:
         """Whether examples give in `layout` what they give alone, and would not if the masks let them mix."""

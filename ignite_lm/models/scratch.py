@@ -58,6 +58,8 @@ def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
     else:
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
         sizes |= {"num_attention_heads": heads, "max_position_embeddings": length, "initializer_range": std}
+    if arch == "nanochat":
+        sizes["final_logit_softcapping"] = None
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":

@@ -1,0 +1,103 @@
+"""transformers' Trainer on the work that ignite_lm does: the same model, examples, batch and precision."""
+
+import time
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+from ignite_lm.data.batches import IGNORE
+from ignite_lm.workloads.base import Workload
+
+WARM_UP = 3  # updates that neither side times
+
+
+class Electra(nn.Module):
+    """The two stock models, joined as the usual scripts join them."""
+
+    def __init__(self, discriminator: Any, generator: Any) -> None:
+        super().__init__()
+        self.discriminator, self.generator = discriminator, generator
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> dict:
+        made, picked = self.generator(input_ids, attention_mask, labels=labels), labels != IGNORE
+        corrupted = input_ids.clone()
+        corrupted[picked] = functional.gumbel_softmax(made.logits[picked].detach().float()).argmax(-1)
+        found = self.discriminator(corrupted, attention_mask, labels=(picked & (corrupted != labels)).long())
+        return {"loss": made.loss + 50 * found.loss}
+
+
+def _example(example: dict[str, Any], kind: str) -> dict[str, list[int]]:
+    ids, labels = example["input_ids"].tolist(), example.get("labels")
+    if kind == "masked":
+        return {"input_ids": ids}
+    if kind == "seq2seq":
+        return {"input_ids": ids, "labels": labels.tolist()}
+    # A stock causal model shifts the labels itself. Blocks keep their length, pairs their last token.
+    if "words" in example:
+        return {"input_ids": ids, "labels": ids}
+    return {"input_ids": [*ids, int(labels[-1])], "labels": [IGNORE, *labels.tolist()]}
+
+
+def _collator(workload: Workload) -> Any:
+    tokenizer = workload.tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if workload._kind != "masked":
+        return transformers.DataCollatorForSeq2Seq(tokenizer)
+    fates = {"mask_replace_prob": 0.85, "random_replace_prob": 0.0} if workload.name == "electra" else {}
+    return transformers.DataCollatorForLanguageModeling(tokenizer, **fates)
+
+
+def _arguments(workload: Workload, folder: str, precision: str) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "per_device_train_batch_size": workload.config.batch_size,
+        "per_device_eval_batch_size": workload.config.eval_batch_size,
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "use_cpu": workload.config.device == "cpu",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step in (WARM_UP, args.max_steps):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+
+def train(workload: Workload, folder: str, precision: str, grouped: bool) -> float:
+    """Examples a second."""
+    config, parts = workload.config, list(workload.objective.parts().values())
+    examples = [_example(example, workload._kind) for example in workload.sources["train"].examples]
+    arguments = transformers.TrainingArguments(
+        **_arguments(workload, folder, precision),
+        max_steps=config.max_steps,
+        learning_rate=config.lr,
+        optim="adamw_torch_fused",
+        train_sampling_strategy="group_by_length" if grouped else "random",
+    )
+    model, clock = Electra(*parts) if len(parts) > 1 else parts[0], Clock()
+    transformers.Trainer(model, arguments, _collator(workload), examples, callbacks=[clock]).train()
+    return (config.max_steps - WARM_UP) * config.batch_size / (clock.times[1] - clock.times[0])
+
+
+def generate(workload: Workload, folder: str, precision: str) -> float:
+    """Examples a second, for the loss and the generated text. The model has ignite_lm's decoding settings."""
+    examples = [_example(example, "seq2seq") for example in workload.sources["valid"].examples]
+    arguments = transformers.Seq2SeqTrainingArguments(
+        **_arguments(workload, folder, precision), predict_with_generate=True
+    )
+    trainer = transformers.Seq2SeqTrainer(workload.objective.model, arguments, _collator(workload))
+    started = time.perf_counter()
+    trainer.predict(examples)
+    return len(examples) / (time.perf_counter() - started)
