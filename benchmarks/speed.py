@@ -5,12 +5,15 @@ python benchmarks/speed.py --text WIKITEXT_2 --dialogues SGD_DIALOGUE --pairs E2
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from typing import Any
+
+from ignite_lm.allocator import TUNABLES
 
 SIZE = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SIZE |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
@@ -75,10 +78,6 @@ def ours(name: str, options: dict[str, Any], generates: bool) -> dict[str, float
 
 
 def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, float]:
-    from ignite_lm.run import keep_freed_memory
-
-    if side != "Trainer":
-        keep_freed_memory()
     from ignite_lm import assembly, workloads
     from ignite_lm.engines.precision import choose_precision
     from ignite_lm.engines.ranks import choose_device
@@ -107,7 +106,9 @@ def compare(work: str, repeats: int) -> None:
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     # The first process fills the token cache, which is then no part of anyone's memory.
     for side in ["prepare", *sides * repeats]:
-        done = subprocess.run([sys.executable, *sys.argv, "--one", work, side], capture_output=True, text=True)
+        command = [sys.executable, *sys.argv, "--one", work, side]
+        environment = os.environ | {"GLIBC_TUNABLES": "" if side == "Trainer" else TUNABLES}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{work}, {side} failed:\n{done.stderr}")
         if side in runs:

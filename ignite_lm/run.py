@@ -1,6 +1,5 @@
 """The command line: options in, a Run out. Heavy imports wait until a command runs."""
 
-import ctypes
 import functools
 import os
 import sys
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from ignite_lm import __version__, console, workloads
+from ignite_lm import __version__, allocator, console, workloads
 from ignite_lm.config import SCHEMAS
 from ignite_lm.errors import InputError, RunError, first_line
 from ignite_lm.options import WorkloadCommand
@@ -131,14 +130,6 @@ def presets(workload: str | None, preset: str | None, mlm: bool) -> None:
     command.show(workload, preset, mlm) if workload and preset else command.list_all(workload)
 
 
-def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and each step would then fault them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_max = -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
 def _fail(error: BaseException) -> NoReturn:
     ranked = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if ranked:
@@ -181,17 +172,21 @@ def _disk_trouble(error: BaseException | None) -> str | None:
     return error and first_line(error)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    if arguments is None:  # the process is ours
-        keep_freed_memory()
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+def invoke(arguments: list[str]) -> None:
     try:
         cli.main(arguments, standalone_mode=False)
     except click.Abort:
         sys.exit(130)
     except Exception as error:
         _fail(error)
+
+
+def main() -> None:
+    if "--help" not in sys.argv:
+        allocator.restart_tuned()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    invoke(sys.argv[1:])
 
 
 if __name__ == "__main__":

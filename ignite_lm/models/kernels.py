@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 ATTENTION = "ignite_lm_sdpa"
 _OFFSETS = 1 << 22
 _MOST_SCORES = 1 << 25  # beyond this, torch's kernel is worth its time for the memory that it saves
+_RMS_NORMS = ("NanoChatRMSNorm", "LlamaRMSNorm", "T5LayerNorm")
 _draws: dict[tuple[float, torch.dtype], Tensor] = {}
 
 
@@ -35,6 +36,32 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p) if self.training and self.p else input
+
+
+class _Normalized(torch.autograd.Function):
+    """x over its root mean square, in half the passes that autograd makes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(y := x * scale, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        y, scale = ctx.saved_tensors
+        along = (upstream[0] * y).sum(-1, keepdim=True)
+        return torch.addcmul(upstream[0], y, along, value=-1 / y.shape[-1]).mul_(scale), None
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.weight, self.eps = getattr(stock, "weight", None), stock.variance_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _Normalized.apply(x.float(), self.eps)
+        return y.type_as(x) if self.weight is None else y * self.weight
 
 
 def _attention(
@@ -74,13 +101,20 @@ AttentionInterface.register(ATTENTION, _attention)
 AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
+def _no_warning(*arguments: Any) -> None: ...
+
+
 def speed_up(model: Any) -> None:
+    # It reads the ids back from the device at each step, to warn of padding that our batches account for.
+    model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
     for parent in model.modules():
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
                 setattr(parent, name, Dropout(child.p))
             elif type(child) is activations.NewGELUActivation:  # the same function, in eight passes
                 setattr(parent, name, nn.GELU(approximate="tanh"))
+            elif type(child).__name__ in _RMS_NORMS:
+                setattr(parent, name, RMSNorm(child))
     if model.device.type == "cpu" and model.config._attn_implementation == "sdpa":
         for module in model.modules():  # an encoder and a decoder can each have a config
             if isinstance(module, PreTrainedModel) and module._can_set_attn_implementation():

@@ -1,0 +1,61 @@
+import functools
+import os
+
+import pytest
+import torch
+
+import tiny
+from ignite_lm import report
+
+
+@functools.cache
+def hub_answers():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json", etag_timeout=5)
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hub") and not hub_answers():
+        pytest.skip("needs the Hugging Face hub")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    os.environ["IGNITE_LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    tiny.write_data(tmp_path_factory.mktemp("data"))
+    torch.set_num_threads(1)  # more only get in each other's way on models this small
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    """They would take longer than the training. test_report.py overrides this fixture."""
+    monkeypatch.setattr(report, "_chart", lambda runs, name: "")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and gives its status, output and errors."""
+    from ignite_lm.run import invoke
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            invoke([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,42 @@
+import signal
+
+import pytest
+import torch
+
+import tiny
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
+@pytest.mark.parametrize("name", tiny.WORKLOADS)
+def test_a_gpu_run_equals_the_cpus(name, precision, error):
+    gpu, cpu = tiny.fit(name, device="cuda", precision=precision, max_steps=12), tiny.fit(name, max_steps=12)
+    assert gpu.model.device.type == "cuda"
+    assert tiny.curve(gpu.dir, "train/loss")[-1] == pytest.approx(tiny.curve(cpu.dir, "train/loss")[-1], rel=error)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", tiny.WORKLOADS)
+def test_a_steady_step_never_waits_for_the_gpu(name, precision, optimizer):
+    run = tiny.build(name, device="cuda", precision=precision, optimizer=optimizer, log_every=100, train_limit=32, max_steps=8)
+    tiny.at_step(run, 5, lambda: torch.cuda.set_sync_debug_mode("error"))
+    tiny.at_step(run, 7, lambda: torch.cuda.set_sync_debug_mode("default"))
+    try:
+        assert run.fit()["status"] == "finished"
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_run_moves_from_gpu_to_cpu():
+    run = tiny.build(device="cuda", run_dir="run")
+    tiny.at_step(run, 3, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run.fit()
+    assert tiny.build(run_dir="run").fit()["valid"] == pytest.approx(tiny.build().fit()["valid"], rel=1e-3)
+
+
+def test_compiling_changes_nothing():
+    compiled, plain = (tiny.build(device="cuda", compile=on).fit() for on in (True, False))
+    assert compiled["valid"] == pytest.approx(plain["valid"], rel=1e-3)

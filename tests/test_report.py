@@ -1,0 +1,50 @@
+import base64
+import re
+import statistics
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+import tiny
+
+ATTACK = '<script>alert(1)</script><img src="x">'
+
+
+@pytest.fixture
+def no_charts():
+    """Here they are drawn."""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data.strip() + "|" * bool(data.strip())
+
+
+def test_a_runs_page_stands_alone_and_users_text_stays_text():
+    file = tiny.write_rows("test.jsonl", [{"source": ATTACK, "target": "<b>x</b>"}])
+    run = tiny.build("summarize", test=file, separator="<i>", run_dir="<u>run")
+    tiny.at_step(run, 1, lambda: run.log({f"{ATTACK}$\\bad$": 1}))
+    run.fit()
+    page = Page(run.dir / "report.html")
+    assert not page.tags & {"script", "b", "i", "u"} and page.text.count(ATTACK) == 2
+    assert all(source.startswith("data:image/svg+xml;base64,") for source in page.sources)
+    assert "#0072b2" in base64.b64decode(page.sources[0].split(",")[1]).decode()
+
+
+def test_several_runs_are_compared(cli):
+    runs = [tiny.fit("dialogue", seed=seed, lr=lr).dir for seed, lr in ((0, 0.01), (1, 0.01), (0, 0.02))]
+    assert cli("report", *runs, "--output", "all.html")[0] == 0
+    text = Page("all.html").text
+    assert re.search(r"Settings that differ.*\|lr\|0.01\|0.01\|0.02\|seed\|0\|1\|0\|Curves", text)
+    nlls = [tiny.metrics(run)["valid"]["nll"] for run in runs[:2]]
+    assert f"valid nll|{statistics.fmean(nlls):.4g} ± {statistics.stdev(nlls):.4g}|" in text

@@ -1,0 +1,136 @@
+"""Data and models small enough to train in a blink."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from ignite.engine import Events
+from safetensors.torch import load_file
+
+import ignite_lm
+
+ROOT = Path(__file__).parent.parent
+WORDS = "red fox runs blue bird sings old man walks tall tree falls cold rain comes warm sun shines".split()
+WORKLOADS = ["wikitext", "mlm", "electra", "summarize", "seq2seq", "dialogue"]
+DATA = {}
+_MODEL = {"embed_dim": 16, "hidden_dim": 32, "num_layers": 1, "num_heads": 2, "max_length": 32, "dropout": 0.0}
+_RUN = {"tokenizer": "train", "vocab_size": 320, "batch_size": 8, "lr": 0.003, "optimizer": "adamw"}
+_RUN |= {"precision": "fp32", "device": "cpu", "log_every": 1, "warmup_steps": 2, "eval_first": False}
+_PAIRED = {"max_new_tokens": 6, "patience": 0}
+_OWN = {
+    "wikitext": {"arch": "gpt2"},
+    "mlm": {"arch": "bert", "mlm": True},
+    "electra": {"arch": "electra"},
+    "summarize": {"arch": "gpt2", "separator": " :", **_PAIRED},
+    "seq2seq": {"arch": "t5", **_PAIRED},
+    "dialogue": {"arch": "gpt2", **_PAIRED},
+}
+
+
+def sentence(rng, least=3, most=12):
+    return " ".join(rng.choices(WORDS, k=rng.randint(least, most)))
+
+
+def write_rows(path, rows):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_data(folder):
+    rng = random.Random(0)
+    DATA.update(text=folder / "text", pairs=folder / "pairs")
+    DATA["text"].mkdir()
+    for split, lines, pairs in (("train", 150, 37), ("valid", 25, 5), ("test", 20, 4)):
+        (DATA["text"] / f"{split}.txt").write_text("".join(sentence(rng) + "\n" for _ in range(lines)))
+        sources = [sentence(rng) for _ in range(pairs)]
+        rows = [{"source": s, "target": " ".join(s.split()[: rng.randint(1, 4)])} for s in sources]
+        write_rows(DATA["pairs"] / f"{split}.jsonl", rows)
+
+
+def command(name):
+    return "wikitext" if name == "mlm" else name
+
+
+def options(name, **changes):
+    data = DATA["text" if name in ("wikitext", "mlm", "electra") else "pairs"]
+    values = _MODEL | _RUN | _OWN[name] | {"data": str(data)} | ({} if "epochs" in changes else {"max_steps": 6})
+    if changes.keys() & {"model", "weights"}:
+        values = {k: v for k, v in values.items() if k not in (*_MODEL, "arch", "tokenizer", "vocab_size")}
+    if "tokenizer" in changes:
+        values.pop("vocab_size", None)
+    return {key: value for key, value in (values | changes).items() if value is not None}
+
+
+def flags(name, **changes):
+    words = [command(name)]
+    for key, value in options(name, **changes).items():
+        if isinstance(value, bool):
+            words.append(f"--{'' if value else 'no-'}{key}")
+        else:
+            words += [word for item in (value if isinstance(value, list) else [value]) for word in (f"--{key}", str(item))]
+    return words
+
+
+def build(name="wikitext", **changes):
+    return ignite_lm.build(command(name), **options(name, **changes))
+
+
+def fit(name="wikitext", **changes):
+    run = build(name, **changes)
+    run.fit()
+    return run
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def numbers(folder):
+    return {name: value for name, value in metrics(folder)["valid"].items() if not isinstance(value, str)}
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def history(folder):
+    rows = lines(Path(folder, "history.jsonl"))
+    return [{key: value for key, value in row.items() if "per_second" not in key} for row in rows]
+
+
+def curve(folder, name):
+    return [row[name] for row in history(folder) if name in row]
+
+
+def last_weights(folder):
+    return load_file(max(Path(folder, "checkpoints").glob("step-*")) / "weights.safetensors")
+
+
+def snapshot(run):
+    return {name: param.detach().clone() for name, param in run.objective.named_parameters()}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_same_run(one, other):
+    torch.testing.assert_close(last_weights(one), last_weights(other), rtol=0, atol=0)
+    assert history(one) == history(other)
+    assert metrics(one) | {"speed": None} == metrics(other) | {"speed": None}
+    assert Path(one, "best/model.safetensors").read_bytes() == Path(other, "best/model.safetensors").read_bytes()
+
+
+def at_step(run, step, action):
+    run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=step), lambda: action())
+
+
+def scripted_scores(run, scores):
+    """Add a metric `score`, lower is better, that gives `scores[step]`."""
+    from ignite.metrics import MetricsLambda
+
+    metric = MetricsLambda(lambda _: scores[run.trainer.state.iteration], ignite_lm.Sum("examples"))
+    run.add_metric("score", metric, better="lower")
