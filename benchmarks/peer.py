@@ -44,7 +44,7 @@ def _example(example: dict[str, Any], kind: str) -> dict[str, list[int]]:
 def _collator(workload: Workload) -> Any:
     tokenizer = workload.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if workload._kind != "masked":
+    if workload.kind != "masked":
         return transformers.DataCollatorForSeq2Seq(tokenizer)
     fates = {"mask_replace_prob": 0.85, "random_replace_prob": 0.0} if workload.name == "electra" else {}
     return transformers.DataCollatorForLanguageModeling(tokenizer, **fates)
@@ -78,7 +78,7 @@ class Clock(transformers.TrainerCallback):
 def train(workload: Workload, folder: str, precision: str, grouped: bool) -> float:
     """Examples a second."""
     config, parts = workload.config, list(workload.objective.parts().values())
-    examples = [_example(example, workload._kind) for example in workload.sources["train"].examples]
+    examples = [_example(example, workload.kind) for example in workload.sources["train"].examples]
     arguments = transformers.TrainingArguments(
         **_arguments(workload, folder, precision),
         max_steps=config.max_steps,

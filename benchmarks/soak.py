@@ -23,7 +23,14 @@ from ignite.engine import Events  # noqa: E402
 import ignite_lm  # noqa: E402
 from ignite_lm import workloads  # noqa: E402
 
-SMALL = {"data": "sample", "tokenizer": "train", "vocab_size": 512, "embed_dim": 32, "num_layers": 2, "num_heads": 2}
+SMALL = {
+    "data": "sample",
+    "tokenizer": "train",
+    "vocab_size": 512,
+    "embed_dim": 32,
+    "num_layers": 2,
+    "num_heads": 2,
+}
 SMALL |= {"max_length": 64, "dropout": 0.1, "batch_size": 8, "micro_batch_size": 4, "train_limit": 50}
 SMALL |= {"eval_limit": 6, "eval_every": 4, "save_every": 3, "log_every": 2, "patience": 0, "device": "cpu"}
 WORK: dict[str, tuple[str, dict[str, Any]]] = {
@@ -37,7 +44,7 @@ WORK: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def attempt(name: str, options: dict[str, Any], kill: tuple[int, float] | None = None) -> bool:
-    """Run in a child process. `kill` is a step, and the seconds after its start. True if the kill came first."""
+    """Run in a child process. `kill` is a step and a delay after its start. True if the kill came first."""
     reached, tell = os.pipe()
     if not (child := os.fork()):
         sys.stdout = sys.stderr = Path(f"{options['run_dir']}.log").open("a", buffering=1)  # noqa: SIM115
@@ -80,7 +87,10 @@ def soak(work: str, kills: int, seed: int, home: Path) -> bool:
     attempt(name, broken)
     expected, found = outcome(whole["run_dir"]), outcome(broken["run_dir"])
     differing = [part for part in expected if expected[part] != found[part]]
-    print(f"{work}: {landed} kills, {'DIFFERENT ' + ', '.join(differing) if differing else 'identical'}", flush=True)
+    print(
+        f"{work}: {landed} kills, {'DIFFERENT ' + ', '.join(differing) if differing else 'identical'}",
+        flush=True,
+    )
     return not differing
 
 

@@ -67,11 +67,15 @@ def ours(name: str, options: dict[str, Any], generates: bool) -> dict[str, float
     def finish(trainer: Any) -> None:
         with speed.paused():
             found.update(speed=speed.per_second("examples"), memory=peak_memory_mb(run.device))
-        found["overhead"] = 1 - sum(inside[3:]) / speed.summary()["train_seconds"]  # loading the data is in it
+        found["overhead"] = (
+            1 - sum(inside[3:]) / speed.summary()["train_seconds"]
+        )  # loading the data is in it
         with FlopCounterMode(display=False) as counter:
             update(trainer, trainer.state.batch)
         per_token = counter.get_total_flops() / trainer.state.output["input_tokens"]
-        found["share"] = per_token * speed.per_second("tokens") / matmul_peak(run.device, run._precision.dtype)
+        found["share"] = (
+            per_token * speed.per_second("tokens") / matmul_peak(run.device, run._precision.dtype)
+        )
         raise SystemExit(print(json.dumps(found)))  # evaluation and saving are not what is measured
 
     return run.fit()
@@ -89,7 +93,9 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
     options |= {"batch_size": 16, "max_steps": arguments.steps, "lr": 1e-4}
     with tempfile.TemporaryDirectory() as folder:
         if side == "ignite_lm":
-            found = ours(name, options | {"run_dir": folder, "compile": arguments.compile}, work == "generate")
+            found = ours(
+                name, options | {"run_dir": folder, "compile": arguments.compile}, work == "generate"
+            )
         else:
             import peer
 
@@ -118,7 +124,8 @@ def compare(work: str, repeats: int) -> None:
     for side, found in median.items():
         line = f"{work:9}{side:28}{found['speed']:7.1f} examples/s {found['memory']:7,.0f} MB   "
         if side != "ignite_lm":
-            line += f"ours: {own['speed'] / found['speed']:.2f}x the speed, {own['memory'] / found['memory']:.2f}x the memory"
+            speed, memory = (own[key] / found[key] for key in ("speed", "memory"))
+            line += f"ours: {speed:.2f}x the speed, {memory:.2f}x the memory"
         elif "share" in own:
             line += f"{own['share']:.0%} of the matmul peak, {own['overhead']:.1%} outside the update"
         print(line, flush=True)
@@ -129,7 +136,9 @@ def main() -> None:
     for name in ("text", "dialogues", "pairs"):
         parser.add_argument(f"--{name}", default="sample", help="data; default: the built-in sample")
     parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
-    parser.add_argument("--steps", type=int, default=23, help="updates, of which the first three are not timed")
+    parser.add_argument(
+        "--steps", type=int, default=23, help="updates, of which the first three are not timed"
+    )
     parser.add_argument("--repeats", type=int, default=1, help="the median is shown")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
@@ -143,7 +152,13 @@ def main() -> None:
         from ignite_lm import assembly, workloads
 
         name, data, options = WORK[arguments.one[0]]
-        print(len(assembly.unattached(workloads.find(name), options | {"data": getattr(arguments, data)}).sources))
+        print(
+            len(
+                assembly.unattached(
+                    workloads.find(name), options | {"data": getattr(arguments, data)}
+                ).sources
+            )
+        )
     else:
         print(json.dumps(measure(*arguments.one, arguments)))
 

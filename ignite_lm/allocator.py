@@ -25,4 +25,6 @@ def restart_tuned() -> None:
     """Run the same command again in this process, since glibc reads its settings only at the start."""
     wanted = "GLIBC_TUNABLES" not in os.environ and sys.gettrace() is None
     if wanted and sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
+        os.execve(
+            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES}
+        )

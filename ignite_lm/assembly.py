@@ -1,7 +1,6 @@
 """From options to a Run. Everything that can be refused is, before a folder is made."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,6 @@ from ignite_lm import console, identity, settings, workloads
 from ignite_lm.engines.ranks import Ranks, world_size
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.handlers import trackers
-from ignite_lm.handlers.best import DIRECTIONS, check_metric
 from ignite_lm.plan import Plan
 from ignite_lm.plugins import blame, load_handler
 from ignite_lm.store import atomic
@@ -26,22 +24,24 @@ def build(workload: str | type[Workload], **options: Any) -> Run:
 
 
 def unattached(kind: type[Workload], options: Mapping[str, Any]) -> Workload:
-    """The workload alone, with no folder, device or ranks."""
-    return kind(
-        settings.resolve(kind.schema, settings.gather(kind.schema, options), kind.defaults, world_size())
-    )
+    """The workload alone, checked and prepared, with no folder, device or ranks."""
+    given = settings.gather(kind.schema, options)
+    workload = kind(settings.resolve(kind.schema, given, kind.defaults, world_size()))
+    plugins = [load_handler(spec) for spec in workload.config.handler]
+    with console.quiet_libraries():
+        workload.prepare(check_best=not plugins)
+    return workload
 
 
 def assemble(kind: type[Workload], options: Mapping[str, Any], started: float, final: bool = False) -> Run:
     """`final` says that no handler will come but those in `options`."""
     given, launch = settings.gather(kind.schema, options), identity.launch_id()
     ranks = Ranks.join(given.get("device", "auto"))
-    if "run_dir" not in given and (
-        earlier := ranks.share(ranks.is_main and identity.earlier_attempt(kind.name, launch))
-    ):
-        given["run_dir"] = earlier
+    if "run_dir" not in given:
+        earlier = ranks.share(identity.earlier_attempt(kind.name, launch) if ranks.is_main else None)
+        given |= {"run_dir": earlier} if earlier else {}
     folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
-    stored = folder and folder.stored()
+    stored = folder.stored() if folder else None
     if folder and stored:
         identity.check_workload(stored, kind.name, folder)
         with folder.locked() if ranks.is_main else contextlib.nullcontext():
@@ -62,7 +62,7 @@ def assemble(kind: type[Workload], options: Mapping[str, Any], started: float, f
                     blame(error, [plugin])
                     raise
             if final:
-                run._choose_metric()
+                run.choose_metric()
     return run
 
 
@@ -73,20 +73,14 @@ def _prepare(
     stored: dict[str, Any] | None,
     check_best: bool,
 ) -> None:
-    """Quick checks come before slow work."""
     # Whether the hub answers is for rank 0 to find out, so that all ranks take the same data.
-    workload._settle(data=ranks.share(ranks.is_main and workload.splits and workload.config.data))
+    if ranks.is_main:
+        workload.find_data()
+    workload.settle(data=ranks.share(workload.config.data))
     with ranks.main_first():
         if folder and stored:
             identity.check_data(stored, workload, folder)
-        workload.max_length  # noqa: B018  (it loads tokenizer and model)
-        if check_best:
-            check_metric(
-                workload.config.best_metric, workload.build_metrics(), DIRECTIONS | dict(workload.better)
-            )
-        needed = ["train", "valid"] if workload.config.trains else []
-        if empty := [s for s in needed if s not in workload.sources or not workload.sources[s].examples]:
-            raise InputError(f"The {empty[0]} split has no examples. Name some with --{empty[0]}.")
+        workload.prepare(check_best)
         plan = Plan.of(workload)
     if folder and stored:
         identity.check_plan(stored, plan, folder)
@@ -104,7 +98,7 @@ def _claimed(
         )
     except OSError as error:
         raise InputError(f"Cannot make a folder in runs/: {first_line(error)}. Set --run-dir.") from None
-    workload.config = dataclasses.replace(workload.config, run_dir=str(folder.path))
+    workload.settle(run_dir=str(folder.path))
     owned = is_new and ranks.is_main
     if owned:
         with folder.locked():

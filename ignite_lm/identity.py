@@ -40,7 +40,7 @@ def earlier_attempt(workload: str, launch: str | None) -> str | None:
                 return str(path)
     if restarts():
         console.notice(
-            "torchrun restarted, and no earlier folder is found: starting from zero. --run-dir avoids this."
+            "torchrun restarted, and the earlier folder is not found: starting from zero. Give --run-dir."
         )
     return None
 

@@ -32,9 +32,9 @@ class WorkloadCommand(click.Command):
             ),
         ]
         self._sections: dict[str, list[click.Option]] = {"Options": general, "This workload": []}
-        heading, aliases = "Options", []
+        heading, aliases, shared = "Options", [], declared(Config)
         for key, (kind, _, rules) in declared(schema).items():
-            heading = SECTIONS.get(key, heading) if key in declared(Config) else "This workload"
+            heading = SECTIONS.get(key, heading) if key in shared else "This workload"
             self._sections.setdefault(heading, []).append(_option(key, kind, rules.choices, help=rules.help))
             aliases += [_option(other, kind, rules.choices, hidden=True) for other in rules.also]
         shown = [option for options in self._sections.values() for option in options]

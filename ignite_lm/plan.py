@@ -28,25 +28,30 @@ class Plan:
         return cls(per_epoch, min(budget for budget in budgets if budget))
 
 
+def _model(workload: Workload) -> str:
+    config, params = workload.config, list(workload.objective.parameters())
+    name = config.model or config.weights or f"{workload.objective.model.config.model_type} from scratch"
+    size, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
+    part = f" ({trained / 1e6:,.2f}M trained)" if trained < size else ""
+    text = f"vocabulary {len(workload.tokenizer):,}, length {workload.max_length}"
+    return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
+
+
 def describe(workload: Workload) -> dict[str, str]:
-    config, plan, params = workload.config, Plan.of(workload), list(workload.objective.parameters())
+    config, plan = workload.config, Plan.of(workload)
     held = {split: "" if split in workload.splits.files else " (held out)" for split in workload.sources}
     counts = [f"{len(source.examples):,} {split}{held[split]}" for split, source in workload.sources.items()]
-    size, trained = (sum(p.numel() for p in params if p.requires_grad or every) for every in (True, False))
-    rows = {
-        "Data": f"{workload.splits.name}: {', '.join(counts)} examples",
-        "Model": f"{config.model or config.weights or workload.objective.model.config.model_type + ' from scratch'}, "
-        f"{size / 1e6:,.2f}M parameters{f' ({trained / 1e6:,.2f}M trained)' * (trained < size)}, "
-        f"vocabulary {len(workload.tokenizer):,}, length {workload.max_length}",
-    }
+    rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples", "Model": _model(workload)}
     if plan.updates:
         epochs = plan.updates / plan.updates_per_epoch
+        others = ", ".join(name for name in workload.presets if name != config.preset)
         rows["Training"] = (
-            f"{plan.updates:,} updates of {config.batch_size} examples ({epochs:.3g} epoch{'s' * (epochs != 1)}), "
+            f"{plan.updates:,} updates of {config.batch_size} examples "
+            f"({epochs:.3g} epoch{'' if epochs == 1 else 's'}), "
             f"{config.optimizer} at {config.lr:g}, {config.schedule}; best by {config.best_metric}"
         )
-    others = [name for name in workload.presets if name != config.preset]
-    return rows | {"Preset": config.preset + f" (also: {', '.join(others)})" * bool(others)}
+        rows["Preset"] = f"{config.preset} (also: {others})" if others else config.preset
+    return rows
 
 
 def summarize(metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]]) -> None:

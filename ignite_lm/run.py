@@ -31,12 +31,11 @@ def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **option
         assembly.assemble(kind, options, _STARTED, final=True).fit()
         return
     workload = assembly.unattached(kind, options)
-    with console.quiet_libraries():
-        if dry_run:
-            inspection.show(workload, as_json)
-        else:
-            examples = sum(len(source.examples) for source in workload.sources.values())
-            console.say(f"{examples:,} examples are ready in {workload.cache.root}.")
+    if dry_run:
+        inspection.show(workload, as_json)
+    else:
+        examples = sum(len(source.examples) for source in workload.sources.values())
+        console.say(f"{examples:,} examples are ready in {workload.cache.root}.")
 
 
 class Commands(click.Group):
@@ -169,7 +168,7 @@ def _disk_trouble(error: BaseException | None) -> str | None:
     )
     while error and not any(sign in str(error) for sign in signs):
         error = error.__context__
-    return error and first_line(error)
+    return first_line(error) if error else None
 
 
 def invoke(arguments: list[str]) -> None:

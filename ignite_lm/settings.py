@@ -10,10 +10,10 @@ import re
 import tomllib
 import typing
 from collections.abc import Callable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ignite_lm import console
 from ignite_lm.config import Config, Option
 from ignite_lm.errors import InputError, first_line
 
@@ -33,6 +33,8 @@ SCRATCH = (
     "generator_size",
     "sinusoidal_embeddings",
 )
+# These may change on a resume, but only when asked: a default must not prune kept checkpoints.
+_STICKY = ("keep_checkpoints", "save_every", "save_minutes", "log_every")
 # Giving the setting on the left sets aside what a lower layer said about those on the right.
 _REPLACES = {
     "epochs": BUDGET,
@@ -51,7 +53,6 @@ class Setting(NamedTuple):
     rules: Option
 
 
-@cache
 def declared(schema: type[Config]) -> dict[str, Setting]:
     hints = typing.get_type_hints(schema)
     found = {}
@@ -173,9 +174,8 @@ def resolve(
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """The settings in a run's config.json. One that was added since has its default."""
-    known = {
-        name: value for name, value in (stored["settings"] | changes).items() if name in declared(schema)
-    }
+    names = declared(schema)
+    known = {name: value for name, value in (stored["settings"] | changes).items() if name in names}
     return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]))
 
 
@@ -199,6 +199,9 @@ def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
             + "\nResume with the same settings (or none), or choose another --run-dir."
         )
     kept = defining + [n for group in (BUDGET, DATA) if config.chosen.isdisjoint(group) for n in group]
+    kept += [name for name in _STICKY if name not in config.chosen]
+    if before["handler"] and not config.handler:
+        console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
     return dataclasses.replace(config, **{name: before[name] for name in kept}, chosen=chosen)
 
 

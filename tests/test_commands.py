@@ -16,7 +16,9 @@ from ignite_lm.config import SCHEMAS
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, ignite_lm.run as r; r.invoke(['--help']); r.invoke(['electra', '--help']); print(*sys.modules)"
+    script = (
+        "import sys, ignite_lm.run as r; r.invoke(['-h']); r.invoke(['electra', '-h']); print(*sys.modules)"
+    )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--generator-size" in output and not {"torch", "numpy", "transformers"} & set(output.split())
 
@@ -27,14 +29,22 @@ def test_released_options_stay():
 
     for line in (tiny.ROOT / "tests/stored/options.txt").read_text().splitlines():
         command, *options = line.split()
-        assert set(options) <= {name for p in cli.get_command(None, command).params for name in p.opts + p.secondary_opts}
+        assert set(options) <= {
+            name for p in cli.get_command(None, command).params for name in p.opts + p.secondary_opts
+        }
 
 
 def test_options_beat_the_file_and_the_file_the_preset(cli):
     Path("my.toml").write_text("lr = 0.5\nseed = 4\nepochs = 2\nweight-decay = 0.25\n")
     status, output, _ = cli(*tiny.flags("wikitext", config="my.toml"), "--dry_run", "--json")
     found = json.loads(output)["settings"]
-    assert [found[name] for name in ("lr", "seed", "weight_decay", "epochs", "schedule")] == [0.003, 4, 0.25, None, "wsd"]
+    assert [found[name] for name in ("lr", "seed", "weight_decay", "epochs", "schedule")] == [
+        0.003,
+        4,
+        0.25,
+        None,
+        "wsd",
+    ]
 
 
 def test_a_runs_config_repeats_it(cli):
@@ -50,7 +60,9 @@ def test_printed_presets_read_back(name, cli):
         assert preset in cli("presets")[1]
         Path("preset.toml").write_text(cli("presets", name, preset)[1])
         direct, read = (
-            settings.values_of(settings.resolve(kind.schema, settings.gather(kind.schema, options), kind.defaults))
+            settings.values_of(
+                settings.resolve(kind.schema, settings.gather(kind.schema, options), kind.defaults)
+            )
             for options in ({"preset": preset}, {"config": "preset.toml"})
         )
         assert direct == read
@@ -108,16 +120,26 @@ def test_bad_input_gets_one_message_and_leaves_nothing(name, changes, said, mode
 def test_a_dry_run_counts_and_leaves_nothing(name, cli):
     status, output, _ = cli(*tiny.flags(name, train_limit=9, eval_limit=4), "--dry-run", "--json")
     found = json.loads(output)
-    assert status == 0 and found["examples"] == {"train": 9, "valid": 4, "test": 4} and len(found["preview"]) == 3
+    assert (
+        status == 0
+        and found["examples"] == {"train": 9, "valid": 4, "test": 4}
+        and len(found["preview"]) == 3
+    )
     assert "[[" in cli(*tiny.flags(name), "--dry-run")[1] and os.listdir() == []
 
 
 @pytest.mark.parametrize(
     ("name", "shown"),
-    [("summarize", "a\x1b b :[[ c</s>]]"), ("seq2seq", "a\x1b b</s> => [[c</s>]]"), ("dialogue", "a\x1b b</s>[[c</s>]]")],
+    [
+        ("summarize", "a\x1b b :[[ c</s>]]"),
+        ("seq2seq", "a\x1b b</s> => [[c</s>]]"),
+        ("dialogue", "a\x1b b</s>[[c</s>]]"),
+    ],
 )
 def test_a_dry_run_shows_what_the_model_sees(name, shown, cli):
-    file = tiny.write_rows("few.jsonl", [{"Q": "a\x1b b", "A": "c"}, {"Q": "x" * 99, "A": "c"}, {"Q": "a", "A": ""}])
+    file = tiny.write_rows(
+        "few.jsonl", [{"Q": "a\x1b b", "A": "c"}, {"Q": "x" * 99, "A": "c"}, {"Q": "a", "A": ""}]
+    )
     flags = [*tiny.flags(name, data=None, train=file, valid=file, vocab_size=261), "--dry-run"]
     found = json.loads(cli(*flags, "--json")[1])
     assert found["preview_scored"][0] == shown
@@ -145,10 +167,14 @@ def test_generate_writes_what_evaluation_wrote(name, cli, monkeypatch):
 
 def test_generate_continues_samples_fills_and_marks(cli, monkeypatch):
     causal, masked, electra = (tiny.fit(name, max_steps=20).dir for name in ("wikitext", "mlm", "electra"))
-    samples = [cli("generate", causal, "red fox", "--temperature", 1, "--seed", seed)[1] for seed in (1, 1, 2)]
+    samples = [
+        cli("generate", causal, "red fox", "--temperature", 1, "--seed", seed)[1] for seed in (1, 1, 2)
+    ]
     assert samples[0] == samples[1] != samples[2] and samples[0].startswith("red fox")
     filled = cli("generate", masked, "red [MASK] runs")[1]
-    assert filled.startswith("red") and filled.endswith(" runs\n") and len(filled) > 9 and "MASK" not in filled
+    assert (
+        filled.startswith("red") and filled.endswith(" runs\n") and len(filled) > 9 and "MASK" not in filled
+    )
     assert cli("generate", masked, "red fox")[0] == cli("generate", "nowhere", "red")[0] == 2
     odds = torch.tensor([[9.0, -1, 1, -1, 9]])
     monkeypatch.setattr("ignite_lm.models.electra.ReplacedTokenDetection.detect", lambda self, ids: odds)
@@ -161,7 +187,9 @@ def test_a_chat_remembers_its_turns(cli, monkeypatch):
     folder, typed = tiny.fit("dialogue").dir, io.StringIO("one\ntwo\n")
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
-    monkeypatch.setattr(Dialogue, "write", lambda self, contexts, _: ["+".join(t.content for t in contexts[0])])
+    monkeypatch.setattr(
+        Dialogue, "write", lambda self, contexts, _: ["+".join(t.content for t in contexts[0])]
+    )
     assert "one+one+two\n" in cli("generate", folder)[1]
 
 

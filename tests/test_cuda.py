@@ -13,14 +13,24 @@ pytestmark = pytest.mark.cuda
 def test_a_gpu_run_equals_the_cpus(name, precision, error):
     gpu, cpu = tiny.fit(name, device="cuda", precision=precision, max_steps=12), tiny.fit(name, max_steps=12)
     assert gpu.model.device.type == "cuda"
-    assert tiny.curve(gpu.dir, "train/loss")[-1] == pytest.approx(tiny.curve(cpu.dir, "train/loss")[-1], rel=error)
+    assert tiny.curve(gpu.dir, "train/loss")[-1] == pytest.approx(
+        tiny.curve(cpu.dir, "train/loss")[-1], rel=error
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", tiny.WORKLOADS)
 def test_a_steady_step_never_waits_for_the_gpu(name, precision, optimizer):
-    run = tiny.build(name, device="cuda", precision=precision, optimizer=optimizer, log_every=100, train_limit=32, max_steps=8)
+    run = tiny.build(
+        name,
+        device="cuda",
+        precision=precision,
+        optimizer=optimizer,
+        log_every=100,
+        train_limit=32,
+        max_steps=8,
+    )
     tiny.at_step(run, 5, lambda: torch.cuda.set_sync_debug_mode("error"))
     tiny.at_step(run, 7, lambda: torch.cuda.set_sync_debug_mode("default"))
     try:

@@ -17,7 +17,9 @@ def test_only_real_tokens_are_picked_and_none_is_swapped_at_random():
     workload, rng = tiny.build("electra", max_length=128)._workload, np.random.default_rng(0)
     long = workload.sources["train"].examples[0]
     short = long | {"input_ids": np.concatenate([long["input_ids"][:12], long["input_ids"][-1:]])}
-    batch = collate([workload.corrupt(example, rng) for example in [short, long] * 1000], workload.codec.pad_id)
+    batch = collate(
+        [workload.corrupt(example, rng) for example in [short, long] * 1000], workload.codec.pad_id
+    )
     picked = batch["labels"] != IGNORE
     assert picked[::2].any(0).nonzero().flatten().tolist() == list(range(1, 12))
     assert float(picked[1::2, 1:-1].float().mean()) == pytest.approx(0.15, abs=0.003)
@@ -35,7 +37,9 @@ def first_inputs(run):
 def test_a_correct_guess_counts_as_original(right, monkeypatch):
     run = tiny.build("electra")
     inputs = first_inputs(run)
-    monkeypatch.setattr(electra, "sample", lambda probs, noise: inputs["targets"] if right else inputs["targets"] - 1)
+    monkeypatch.setattr(
+        electra, "sample", lambda probs, noise: inputs["targets"] if right else inputs["targets"] - 1
+    )
     replaced = inputs["real"][run.objective(inputs)["replaced"]]
     assert replaced.tolist() == ([] if right else inputs["positions"].tolist())
 
@@ -45,7 +49,9 @@ def test_samples_follow_the_probabilities(dtype):
     logits, places = torch.full((300,), -60000.0), [3, 150, 299]
     logits[places] = torch.tensor([0.7, 0.2, 0.1]).log()
     probs = logits.to(dtype).softmax(-1, dtype=torch.float32).expand(20_000, -1)
-    noise = torch.empty(20_000, *electra.noise_shape(300)).exponential_(generator=torch.Generator().manual_seed(0))
+    noise = torch.empty(20_000, *electra.noise_shape(300)).exponential_(
+        generator=torch.Generator().manual_seed(0)
+    )
     shares = electra.sample(probs, noise).bincount() / 20_000
     assert shares[places].tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.015)
     assert float(shares[places].sum()) == pytest.approx(1)
@@ -60,17 +66,23 @@ def test_the_discriminators_loss_does_not_train_the_generator():
 
 def test_the_loss_of_zero_logits():
     run = tiny.build("electra", max_steps=1)
-    for layer in (run.objective.generator.generator_lm_head, run.model.discriminator_predictions.dense_prediction):
+    for layer in (
+        run.objective.generator.generator_lm_head,
+        run.model.discriminator_predictions.dense_prediction,
+    ):
         for param in layer.parameters():
             torch.nn.init.zeros_(param)
     run.fit()
     row, vocabulary = tiny.history(run.dir)[0], len(run.tokenizer)
     assert row["train/loss"] == pytest.approx(math.log(vocabulary) + 50 * math.log(2))
-    assert (row["train/generator_nll"], row["train/discriminator_loss"]) == pytest.approx(np.log([vocabulary, 2]))
+    assert (row["train/generator_nll"], row["train/discriminator_loss"]) == pytest.approx(
+        np.log([vocabulary, 2])
+    )
 
 
 @pytest.mark.parametrize(
-    ("arch", "auto"), [("electra", "ElectraForPreTraining"), ("modernbert", "AutoModelForTokenClassification")]
+    ("arch", "auto"),
+    [("electra", "ElectraForPreTraining"), ("modernbert", "AutoModelForTokenClassification")],
 )
 def test_embeddings_stay_shared_and_both_halves_load(arch, auto):
     tiny.fit("electra", arch=arch, run_dir="run", generator_size=0.5)
@@ -108,7 +120,9 @@ def test_detection_scores_equal_their_definitions():
     replaced = torch.rand(500) < 0.2
     logits = torch.randn(500) + replaced
     scores, said = detected(logits, replaced), logits > 0
-    assert scores["auc"] == pytest.approx(float((logits[replaced, None] > logits[~replaced]).float().mean()), abs=2e-4)
+    assert scores["auc"] == pytest.approx(
+        float((logits[replaced, None] > logits[~replaced]).float().mean()), abs=2e-4
+    )
     assert scores["precision"] == pytest.approx(float(replaced[said].float().mean()))
     assert scores["recall"] == pytest.approx(float(said[replaced].float().mean()))
 
@@ -116,7 +130,11 @@ def test_detection_scores_equal_their_definitions():
 def test_padding_is_not_labelled():
     run = tiny.fit("electra", max_length=31)
     examples = run._workload.sources["valid"].examples
-    assert tiny.metrics(run.dir)["valid"]["tokens"] == sum(len(e["input_ids"]) for e in examples) < 31 * len(examples)
+    assert (
+        tiny.metrics(run.dir)["valid"]["tokens"]
+        == sum(len(e["input_ids"]) for e in examples)
+        < 31 * len(examples)
+    )
 
 
 def test_it_learns_a_language_where_neighbours_give_a_replacement_away():

@@ -13,7 +13,11 @@ from ignite_lm.models.language import TokenPrediction
 
 SIZE = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-STACKS = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 24), ("attention_heads", 2))}
+STACKS = {
+    f"{side}_{name}": n
+    for side in ("encoder", "decoder")
+    for name, n in (("layers", 1), ("ffn_dim", 24), ("attention_heads", 2))
+}
 MODELS = {
     "gpt2": ("causal", {"n_embd": 16, "n_layer": 2, "n_head": 2, "scale_attn_by_inverse_layer_idx": True}),
     "llama": ("causal", SIZE | {"num_key_value_heads": 1}),
@@ -67,7 +71,9 @@ def gradients(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04), (torch.float16, 0.01)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04), (torch.float16, 0.01)]
+)
 @pytest.mark.parametrize("family", MODELS)
 def test_loss_and_gradients_equal_the_stock_models(family, dtype, error, monkeypatch):
     monkeypatch.setattr(nll, "MIN_ROWS", 2)

@@ -55,7 +55,8 @@ def test_padding_that_is_the_end_token_is_not_scored():
     assert nll(short, long) == pytest.approx(nll(short) + nll(long))
 
 
-CHAT = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}{{ '<s>assistant\n' if add_generation_prompt }}"
+CHAT = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+CHAT += "{{ '<s>assistant\n' if add_generation_prompt }}"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,9 @@ def test_the_turns_that_are_scored(template, loss_on, expected):
     assert example["input_ids"] == prompt + workload.codec.encode("d")
 
 
-@pytest.mark.parametrize(("name", "arch"), [("summarize", "gpt2"), ("seq2seq", "t5"), ("seq2seq", "bart"), ("dialogue", "llama")])
+@pytest.mark.parametrize(
+    ("name", "arch"), [("summarize", "gpt2"), ("seq2seq", "t5"), ("seq2seq", "bart"), ("dialogue", "llama")]
+)
 def test_an_overfitted_model_writes_its_targets_and_stops(name, arch):
     file = pairs("few.jsonl", ("red fox", "runs far"), ("a blue bird is here", "sings"))
     options = {"max_steps": 120, "eval_every": 120, "lr": 0.02, "max_new_tokens": 12, "log_every": 50}
@@ -96,14 +99,21 @@ def test_an_overfitted_model_writes_its_targets_and_stops(name, arch):
 @pytest.mark.parametrize("size", [1, 3, 16])
 def test_outside_tools_give_the_reported_scores(size):
     long = "red fox runs ☃ " * 20
-    rows = [("red fox runs", "red fox"), ("old man walks", long), ("red fox runs", "fox runs"), ("tall", ["a", "red"])]
+    rows = [
+        ("red fox runs", "red fox"),
+        ("old man walks", long),
+        ("red fox runs", "fox runs"),
+        ("tall", ["a", "red"]),
+    ]
     options = {"max_steps": 60, "eval_every": 60, "lr": 0.02, "eval_batch_size": size}
     train = pairs("train.jsonl", *((word, "red fox runs far") for word in tiny.WORDS))
     run = tiny.fit("summarize", train=train, test=pairs("test.jsonl", *rows), **options)
     written, test = tiny.lines(run.dir / "predictions/test.jsonl"), tiny.metrics(run.dir)["test"]
     assert [row["references"] for row in written] == [["red fox", "fox runs"], [long.strip()], ["a", "red"]]
     streams = [[(row["references"] + [None])[at] for row in written] for at in (0, 1)]
-    assert test["bleu"] == pytest.approx(sacrebleu.corpus_bleu([row["prediction"] for row in written], streams).score)
+    assert test["bleu"] == pytest.approx(
+        sacrebleu.corpus_bleu([row["prediction"] for row in written], streams).score
+    )
     scorer = rouge_scorer.RougeScorer(["rouge1"], use_stemmer=True)
     best = [scorer.score_multi(row["references"], row["prediction"])["rouge1"].fmeasure for row in written]
     assert test["rouge1"] == pytest.approx(100 * statistics.fmean(best)) != 0
@@ -124,7 +134,9 @@ def test_batched_generation_equals_one_at_a_time(name, beams):
     model = lively(name, beam_size=beams).model.eval()
     prompts = [[7, 8], [20, 21, 22, 23, 24], list(range(40, 49))]
     outputs = [model.generate(torch.tensor([prompt]))[0].tolist() for prompt in prompts]
-    alone = [ids[len(prompt) if name == "summarize" else 1 :] for prompt, ids in zip(prompts, outputs, strict=True)]
+    alone = [
+        ids[len(prompt) if name == "summarize" else 1 :] for prompt, ids in zip(prompts, outputs, strict=True)
+    ]
     assert [ids for ids, _ in generate(model, prompts)] == alone
     assert [ids for ids, _ in generate(model, prompts[::-1])] == alone[::-1]
     assert len(set(map(tuple, alone))) > 1
@@ -134,8 +146,12 @@ def test_a_checkpoints_decoding_settings_have_no_say():
     start = lively("summarize", max_length=128)
     start.model.generation_config = transformers.GenerationConfig(max_length=20, no_repeat_ngram_size=1)
     start.objective.export(Path("start"), start.tokenizer)
-    other = tiny.write_rows("other.jsonl", [row | {"target": "x"} for row in tiny.lines(tiny.DATA["pairs"] / "test.jsonl")])
-    runs = [tiny.fit("summarize", model="start", max_new_tokens=40, lr=0, test=test) for test in (None, other)]
+    other = tiny.write_rows(
+        "other.jsonl", [row | {"target": "x"} for row in tiny.lines(tiny.DATA["pairs"] / "test.jsonl")]
+    )
+    runs = [
+        tiny.fit("summarize", model="start", max_new_tokens=40, lr=0, test=test) for test in (None, other)
+    ]
     result = tiny.metrics(runs[0].dir)
     assert result["valid"]["at_limit"] == result["test"]["at_limit"] == 1
     assert result["scoring"]["max_new_tokens"] == 40
@@ -148,7 +164,9 @@ def test_a_checkpoints_decoding_settings_have_no_say():
 
 def test_the_oldest_turns_make_room_for_the_reply():
     workload = tiny.build("dialogue", max_new_tokens=8)._workload
-    prompt = workload._format_for().prompt(turns(*(f" {word}" * 7 for word in ("red", "fox", "old", "man", "sun"))))
+    prompt = workload._format_for().prompt(
+        turns(*(f" {word}" * 7 for word in ("red", "fox", "old", "man", "sun")))
+    )
     assert workload.codec.decode(prompt) == " old" * 7 + " man" * 7 + " sun" * 7 and len(prompt) == 24
     with pytest.raises(InputError, match="--max-new-tokens 32: the model has only 32 positions"):
         tiny.build("dialogue", max_new_tokens=32)
@@ -158,16 +176,19 @@ def test_frozen_parts_stay_as_they_were():
     run = tiny.build("dialogue", num_layers=2, freeze_embeddings=True, freeze_layers=1)
     before = tiny.snapshot(run)
     run.fit()
-    moved = {name.split(".")[-4 if ".h." in name and "ln_" not in name else -3 if ".h." in name else -2]
-             for name, param in tiny.snapshot(run).items() if not torch.equal(param, before[name])}  # fmt: skip
-    assert moved == {"1", "ln_f"}
+    for name, param in tiny.snapshot(run).items():
+        assert torch.equal(param, before[name]) != (".h.1." in name or "ln_f" in name)
 
 
 def test_added_tokens_grow_the_embedding():
     start = tiny.fit("dialogue").dir / "best"
     run = tiny.fit("dialogue", model=start, add_token=["<user>"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.dir / "best")
-    assert tokenizer.encode("<user>") == [run.model.config.vocab_size - 1] == run._workload.codec.encode("<user>")
+    assert (
+        tokenizer.encode("<user>")
+        == [run.model.config.vocab_size - 1]
+        == run._workload.codec.encode("<user>")
+    )
 
 
 @pytest.mark.parametrize("name", ["dialogue", "seq2seq"])
@@ -188,7 +209,9 @@ def test_lora_trains_adapters_alone_resumes_and_merges(name, cli):
     tiny.fit(name, run_dir="cut", **options)
     tiny.assert_same_run("whole", "cut")
     assert cli("export", "cut", "exported")[0] == cli("generate", "cut", "red fox")[0] == 0
-    assert Path("exported/model.safetensors").read_bytes() == Path("whole/best/model.safetensors").read_bytes()
+    assert (
+        Path("exported/model.safetensors").read_bytes() == Path("whole/best/model.safetensors").read_bytes()
+    )
 
 
 def test_a_plateau_halves_the_rate_and_min_epochs_delays_the_stop():

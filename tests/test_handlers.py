@@ -32,14 +32,25 @@ def test_events_come_in_order_and_after_users_handlers():
     for event in (Events.ITERATION_COMPLETED, *RunEvents, Events.COMPLETED):
         run.trainer.add_event_handler(event, lambda engine, name: seen.append(name), event.name)
     run.fit()
-    assert seen == ["ITERATION_COMPLETED", "EVALUATION_STARTED", "NEW_BEST", "EVALUATED", "EVALUATION_ENDED", "LOGGED", "CHECKPOINT_SAVED", "COMPLETED"]
+    assert seen == [
+        "ITERATION_COMPLETED",
+        "EVALUATION_STARTED",
+        "NEW_BEST",
+        "EVALUATED",
+        "EVALUATION_ENDED",
+        "LOGGED",
+        "CHECKPOINT_SAVED",
+        "COMPLETED",
+    ]
 
 
 def test_stock_ignite_handlers_attach_unchanged():
     run = tiny.build(max_steps=20, eval_every=2)
     stock.ProgressBar().attach(run.trainer, output_transform=lambda output: {"loss": output["loss"]})
     timer = stock.Timer().attach(run.trainer, step=Events.ITERATION_COMPLETED)
-    run.trainer.add_event_handler(Events.ITERATION_COMPLETED, stock.TerminateOnNan(lambda output: output["loss"]))
+    run.trainer.add_event_handler(
+        Events.ITERATION_COMPLETED, stock.TerminateOnNan(lambda output: output["loss"])
+    )
     run.evaluator.add_event_handler(Events.COMPLETED, stock.EarlyStopping(2, lambda engine: 0.0, run.trainer))
     result = run.fit()
     assert (result["status"], result["step"], timer.step_count) == ("early_stopped", 6, 6)
@@ -56,7 +67,9 @@ def test_a_transform_comes_before_the_count_and_an_extra_term_is_trained():
 
 
 def test_an_error_names_its_handler_and_keeps_the_traceback(cli):
-    Path("handlers.py").write_text("def mine(run, size):\n    run.add_batch_transform(lambda batch: size / 0)\n")
+    Path("handlers.py").write_text(
+        "def mine(run, size):\n    run.add_batch_transform(lambda batch: size / 0)\n"
+    )
     status, _, errors = cli(*tiny.flags("wikitext", handler="handlers.py:mine,size=2"))
     assert status == 1 and 'handlers.py", line 2' in errors and "ZeroDivisionError" in errors
     assert "in --handler handlers.py:mine,size=2" in errors
@@ -75,7 +88,9 @@ def test_the_weight_average_is_exported_and_survives_a_resume():
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(tiny.snapshot(run)))
     assert run.fit()["best_step"] == 6
     weights = [0.5 ** (6 - step) / (1 - 0.5**6) for step in range(6)]
-    expected = {name: sum(w * params[name] for w, params in zip(weights, seen, strict=True)) for name in seen[0]}
+    expected = {
+        name: sum(w * params[name] for w, params in zip(weights, seen, strict=True)) for name in seen[0]
+    }
     torch.testing.assert_close(tiny.snapshot(run), expected)
     torch.testing.assert_close(tiny.last_weights(run.dir), tiny.last_weights(tiny.fit().dir), rtol=0, atol=0)
     interrupted(3, run_dir="cut", **options)
@@ -91,15 +106,24 @@ def test_samples_norms_and_traces_watch_without_changing_the_run(capsys):
     assert last["weight_norm/transformer.h.0"] == pytest.approx(float(layer.norm()))
     whole = sum(value**2 for name, value in last.items() if name.startswith("gradient_norm")) ** 0.5
     assert whole == pytest.approx(min(1, last["train/grad_norm"]), rel=1e-4)
-    assert "aten::mm" in {event.get("name") for event in json.loads((run.dir / "trace.json").read_text())["traceEvents"]}
-    torch.testing.assert_close(tiny.last_weights(run.dir), tiny.last_weights(tiny.fit(dropout=0.1).dir), rtol=0, atol=0)
+    assert "aten::mm" in {
+        event.get("name") for event in json.loads((run.dir / "trace.json").read_text())["traceEvents"]
+    }
+    torch.testing.assert_close(
+        tiny.last_weights(run.dir), tiny.last_weights(tiny.fit(dropout=0.1).dir), rtol=0, atol=0
+    )
 
 
 def test_token_dropout_and_the_activation_penalty():
-    run, seen = tiny.build(handler=[plugin("token_dropout.py,share=0.25"), plugin("activation_penalty.py")]), []
+    run, seen = (
+        tiny.build(handler=[plugin("token_dropout.py,share=0.25"), plugin("activation_penalty.py")]),
+        [],
+    )
     run.add_batch_transform(lambda batch: seen.append(batch["input_ids"][batch["attention_mask"].bool()]))
     run.fit()
-    assert float((torch.cat(seen) == run.tokenizer.pad_token_id).float().mean()) == pytest.approx(0.25, abs=0.04)
+    assert float((torch.cat(seen) == run.tokenizer.pad_token_id).float().mean()) == pytest.approx(
+        0.25, abs=0.04
+    )
     first = tiny.history(run.dir)[0]  # the last layer's norm makes the mean square 1
     assert first["train/activation_penalty"] == pytest.approx(1, abs=0.05)
     assert first["train/loss"] == pytest.approx(first["train/nll"] + 0.1 * first["train/activation_penalty"])
@@ -113,7 +137,9 @@ def test_tensorboard_has_each_step_once_after_a_resume():
     while data:
         size = int.from_bytes(data[:8], "little")
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        points += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "train/loss"]
+        points += [
+            (event.step, value.simple_value) for value in event.summary.value if value.tag == "train/loss"
+        ]
     assert points == list(enumerate(map(pytest.approx, tiny.curve("run", "train/loss")), 1))
 
 

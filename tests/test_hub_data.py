@@ -22,7 +22,9 @@ REPOSITORIES = {
         for split, shards in (("train", 2), ("validation", 1), ("test", 1))
         for shard in range(shards)
     },
-    "some/pairs": {f"data/{split}-00000-of-00001.parquet": parquet(OBJECTS) for split in ("train", "validation")},
+    "some/pairs": {
+        f"data/{split}-00000-of-00001.parquet": parquet(OBJECTS) for split in ("train", "validation")
+    },
 }
 
 
@@ -35,7 +37,10 @@ class Hub(BaseHTTPRequestHandler):
         if parts[2:3] == ["resolve"]:
             return files.get("/".join(parts[4:]))
         if parts[2:3] == ["tree"]:
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()} for name, data in files.items()]
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
             return json.dumps(tree).encode()
         siblings = [{"rfilename": name} for name in ["README.md", *files]]
         return json.dumps({"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": siblings}).encode()

@@ -5,7 +5,9 @@ from rouge_score import rouge_scorer
 from ignite_lm.metrics.overlap import ROUGES, bleu, rouge
 
 
-@pytest.mark.parametrize("text", ["오늘 날씨가 좋다", "今天天气很好", "วันนี้อากาศดี", "आज मौसम अच्छा है", "Сегодня хорошая погода"])
+@pytest.mark.parametrize(
+    "text", ["오늘 날씨가 좋다", "今天天气很好", "วันนี้อากาศดี", "आज मौसम अच्छा है", "Сегодня хорошая погода"]
+)
 def test_identical_texts_score_fully_in_any_script(text):
     scores = rouge([text], [[text]])
     assert [scores[kind] for kind in ROUGES] == [100] * 4
@@ -18,10 +20,15 @@ def test_words_of_other_scripts_count():
 
 
 def test_ascii_equals_rouge_score():
-    text, references = "The cats were running, don't_stop 3.5x!", ["A cat runs and doesn't stop at 3.5", "cats"]
+    text, references = (
+        "The cats were running, don't_stop 3.5x!",
+        ["A cat runs and doesn't stop at 3.5", "cats"],
+    )
     expected = rouge_scorer.RougeScorer(ROUGES, use_stemmer=True).score_multi(references, text)
     found = rouge([text], [references])
-    assert [found[kind] for kind in ROUGES] == pytest.approx([100 * expected[kind].fmeasure for kind in ROUGES])
+    assert [found[kind] for kind in ROUGES] == pytest.approx(
+        [100 * expected[kind].fmeasure for kind in ROUGES]
+    )
 
 
 def test_lsum_works_by_sentence():
@@ -43,5 +50,9 @@ def test_bleu_with_several_references():
 
 def test_bleu_splits_unspaced_scripts():
     found = bleu(["今天天气很好啊"], [["今天天气很好"]])
-    assert found["bleu"] == sacrebleu.corpus_bleu(["今天天气很好啊"], [["今天天气很好"]], tokenize="zh").score > 50
+    assert (
+        found["bleu"]
+        == sacrebleu.corpus_bleu(["今天天气很好啊"], [["今天天气很好"]], tokenize="zh").score
+        > 50
+    )
     assert "tok:zh" in found["bleu_signature"]

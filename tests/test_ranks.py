@@ -31,7 +31,7 @@ for name, options, trouble in json.load(open(sys.argv[1])):
     if trouble == "terminate" and last:
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: run.trainer.terminate())
     if trouble == "nan":
-        run.add_loss("nan", lambda inputs, output: output["nll"] * (float("nan") if last and step() == 2 else 0))
+        run.add_loss("nan", lambda _, output: output["nll"] * (float("nan") if last and step() == 2 else 0))
     if trouble == "generating" and last:
         run.evaluator.add_event_handler(Events.ITERATION_STARTED, lambda: signal.raise_signal(signal.SIGTERM))
     if isinstance(trouble, int) and last:
@@ -52,11 +52,26 @@ def free_port():
 
 def torchrun(ranks, *arguments, nodes=1, restarts=0):
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", nodes, *meeting]
+    environment = (
+        os.environ
+        | {"OMP_NUM_THREADS": "1"}
+        | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    )
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--nnodes",
+        nodes,
+        *meeting,
+    ]
     with Path("log").open("w") as log:
         commands = [[*launcher, "--node-rank", node, *arguments] for node in range(nodes)]
-        started = [subprocess.Popen(list(map(str, c)), stdout=log, stderr=log, env=environment) for c in commands]
+        started = [
+            subprocess.Popen(list(map(str, c)), stdout=log, stderr=log, env=environment) for c in commands
+        ]
     try:
         return max(process.wait(200) for process in started), Path("log").read_text()
     finally:
@@ -76,9 +91,20 @@ def run_jobs(ranks, *jobs, nodes=1):
 @pytest.mark.parametrize(("ranks", "nodes"), [(3, 1), (1, 2)])
 def test_ranks_agree_with_one_process(ranks, nodes):
     # 33 examples end in a batch of one, and 5 to evaluate in one batch: both leave a rank with nothing.
-    options = {"train_limit": 33, "micro_batch_size": 2, "eval_limit": 5, "adam_eps": 1e-3, "max_grad_norm": 0.5}
-    own = {name: options | ({"eval_batch_size": 1} if name in ("mlm", "seq2seq") else {}) for name in tiny.WORKLOADS}
-    own["wikitext"]["handler"] = [str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")]
+    options = {
+        "train_limit": 33,
+        "micro_batch_size": 2,
+        "eval_limit": 5,
+        "adam_eps": 1e-3,
+        "max_grad_norm": 0.5,
+    }
+    own = {
+        name: options | ({"eval_batch_size": 1} if name in ("mlm", "seq2seq") else {})
+        for name in tiny.WORKLOADS
+    }
+    own["wikitext"]["handler"] = [
+        str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")
+    ]
     output = run_jobs(ranks, *((name, own[name] | {"run_dir": name}, None) for name in own), nodes=nodes)
     assert output.count("Status ") == len(own)  # rank 0 alone speaks
     for name in own:
@@ -88,7 +114,9 @@ def test_ranks_agree_with_one_process(ranks, nodes):
         for key in ("train/lr", "train/loss"):
             assert tiny.curve(name, key) == pytest.approx(tiny.curve(alone, key), rel=1e-5)
         if name in ("summarize", "seq2seq"):
-            assert tiny.lines(f"{name}/predictions/valid.jsonl") == tiny.lines(alone / "predictions/valid.jsonl")
+            assert tiny.lines(f"{name}/predictions/valid.jsonl") == tiny.lines(
+                alone / "predictions/valid.jsonl"
+            )
 
 
 def test_a_run_moves_between_numbers_of_ranks():
@@ -116,7 +144,11 @@ def test_trouble_on_one_rank_is_met_by_all():
         *(("summarize", cut, trouble) for trouble in (3, "generating", None)),
     )
     assert tiny.metrics("slow")["status"] == "finished"
-    assert [tiny.metrics("stopped")[key] for key in ("status", "step", "best_step")] == ["early_stopped", 2, 2]
+    assert [tiny.metrics("stopped")[key] for key in ("status", "step", "best_step")] == [
+        "early_stopped",
+        2,
+        2,
+    ]
     assert [row["step"] for row in tiny.history("nan") if "train/skipped" in row] == [2]
     tiny.assert_same_run("whole", "cut")
 
@@ -144,7 +176,9 @@ def launch(restarts=0, **changes):
     return torchrun(2, "-m", "ignite_lm.run", *tiny.flags("wikitext", **changes), restarts=restarts)
 
 
-@pytest.mark.parametrize(("how", "cause"), [("error", "ValueError: the first cause"), ("save", "No space left")])
+@pytest.mark.parametrize(
+    ("how", "cause"), [("error", "ValueError: the first cause"), ("save", "No space left")]
+)
 def test_an_error_on_one_rank_ends_all_with_its_cause(how, cause):
     status, output = launch(handler=f"failing.py,how={how}", run_dir="run")
     assert status != 0 and cause in output and "Connection" not in output, output
@@ -171,6 +205,10 @@ def test_torchrun_claims_none_of_our_options():
     from ignite_lm.options import WorkloadCommand
 
     parser = get_args_parser()
-    names = {n for w, schema in SCHEMAS.items() for p in WorkloadCommand(w, schema, None).params for n in p.opts}
+    names = {
+        n for w, schema in SCHEMAS.items() for p in WorkloadCommand(w, schema, None).params for n in p.opts
+    }
     for name in names | {"--" + name[2:].replace("-", "_") for name in names}:
-        assert parser.parse_args(["-m", "ignite_lm.run", "electra", name, "1"]).training_script_args[1] == name
+        assert (
+            parser.parse_args(["-m", "ignite_lm.run", "electra", name, "1"]).training_script_args[1] == name
+        )

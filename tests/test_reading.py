@@ -35,7 +35,9 @@ def write(content, name="data.csv"):
 
 
 def read(content, name="data.csv", **options):
-    found = load_pairs(Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options)).pairs["valid"]
+    found = load_pairs(Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options)).pairs[
+        "valid"
+    ]
     return [(joined(pair.context), *pair.references) for pair in found]
 
 
@@ -93,10 +95,16 @@ def test_a_variant_reads_as_the_clean_file(name, capsys):
     assert ("Windows-1252" in capsys.readouterr().err) == (name == "windows.csv")
 
 
-CELLS = st.text(st.sampled_from("ab 1,;\t\"'\n|\\é한\u2028\x85"), min_size=1, max_size=8).map(str.strip).filter(bool)
+CELLS = (
+    st.text(st.sampled_from("ab 1,;\t\"'\n|\\é한\u2028\x85"), min_size=1, max_size=8)
+    .map(str.strip)
+    .filter(bool)
+)
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True, max_examples=400, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(
     rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6),
     delimiter=st.sampled_from(",;\t"),
@@ -125,7 +133,10 @@ def test_stray_quotes_in_a_tsv_and_cells_of_megabytes():
 
 def test_rows_with_an_empty_side_are_skipped_and_named(capsys):
     assert read(JSON_LINES + '{"source": "a", "target": null}\n{"target": "b"}\n', "data.jsonl") == ROWS
-    assert "data.jsonl: skipped 2 rows with an empty or missing field: line 4 (target), line 5 (source)" in capsys.readouterr().err
+    assert (
+        "data.jsonl: skipped 2 rows with an empty or missing field: line 4 (target), line 5 (source)"
+        in capsys.readouterr().err
+    )
 
 
 def test_aligned_files_break_at_line_ends_alone():
@@ -147,10 +158,18 @@ ENTITIES = [{"type": "Some_type", "text": "b", "start": 3}, {"type": "T", "text"
         ({"id": 1, "article": "a", "highlights": "b"}, {}, ("a", "b")),
         ({"Q": "a", "A": "b", "label": 0}, {}, ("a", "b")),
         ({"left": "a", "right": "b"}, {}, ("a", "b")),
-        ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}, {}, ("a", "b")),
+        (
+            {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
+            {},
+            ("a", "b"),
+        ),
         ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, {}, ("a", "b")),
         ({"sent_tokens": ["a", "and", "b"], "entities": ENTITIES}, {}, ("a (T), b (Some type)", "a and b")),
-        ({"t": "T", "b": "{{ 1 }}", "s": {"en": "x"}}, {"source": "{{ t }}: {{ b }}", "target": "{{ s.en }}"}, ("T: {{ 1 }}", "x")),
+        (
+            {"t": "T", "b": "{{ 1 }}", "s": {"en": "x"}},
+            {"source": "{{ t }}: {{ b }}", "target": "{{ s.en }}"},
+            ("T: {{ 1 }}", "x"),
+        ),
     ],
 )
 def test_shapes_of_record(record, options, expected):
@@ -207,7 +226,10 @@ TEXTS = [{"id": n, "text": text} for n, text in enumerate(["one", "two é"])]
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
 def test_any_of_them_serves_for_pretraining(name, content):
-    assert "".join(passage.text for passage in read_passages(write(content, name), WikitextConfig())) == "one\ntwo é\n"
+    assert (
+        "".join(passage.text for passage in read_passages(write(content, name), WikitextConfig()))
+        == "one\ntwo é\n"
+    )
 
 
 def test_a_file_with_no_line_break_is_read_in_bounded_memory():
@@ -231,7 +253,10 @@ def found(*names, **options):
     [
         {"train": ["wiki.train.tokens"], "valid": ["wiki.valid.tokens"], "test": ["wiki.test.tokens"]},
         {"train": ["Train.csv"], "valid": ["Val.csv"], "test": ["TEST.csv"]},
-        {"train": [f"train-0000{n}-of-00002.parquet" for n in (0, 1)], "valid": ["validation-00000-of-00001.parquet"]},
+        {
+            "train": [f"train-0000{n}-of-00002.parquet" for n in (0, 1)],
+            "valid": ["validation-00000-of-00001.parquet"],
+        },
         {"train": ["train/a.txt", "train/b.txt"], "valid": ["dev/a.txt"]},
         {"train": ["contest.txt", "devices.txt"]},
     ],
@@ -250,6 +275,8 @@ def test_other_files_are_named_and_two_candidates_refused(capsys):
 
 def test_a_sorted_file_gives_fair_samples():
     rows = [{"source": f"{n // 500} {n}", "target": "x"} for n in range(1000)]
-    workload = tiny.build("summarize", data=tiny.write_rows("sorted.jsonl", rows), valid_size=400, eval_limit=100)._workload
+    workload = tiny.build(
+        "summarize", data=tiny.write_rows("sorted.jsonl", rows), valid_size=400, eval_limit=100
+    )._workload
     labels = [example["source"][0] for example in workload.sources["valid"].examples]
     assert len(labels) == 100 and 35 < labels.count("0") < 65

@@ -76,7 +76,12 @@ def test_patience_and_the_best_score_survive_restarts():
         run = start()
         interrupt(run, run.trainer, RunEvents.EVALUATED)
     result = start().fit()
-    assert (result["status"], result["step"], result["best_step"], result["valid"]["score"]) == ("early_stopped", 4, 2, 2)
+    assert (result["status"], result["step"], result["best_step"], result["valid"]["score"]) == (
+        "early_stopped",
+        4,
+        2,
+        2,
+    )
     before, options["max_steps"] = tiny.contents("run"), 20
     assert start().fit() == result and tiny.contents("run") == before
 
@@ -94,9 +99,14 @@ def test_a_finished_run_does_nothing_until_its_budget_grows(cli):
     for arguments in (tiny.flags("wikitext", run_dir="run"), ["wikitext", "--run-dir", "run"]):
         status, output, _ = cli(*arguments)
         assert status == 0 and "nothing to do" in output and tiny.contents("run") == before
-    status, _, errors = cli(*tiny.flags("wikitext", run_dir="run", max_steps=9, precision="bf16", log_every=3))
+    status, _, errors = cli(
+        *tiny.flags("wikitext", run_dir="run", max_steps=9, precision="bf16", log_every=3)
+    )
     assert status == 0 and "grows from 6 to 9" in errors
-    assert tiny.curve("run", "step") == sorted(set(tiny.curve("run", "step"))) and tiny.metrics("run")["step"] == 9
+    assert (
+        tiny.curve("run", "step") == sorted(set(tiny.curve("run", "step")))
+        and tiny.metrics("run")["step"] == 9
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,6 +125,12 @@ def test_another_run_is_refused_and_the_folder_untouched(changes, said):
     with pytest.raises(InputError, match="holds a wikitext run"):
         tiny.build("electra", run_dir="run")
     assert tiny.contents("run") == before
+
+
+def test_a_bare_resume_keeps_the_checkpoints_that_were_to_be_kept(cli):
+    tiny.fit(run_dir="run", save_every=1, keep_checkpoints="all")
+    assert cli("wikitext", "--run-dir", "run", "--max-steps", 8)[0] == 0
+    assert len(os.listdir("run/checkpoints")) == 8
 
 
 def test_data_is_known_by_its_content():
@@ -180,7 +196,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(capsys):
     interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=4))
     os.truncate("run/checkpoints/step-00000004/weights.safetensors", 100)
     tiny.fit(run_dir="run", **options)
-    assert "step-00000004 is damaged. Falling back to run/checkpoints/step-00000002" in capsys.readouterr().err
+    assert (
+        "step-00000004 is damaged. Falling back to run/checkpoints/step-00000002" in capsys.readouterr().err
+    )
     tiny.assert_same_run("run", tiny.fit(**options).dir)
     assert torch.load("run/checkpoints/step-00000006/state.pt", weights_only=True)["best"]["step"] == 6
 
@@ -215,14 +233,27 @@ def test_a_second_ctrl_c_ends_at_once():
         "def attach(run):\n"
         "    run.add_batch_transform(lambda batch: signal.raise_signal(2) or signal.raise_signal(2))\n"
     )
-    command = [sys.executable, "-m", "ignite_lm.run", *tiny.flags("wikitext", run_dir="run", handler="twice.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "ignite_lm.run",
+        *tiny.flags("wikitext", run_dir="run", handler="twice.py"),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 130 and "Ctrl-C again" in done.stderr and not Path("run/checkpoints").exists()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_short_soak():
-    script = [sys.executable, tiny.ROOT / "benchmarks/soak.py", "--kills", "4", "--work", "wikitext", "seq2seq"]
+    script = [
+        sys.executable,
+        tiny.ROOT / "benchmarks/soak.py",
+        "--kills",
+        "4",
+        "--work",
+        "wikitext",
+        "seq2seq",
+    ]
     done = subprocess.run(script, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0 and done.stdout.count("4 kills, identical") == 2, done.stdout + done.stderr
 

@@ -53,7 +53,9 @@ KOGPT2 = {"bos_id": 0, "eos_id": 1, "pad_id": 3, "unk_id": 5, "normalization_rul
 @pytest.mark.parametrize("options", [{}, KOGPT2], ids=["no pad piece", "kogpt2"])
 def test_a_bare_state_dict_with_a_sentencepiece_file(options):
     pieces, rng = sentencepiece_file(**options), random.Random(1)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=512, n_embd=64, n_layer=1, n_head=1, n_positions=40))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=512, n_embd=64, n_layer=1, n_head=1, n_positions=40)
+    )
     with torch.no_grad():  # it starts out writing an id that the tokenizer does not have
         model.transformer.ln_f.bias.fill_(0.5)
         model.lm_head.weight[510] = 0.2
@@ -91,7 +93,9 @@ def test_weights_that_do_not_fit_are_reported_and_pickles_refused(capsys):
 
 def test_the_cache_follows_the_content_of_data_and_tokenizer(monkeypatch, cli):
     written, write = [], corpus._write
-    monkeypatch.setattr(corpus, "_write", lambda folder, *more: written.append(more[-1]) or write(folder, *more))
+    monkeypatch.setattr(
+        corpus, "_write", lambda folder, *more: written.append(more[-1]) or write(folder, *more)
+    )
 
     def prepared():
         written.clear()

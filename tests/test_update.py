@@ -53,7 +53,13 @@ def test_losses_are_weighted_by_tokens_and_not_by_rows(size):
 
 @pytest.mark.parametrize(("examples", "sizes"), [(7, [4, 3, 4, 3]), (3, [3, 3])])
 def test_an_epoch_ends_with_its_own_short_update(examples, sizes):
-    options = {"data": tiny.DATA["pairs"], "batch_size": 4, "micro_batch_size": 1, "epochs": 2, "device": "cpu"}
+    options = {
+        "data": tiny.DATA["pairs"],
+        "batch_size": 4,
+        "micro_batch_size": 1,
+        "epochs": 2,
+        "device": "cpu",
+    }
     run, seen = ignite_lm.build(given_losses([[2, 2]] * examples), **options), []
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda e: seen.append(e.state.output))
     run.fit()
@@ -64,7 +70,13 @@ def test_an_epoch_ends_with_its_own_short_update(examples, sizes):
 @pytest.mark.parametrize("clip", [0, 0.05])
 @pytest.mark.parametrize("micro", [1, 4, 8])
 def test_updates_equal_those_of_a_plain_loop(micro, clip):
-    options = {"max_steps": 2, "schedule": "constant", "warmup_steps": 0, "adam_eps": 1e-3, "weight_decay": 0.1}
+    options = {
+        "max_steps": 2,
+        "schedule": "constant",
+        "warmup_steps": 0,
+        "adam_eps": 1e-3,
+        "weight_decay": 0.1,
+    }
     run, batches = tiny.build("dialogue", micro_batch_size=micro, max_grad_norm=clip, **options), []
     plain = type(run.model)(copy.deepcopy(run.model.config))
     plain.load_state_dict(run.model.state_dict())
@@ -90,7 +102,9 @@ def test_updates_equal_those_of_a_plain_loop(micro, clip):
 @pytest.mark.parametrize("name", tiny.WORKLOADS)
 def test_micro_batches_and_recomputing_change_nothing(name):
     whole = tiny.numbers(tiny.fit(name).dir)
-    parts = tiny.fit(name, micro_batch_size=3, eval_batch_size=1, activation_checkpointing=True, num_workers=2)
+    parts = tiny.fit(
+        name, micro_batch_size=3, eval_batch_size=1, activation_checkpointing=True, num_workers=2
+    )
     assert tiny.numbers(parts.dir) == pytest.approx(whole, rel=1e-4)
 
 
@@ -128,7 +142,9 @@ def test_a_nan_loss_never_reaches_the_weights(optimizer, capsys):
     assert math.isfinite(run.fit()["valid"]["nll"])
     torch.testing.assert_close(weights[1], weights[2], rtol=0, atol=0)
     assert not any(torch.equal(weights[2][name], weights[3][name]) for name in weights[2] if "mlp" in name)
-    assert [(row["step"], row["train/loss"]) for row in tiny.history(run.dir) if "train/skipped" in row] == [(3, None)]
+    assert [(row["step"], row["train/loss"]) for row in tiny.history(run.dir) if "train/skipped" in row] == [
+        (3, None)
+    ]
     assert "Skipped update 3" in capsys.readouterr().err
 
 
@@ -154,7 +170,9 @@ def test_fp16_skips_an_overflow_and_its_scale_survives_a_resume():
     torch.testing.assert_close(seen[1][1], seen[2][1], rtol=0, atol=0)
 
     longer, scales = tiny.build(precision="fp16", run_dir="run", max_steps=5), []
-    longer.trainer.add_event_handler(Events.STARTED, lambda: scales.append(longer._precision.scaler.get_scale()))
+    longer.trainer.add_event_handler(
+        Events.STARTED, lambda: scales.append(longer._precision.scaler.get_scale())
+    )
     longer.fit()
     assert scales == [seen[-1][0]] != [65536]
 
@@ -171,7 +189,9 @@ def test_half_precision_learns_as_fp32_does(kind):
 def test_t5_never_gets_fp16_unasked(monkeypatch, capsys):
     monkeypatch.setattr(precision, "has_native_bf16", lambda device: False)
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
-    chosen = [precision.choose_precision("auto", *case) for case in ((gpu, "gpt2"), (gpu, "mt5"), (cpu, "gpt2"))]
+    chosen = [
+        precision.choose_precision("auto", *case) for case in ((gpu, "gpt2"), (gpu, "mt5"), (cpu, "gpt2"))
+    ]
     assert chosen == ["fp16", "fp32", "fp32"]
     tiny.build("seq2seq", precision="fp16")
     assert "overflow in fp16" in capsys.readouterr().err

@@ -52,7 +52,9 @@ def uniform_model():
     backend = Tokenizer(models.BPE({text: id_ for id_, text in enumerate([*"abcdefg \n", "</s>"])}, []))
     backend.decoder = decoders.Fuse()
     transformers.TokenizersBackend(tokenizer_object=backend, eos_token="</s>").save_pretrained("uniform")
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=10, n_embd=4, n_head=1, n_layer=1))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=10, n_embd=4, n_head=1, n_layer=1)
+    )
     torch.nn.init.zeros_(model.lm_head.weight)
     model.save_pretrained("uniform")
     return "uniform"
@@ -63,7 +65,14 @@ def test_perplexities_by_token_and_by_word(length, stride):
     Path("text.txt").write_text("ab cd e f g\n")
     options = {"valid": "text.txt", "max_length": length, "stride": stride, "precision": "fp32"}
     result = ignite_lm.build("wikitext", model=uniform_model(), eval_only=True, **options).fit()
-    expected = {"tokens": 12, "words": 6, "bytes": 12, "ppl": 10, "word_ppl": 100, "nll_sum": 12 * math.log(10)}
+    expected = {
+        "tokens": 12,
+        "words": 6,
+        "bytes": 12,
+        "ppl": 10,
+        "word_ppl": 100,
+        "nll_sum": 12 * math.log(10),
+    }
     assert {name: result["valid"][name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert result["scoring"] == {"max_length": length, "stride": stride or length, "precision": "fp32"}
 
@@ -161,7 +170,9 @@ def test_evaluation_memory_does_not_grow_with_the_split():
     Path("text.txt").write_text("red fox runs\n" * 7000)
     peaks = []
     for batches in (20, 200):
-        run = tiny.build(model="wide", data=None, valid="text.txt", eval_only=True, eval_batch_size=1, eval_limit=batches)
+        run = tiny.build(
+            model="wide", data=None, valid="text.txt", eval_only=True, eval_batch_size=1, eval_limit=batches
+        )
         with Largest() as memory:
             assert run.fit()["valid"]["examples"] == batches
         peaks.append(memory.most)
@@ -187,6 +198,11 @@ def test_sinusoidal_positions_stay_fixed():
 def test_the_classic_scripts_options():
     options = {"batch_size": None, "train_batch_size": 2, "gradient_accumulation_steps": 3, "max_norm": 0.25}
     config = tiny.build(**options, warmup_steps=None, n_warmup=7).config
-    assert (config.batch_size, config.micro_batch_size, config.max_grad_norm, config.warmup_steps) == (6, 2, 0.25, 7)
+    assert (config.batch_size, config.micro_batch_size, config.max_grad_norm, config.warmup_steps) == (
+        6,
+        2,
+        0.25,
+        7,
+    )
     result = tiny.build(max_steps=None, n_epochs=0).fit()
     assert result["step"] == 0 and result["valid"]["nll"] == pytest.approx(math.log(320), abs=0.1)

@@ -11,10 +11,36 @@ from safetensors.torch import load_file
 import ignite_lm
 
 ROOT = Path(__file__).parent.parent
-WORDS = "red fox runs blue bird sings old man walks tall tree falls cold rain comes warm sun shines".split()
+WORDS = [
+    "red",
+    "fox",
+    "runs",
+    "blue",
+    "bird",
+    "sings",
+    "old",
+    "man",
+    "walks",
+    "tall",
+    "tree",
+    "falls",
+    "cold",
+    "rain",
+    "comes",
+    "warm",
+    "sun",
+    "shines",
+]
 WORKLOADS = ["wikitext", "mlm", "electra", "summarize", "seq2seq", "dialogue"]
 DATA = {}
-_MODEL = {"embed_dim": 16, "hidden_dim": 32, "num_layers": 1, "num_heads": 2, "max_length": 32, "dropout": 0.0}
+_MODEL = {
+    "embed_dim": 16,
+    "hidden_dim": 32,
+    "num_layers": 1,
+    "num_heads": 2,
+    "max_length": 32,
+    "dropout": 0.0,
+}
 _RUN = {"tokenizer": "train", "vocab_size": 320, "batch_size": 8, "lr": 0.003, "optimizer": "adamw"}
 _RUN |= {"precision": "fp32", "device": "cpu", "log_every": 1, "warmup_steps": 2, "eval_first": False}
 _PAIRED = {"max_new_tokens": 6, "patience": 0}
@@ -56,7 +82,9 @@ def command(name):
 
 def options(name, **changes):
     data = DATA["text" if name in ("wikitext", "mlm", "electra") else "pairs"]
-    values = _MODEL | _RUN | _OWN[name] | {"data": str(data)} | ({} if "epochs" in changes else {"max_steps": 6})
+    values = (
+        _MODEL | _RUN | _OWN[name] | {"data": str(data)} | ({} if "epochs" in changes else {"max_steps": 6})
+    )
     if changes.keys() & {"model", "weights"}:
         values = {k: v for k, v in values.items() if k not in (*_MODEL, "arch", "tokenizer", "vocab_size")}
     if "tokenizer" in changes:
@@ -70,7 +98,11 @@ def flags(name, **changes):
         if isinstance(value, bool):
             words.append(f"--{'' if value else 'no-'}{key}")
         else:
-            words += [word for item in (value if isinstance(value, list) else [value]) for word in (f"--{key}", str(item))]
+            words += [
+                word
+                for item in (value if isinstance(value, list) else [value])
+                for word in (f"--{key}", str(item))
+            ]
     return words
 
 
@@ -114,14 +146,18 @@ def snapshot(run):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"
+    }
 
 
 def assert_same_run(one, other):
     torch.testing.assert_close(last_weights(one), last_weights(other), rtol=0, atol=0)
     assert history(one) == history(other)
     assert metrics(one) | {"speed": None} == metrics(other) | {"speed": None}
-    assert Path(one, "best/model.safetensors").read_bytes() == Path(other, "best/model.safetensors").read_bytes()
+    assert (
+        Path(one, "best/model.safetensors").read_bytes() == Path(other, "best/model.safetensors").read_bytes()
+    )
 
 
 def at_step(run, step, action):

@@ -10,8 +10,6 @@ from ignite_lm import console, plan
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.codec import Codec
-from ignite_lm.handlers.best import DIRECTIONS, check_metric
-from ignite_lm.plugins import load_handler
 from ignite_lm.settings import values_of
 from ignite_lm.workloads.base import Workload
 
@@ -39,7 +37,7 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
         rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
     scored = (labels != IGNORE).tolist()
-    if workload._kind == "causal":  # each label is the next token
+    if workload.kind == "causal":  # each label is the next token
         ids, scored = [*ids, labels[-1]][: len(ids) + scored[-1]], [False, *scored][: len(ids) + scored[-1]]
     return codec.decode(ids, True), _marked(ids, scored, codec)
 
@@ -59,9 +57,6 @@ def _measured(workload: Workload, split: str) -> dict[str, Any]:
 
 def inspect(workload: Workload) -> dict[str, Any]:
     config = workload.config
-    workload.splits, workload.max_length  # noqa: B018  (in the order of a real run's checks)
-    if not [load_handler(spec) for spec in config.handler]:
-        check_metric(config.best_metric, workload.build_metrics(), DIRECTIONS | dict(workload.better))
     sources, facts = workload.sources, workload.facts()
     first = sources.get("train") or next(iter(sources.values()))
     numbers = range(min(_SHOWN, len(first.examples)))

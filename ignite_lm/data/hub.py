@@ -32,7 +32,10 @@ class Repository:
             info = self._api.dataset_info(self.name, timeout=_TIMEOUT)
         except Exception as error:  # the client lets its transport's errors through
             try:
-                local = self._api.snapshot_download(self.name, repo_type="dataset", local_files_only=True)
+                # It asks for no file, or a copy of one config would count as incomplete.
+                local = self._api.snapshot_download(
+                    self.name, repo_type="dataset", local_files_only=True, allow_patterns=[]
+                )
             except Exception:
                 raise self._unavailable(error) from None
             self._offline = Path(str(local))

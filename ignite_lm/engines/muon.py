@@ -81,6 +81,6 @@ class Muon(torch.optim.Optimizer):
             updates = orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(self._dtype))
             if group["weight_decay"]:
                 torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"] * good)
-            # Sized like a typical AdamW update, so that one rate suits both, whichever way a matrix is stored.
+            # Sized like a typical AdamW update, so one rate suits both, whichever way a matrix is stored.
             size = group["lr"] * 0.2 * math.sqrt(max(shape))
             torch._foreach_sub_(alike, (updates.float() * (size * good)).unbind())

@@ -1,4 +1,4 @@
-"""The processes of a run, and how they agree. Agreement goes over a CPU group, so it never waits for a GPU."""
+"""The processes of a run, and how they agree. That goes over a CPU group, so it never waits for a GPU."""
 
 import atexit
 import contextlib

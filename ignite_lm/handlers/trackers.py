@@ -56,9 +56,9 @@ class Trackers:
         folder = self._folder.path / "tensorboard"
         for old in folder.glob(f"*{_OURS}"):
             old.unlink()
-        writer = self._closers.enter_context(
-            handlers.TensorboardLogger(str(folder), filename_suffix=_OURS)
-        ).writer
+        logger = handlers.TensorboardLogger(str(folder), filename_suffix=_OURS)
+        self._closers.enter_context(logger)
+        writer = logger.writer
 
         def send(row: Row) -> None:
             for name, value in _numbers(row).items():

@@ -66,7 +66,7 @@ def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     text = " ".join(text for texts in references for text in texts)
     unspaced = _share(f"[{_UNSPACED}]", text)
     tokenizer = "13a" if unspaced < 0.3 else "zh" if _share(r"\p{Han}", text) > 0.9 * unspaced else "char"
-    # sacrebleu wants a list for each place. A gap must be None: an empty text would be the shortest reference.
+    # sacrebleu wants a list for each place. A gap is None: an empty text would be the shortest reference.
     places = range(max(map(len, references)))
     streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]
     metric = BLEU(tokenize=tokenizer, force=True)

@@ -13,7 +13,7 @@ from ignite.metrics.metric import reinit__is_reduced, sync_all_reduce
 
 
 class Sum(Metric):
-    """The total of one value in the evaluator's output. `Sum("correct") / Sum("examples")` is a metric too."""
+    """The total of a value in the evaluator's output. `Sum("correct") / Sum("examples")` is a metric too."""
 
     def __init__(self, key: str) -> None:
         super().__init__(output_transform=lambda output: output[key], skip_unrolling=True)

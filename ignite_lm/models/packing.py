@@ -37,7 +37,7 @@ def choose_rows(batch: Batch) -> list[list[int]]:
 
 def pack(batch: Batch, rows: list[list[int]]) -> Batch:
     """Ids, positions and labels in `rows`, with `segments` numbering the examples and -1 for padding."""
-    packed = {}
+    packed: dict[str, np.ndarray] = {}
     for side in _sides(batch):
         sizes, ids = lengths(batch, side), batch[f"{side}input_ids"].numpy()
         shape = (len(rows), max(sizes[row].sum() for row in rows))

@@ -33,6 +33,10 @@ def _sizes(config: Config, arch: str) -> tuple[int, int, int, int]:
     return width, config.hidden_dim or width * (2 if arch in _GATED else 4), config.num_layers or 4, heads
 
 
+def check_sizes(config: Config) -> None:
+    _sizes(config, config.arch or "")
+
+
 def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
     """The transformers config that the settings describe."""
     arch = config.arch or ARCHS_OF[kind][0]

@@ -23,7 +23,9 @@ def read_weights(name: str) -> State:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        state: Any = (
+            load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        )
         state = next(
             (state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state
         )

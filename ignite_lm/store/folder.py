@@ -85,9 +85,8 @@ class RunFolder:
         return None
 
     def require(self) -> dict[str, Any]:
-        with contextlib.suppress(InputError if not self.config.exists() else ()):
-            if stored := self.stored():
-                return stored
+        if self.config.is_file() and (stored := self.stored()):
+            return stored
         raise InputError(f"{self.path} is not a run. Give the folder that holds the run's config.json.")
 
     def result(self) -> dict[str, Any]:

@@ -21,8 +21,9 @@ from ignite_lm.data.sample import sample_files
 from ignite_lm.data.splits import Splits, find_splits
 from ignite_lm.data.tokenizer import load_tokenizer, train_tokenizer
 from ignite_lm.errors import InputError
+from ignite_lm.handlers.best import DIRECTIONS, check_metric
 from ignite_lm.metrics.sums import mean
-from ignite_lm.models import loading
+from ignite_lm.models import loading, scratch
 from ignite_lm.models.generation import Decoding
 from ignite_lm.models.objective import Objective
 from ignite_lm.settings import DATA, Values
@@ -37,7 +38,7 @@ class Workload(ABC):
     best_metric = "loss"
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
-    _kind = "masked"  # how a trained tokenizer frames text
+    kind = "masked"  # how a trained tokenizer frames text
     _sample: str | None = None
 
     def __init_subclass__(cls) -> None:
@@ -45,7 +46,7 @@ class Workload(ABC):
 
     def __init__(self, config: Any, saved_tokenizer: Path | None = None) -> None:
         self.config, self._saved_tokenizer = config, saved_tokenizer
-        self._settle(best_metric=config.best_metric or self.best_metric)
+        self.settle(best_metric=config.best_metric or self.best_metric)
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
@@ -145,17 +146,12 @@ class Workload(ABC):
     def max_length(self) -> int:
         """--max-length. A preset's gives way to a model with fewer positions."""
         asked, usable = self.config.max_length, self.positions
-        if usable is not None and asked > usable:
-            if "max_length" in self.config.chosen:
-                raise InputError(
-                    f"--max-length {asked}: the model has only {usable} usable positions. Lower it."
-                )
-            self._settle(max_length=usable)
-        return self.config.max_length
+        if usable is not None and asked > usable and "max_length" in self.config.chosen:
+            raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
+        return min(asked, usable or asked)
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        self.splits  # noqa: B018  (a missing file is refused before a model is loaded)
         limits = {"train": self.config.train_limit}
         return {
             split: Source(
@@ -166,11 +162,27 @@ class Workload(ABC):
             for split, examples in self.build_datasets().items()
         }
 
+    def find_data(self) -> Splits:
+        """Settles --data, where that was left to the default."""
+        return self.splits
+
+    def prepare(self, check_best: bool) -> None:
+        """Build every part, with the quick checks before the slow work."""
+        self.find_data()
+        if not (self.config.model or self.config.weights):
+            scratch.check_sizes(self.config)
+        self.settle(max_length=self.max_length)
+        if check_best:
+            check_metric(self.config.best_metric, self.build_metrics(), DIRECTIONS | dict(self.better))
+        for split in ("train", "valid") if self.config.trains else self.sources:
+            if split not in self.sources or not self.sources[split].examples:
+                raise InputError(f"The {split} split has no examples. Name some with --{split}.")
+
     def scored_sources(self) -> dict[str, Source]:
         """Those that are evaluated: `valid` as training goes, and the others once, at the end."""
         return {split: source for split, source in self.sources.items() if split != "train"}
 
-    def _settle(self, **values: Any) -> None:
+    def settle(self, **values: Any) -> None:
         """Record what a setting came to, once data or model have had their say."""
         self.config = dataclasses.replace(self.config, **values)
 
@@ -180,7 +192,7 @@ class Workload(ABC):
         return sample_files(self._sample, self.cache)
 
     def _default_splits(self) -> Splits:
-        self._settle(data="sample")
+        self.settle(data="sample")
         return find_splits(self.config, self._sample_files)
 
     def _contents(self, split: str) -> list[str]:
@@ -204,10 +216,10 @@ class Workload(ABC):
         size = config.vocab_size or 8192
 
         def train(folder: Path) -> None:
-            train_tokenizer(self._training_texts(), size, self._kind).save_pretrained(folder)
+            train_tokenizer(self._training_texts(), size, self.kind).save_pretrained(folder)
 
         reading = [getattr(config, name, None) for name in ("source", "target", "encoding", "documents")]
-        key = (self.name, self._contents("train"), list(self.splits.files), reading, size, self._kind)
+        key = (self.name, self._contents("train"), list(self.splits.files), reading, size, self.kind)
         return load_tokenizer(
             str(self.cache.entry("tokenizers", (key, config.valid_size, config.test_size), train))
         )

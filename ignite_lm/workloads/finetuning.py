@@ -29,7 +29,7 @@ _FRESH_RATE = {"lr": 1e-3}
 
 class Finetuning(Workload):
     config: FinetuningConfig
-    _kind = "causal"
+    kind = "causal"
     _sample = "summaries"
 
     @classmethod
@@ -50,12 +50,12 @@ class Finetuning(Workload):
 
     def build_objective(self) -> TokenPrediction:
         config = self.config
-        model = loading.load_model(config, self._kind, self.tokenizer)
+        model = loading.load_model(config, self.kind, self.tokenizer)
         positions = loading.usable_positions(model)
         if positions and config.max_new_tokens >= positions and "max_new_tokens" not in config.chosen:
-            self._settle(max_new_tokens=positions // 2)
+            self.settle(max_new_tokens=positions // 2)
         generation.set_decoding(model, self.codec, config.beam_size, self.config.max_new_tokens)
-        objective = TokenPrediction(model, self._kind, ragged_up_to=config.max_length)
+        objective = TokenPrediction(model, self.kind, ragged_up_to=config.max_length)
         if config.lora_rank:
             objective.adapters.append(adapting.add_adapters(model, config.lora_rank))
         adapting.freeze(model, config)
@@ -91,9 +91,10 @@ class Finetuning(Workload):
                     f"No target of the {split} split fits --max-length {self.max_length}. Raise it."
                 )
             if examples.cut or examples.too_long:
+                left_out = f" and {examples.too_long:,} targets are left out of the loss"
                 console.notice(
-                    f"{split}: to fit --max-length {self.max_length}, {examples.cut:,} of {examples.rows:,} sources "
-                    f"are cut and {examples.too_long:,} targets are left out of the loss."
+                    f"{split}: to fit --max-length {self.max_length}, {examples.cut:,} of {examples.rows:,} "
+                    f"sources are cut{left_out if examples.too_long else ''}."
                 )
         return found
 

@@ -45,7 +45,7 @@ class Pretraining(Workload):
         except HubUnavailable:
             console.notice("WikiText-2 cannot be had from the hub, so this run uses the built-in sample.")
             return super()._default_splits()
-        self._settle(data="wikitext-2")
+        self.settle(data="wikitext-2")
         return splits
 
     def _texts(self, split: str) -> Iterator[str]:
@@ -58,7 +58,7 @@ class Pretraining(Workload):
 
     def _build_tokenizer(self) -> Any:
         tokenizer = super()._build_tokenizer()
-        if self._kind == "masked" and tokenizer.mask_token is None:
+        if self.kind == "masked" and tokenizer.mask_token is None:
             console.notice("The tokenizer has no mask token, so <mask> is added.")
             tokenizer.add_special_tokens({"mask_token": "<mask>"})
         return tokenizer

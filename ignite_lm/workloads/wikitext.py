@@ -77,15 +77,15 @@ class Wikitext(Pretraining):
         return {"arch": arch} | (MASKED if masked else {}) | ({} if tuned else GENTLE)
 
     @property
-    def _kind(self) -> str:  # type: ignore[override]
+    def kind(self) -> str:  # type: ignore[override]
         return "masked" if self.config.mlm else "causal"
 
     def build_objective(self) -> TokenPrediction:
-        model = loading.load_model(self.config, self._kind, self.tokenizer)
+        model = loading.load_model(self.config, self.kind, self.tokenizer)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, 1, min(64, positions // 2))
-        return TokenPrediction(model, self._kind)
+        return TokenPrediction(model, self.kind)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
         length, stride = self.max_length, self.config.stride

@@ -1,0 +1,99 @@
+"""The manual's commands and code run, page by page, on tiny stand-ins for the models and data."""
+
+import contextlib
+import random
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from torch.distributed.run import get_args_parser
+
+import tiny
+from ignite_lm.plan import Plan
+from ignite_lm.workloads.base import Workload
+
+PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
+MODELS = {
+    "distilbert/distilgpt2": "dialogue",
+    "openai-community/gpt2": "dialogue",
+    "google-t5/t5-small": "seq2seq",
+    "distilbert/distilbert-base-uncased": "mlm",
+}
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """A local folder with a hub model's name is taken before the hub is asked."""
+    with contextlib.chdir(tmp_path_factory.mktemp("docs")):
+        for name, workload in MODELS.items():
+            run = tiny.build(workload, max_length=1024)
+            run.objective.export(Path(name), run.tokenizer)
+        shutil.rmtree("runs")
+        shutil.copytree(tiny.ROOT / "handlers", "handlers")
+        for name in ("my_corpus", "data/wikitext-2"):
+            shutil.copytree(tiny.DATA["text"], name)
+        shutil.copy("my_corpus/test.txt", "data/wiki.test.raw")
+        for name in ("my_pairs", "data/scitldr", "data/chemner-plus", "data/sgd-dialogue"):
+            for file in tiny.DATA["pairs"].iterdir():
+                tiny.write_rows(Path(name, file.name), [row | {"title": "A"} for row in tiny.lines(file)])
+        rng = random.Random(0)
+        Path("reviews.csv").write_text(
+            "text,label\n" + "".join(f"{tiny.sentence(rng)},{'ab'[n % 2]}\n" for n in range(40))
+        )
+        return Path.cwd()
+
+
+def arguments(line):
+    """Ours, in a line of shell."""
+    words = shlex.split(line, comments=True)
+    for start in (["ignite-lm"], ["-m", "ignite_lm.run"]):
+        for at in range(len(words)):
+            if words[at : at + len(start)] == start:
+                if "torchrun" in words:
+                    get_args_parser().parse_args(words[words.index("torchrun") + 1 :])
+                return words[at + len(start) :]
+    return None
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
+)
+def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
+    shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    plan, start = Plan.of, Workload.__init__
+
+    def short(workload):
+        full = plan(workload)
+        return Plan(full.updates_per_epoch, min(full.updates, 2))
+
+    def small(self, config, *more):
+        start(self, config, *more)
+        self.settle(eval_limit=2, train_limit=4, precision="fp32")
+
+    monkeypatch.setattr(Plan, "of", short)
+    monkeypatch.setattr(Workload, "__init__", small)
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
+        elif language == "python":
+            exec(block, {"__name__": "__main__"})
+        for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if words := arguments(line):
+                redirected = words[-2:-1] == [">"]
+                status, output, errors = cli(*(words[:-2] if redirected else words))
+                assert status == 0, f"{line}\n{errors}"
+                if redirected:
+                    Path(words[-1]).write_text(output)
+    sys.modules.pop("classify", None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
