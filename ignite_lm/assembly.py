@@ -26,7 +26,7 @@ def build(workload: str | type[Workload], **options: Any) -> Run:
 def unattached(kind: type[Workload], options: Mapping[str, Any]) -> Workload:
     """The workload alone, checked and prepared, with no folder, device or ranks."""
     given = settings.gather(kind.schema, options)
-    workload = kind(settings.resolve(kind.schema, given, kind.defaults, world_size()))
+    workload, _, _ = _workload(kind, given, world_size())
     plugins = [load_handler(spec) for spec in workload.config.handler]
     with console.quiet_libraries():
         workload.prepare(check_best=not plugins)
@@ -40,17 +40,12 @@ def assemble(kind: type[Workload], options: Mapping[str, Any], started: float, f
     if "run_dir" not in given:
         earlier = ranks.share(identity.earlier_attempt(kind.name, launch) if ranks.is_main else None)
         given |= {"run_dir": earlier} if earlier else {}
-    folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
-    stored = folder.stored() if folder else None
-    if folder and stored:
-        identity.check_workload(stored, kind.name, folder)
-        with folder.locked() if ranks.is_main else contextlib.nullcontext():
+    workload, folder, stored = _workload(kind, given, ranks.size)
+    if folder and stored and ranks.is_main:
+        with folder.locked():
             pass  # refuse a live run's folder now, and not after the tokenizing
-
-    config = settings.resolve(kind.schema, given, kind.defaults, ranks.size, stored)
-    plugins = [load_handler(spec) for spec in config.handler]
-    trackers.check_installed(config)
-    workload = kind(config, folder.tokenizer if folder and stored and folder.tokenizer.is_dir() else None)
+    plugins = [load_handler(spec) for spec in workload.config.handler]
+    trackers.check_installed(workload.config)
     with console.quiet_libraries():
         _prepare(workload, ranks, folder, stored, check_best=final and not plugins)
         with _claimed(folder, workload, ranks, launch, is_new=not stored) as claimed:
@@ -64,6 +59,18 @@ def assemble(kind: type[Workload], options: Mapping[str, Any], started: float, f
             if final:
                 run.choose_metric()
     return run
+
+
+def _workload(
+    kind: type[Workload], given: settings.Values, ranks: int
+) -> tuple[Workload, RunFolder | None, dict[str, Any] | None]:
+    """With the folder that --run-dir names, and the config.json of the run in it."""
+    folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
+    stored = folder.stored() if folder else None
+    if folder and stored:
+        identity.check_workload(stored, kind.name, folder)
+    config = settings.resolve(kind.schema, given, kind.defaults, ranks, stored)
+    return kind(config, folder.tokenizer if folder and folder.tokenizer.is_dir() else None), folder, stored
 
 
 def _prepare(

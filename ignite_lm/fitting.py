@@ -10,7 +10,7 @@ from ignite_lm import console, identity, plan, report
 from ignite_lm.data.loaders import TrainingLoader
 from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
-from ignite_lm.errors import RunError, first_line
+from ignite_lm.errors import InputError, RunError, first_line
 from ignite_lm.handlers.evaluation import Result
 from ignite_lm.handlers.losses import Diverged
 from ignite_lm.handlers.order import Handlers
@@ -82,9 +82,15 @@ class Fitting:
         console.table(plan.describe(self._workload) | {"Device": hardware, "Folder": str(self._folder.path)})
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
+        elif (ended := ranks.share(folder.result())).get("step") and ended["status"] != "failed":
+            raise InputError(
+                f"{folder.path} reached step {ended['step']}, but its checkpoints are gone. "
+                f"Restore them, or start a new run from --model {folder.best}."
+            )
         elif folder.history.exists():
             console.notice("The earlier attempt saved no checkpoint, so this one starts from the beginning.")
         if self._ranks.is_main:
+            self._connect_trackers()
             folder.reopen()
             atomic.write_json(folder.config, identity.record(self._workload, self._launch))
             if not folder.tokenizer.is_dir():
@@ -93,8 +99,17 @@ class Fitting:
         handlers.history.rewind()
         handlers.best.reconcile()
         if self._ranks.is_main:
-            handlers.trackers.open()
+            handlers.trackers.open_tensorboard()
         handlers.attach_last()
+
+    def _connect_trackers(self) -> None:
+        """Before the folder changes, since a tracker may refuse."""
+        try:
+            self._handlers.trackers.connect()
+        except InputError:
+            if not self._folder.history.exists():
+                self._folder.discard(keep_folder=False)
+            raise
 
     def _train(self) -> None:
         if not self._handlers.stopping.ending:
@@ -107,7 +122,7 @@ class Fitting:
         """The best model's results on each split."""
         best, evaluation, stopping = self._handlers.best, self._handlers.evaluation, self._handlers.stopping
         results = {}
-        if self._workload.config.trains:
+        if self._workload.config.trains and (self._trainer.update.completed or not stopping.early):
             if not stopping.ending or evaluation.last_step != self._trainer.update.completed:
                 raise Interrupted
             if best.step is None:

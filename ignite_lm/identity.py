@@ -39,9 +39,7 @@ def earlier_attempt(workload: str, launch: str | None) -> str | None:
             if (RunFolder(path).stored() or {}).get("launch") == launch:
                 return str(path)
     if restarts():
-        console.notice(
-            "torchrun restarted, and the earlier folder is not found: starting from zero. Give --run-dir."
-        )
+        console.notice("torchrun restarted, and the run is not found: starting from zero. Give --run-dir.")
     return None
 
 
@@ -78,8 +76,8 @@ def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
     before = Plan(**stored["plan"])
     if plan.updates < before.updates or (plan.updates and not before.updates):
         raise InputError(
-            f"{folder.path} holds a run of {before.updates:,} updates, and this command asks for {plan.updates:,}. "
-            "A training budget can only grow: raise --epochs or --max-steps, or choose another --run-dir."
+            f"{folder.path} holds a run of {before.updates:,} updates, and this command asks for "
+            f"{plan.updates:,}. A training budget can only grow: raise it, or choose another --run-dir."
         )
     if plan.updates_per_epoch != before.updates_per_epoch:
         raise InputError(

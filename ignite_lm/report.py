@@ -13,13 +13,13 @@ from typing import Any
 
 import jinja2
 
-from ignite_lm.store.folder import RunFolder
+from ignite_lm.store.folder import TOTALS, RunFolder
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _DASHES = ("solid", "dashed", "dotted")
 _SPLITS = {"baseline": "untrained", "train": "train", "valid": "valid", "test": "test", "speed": "speed"}
 # Counts, constants and rescalings of what is drawn already.
-_NOT_DRAWN = {"nll_sum", "tokens", "picked", "words", "bytes", "examples", "majority_accuracy"}
+_NOT_DRAWN = {*TOTALS, "majority_accuracy"}
 _NOT_DRAWN |= {"unigram_nll", "first_sentence_rouge1", "bits_per_byte", "pseudo_word_ppl", "rougeLsum"}
 _MOST_POINTS, _PREDICTIONS = 1000, 8
 

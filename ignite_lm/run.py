@@ -142,6 +142,11 @@ def _fail(error: BaseException) -> NoReturn:
         error.show()
     elif isinstance(error, InputError | RunError):
         print(f"Error: {console.printable(str(error) + notes)}", file=sys.stderr)
+    elif type(error).__name__ == "OutOfMemoryError":
+        print(
+            "Error: Out of memory for the model and its optimizer. Train a smaller one, or less of it.",
+            file=sys.stderr,
+        )
     elif not notes and (cause := _disk_trouble(error)):
         print(
             f"Error: {console.printable(cause)}. Mend that, and run the command again to resume.",

@@ -214,6 +214,14 @@ def test_lora_trains_adapters_alone_resumes_and_merges(name, cli):
     )
 
 
+def test_lora_trains_the_rows_of_added_tokens():
+    pytest.importorskip("peft")
+    run = tiny.build("dialogue", model=tiny.fit("dialogue").dir / "best", add_token=["<user>"], lora_rank=2)
+    before = run.model.lm_head.weight[-1].clone()
+    run.fit()
+    assert not torch.equal(run.model.lm_head.weight[-1], before)
+
+
 def test_a_plateau_halves_the_rate_and_min_epochs_delays_the_stop():
     options = {"schedule": "constant", "warmup_steps": 0, "lr": 0.008, "batch_size": 37, "epochs": 9}
     run = tiny.build("dialogue", best_metric="score", patience=3, plateau_patience=2, min_epochs=6, **options)

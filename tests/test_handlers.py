@@ -164,6 +164,30 @@ def test_wandb_offline_and_no_credential_in_the_runs_files(monkeypatch):
     assert not any(b"5ec7e7" * 6 in content for content in tiny.contents(run.dir).values())
 
 
+def test_a_tracker_that_refuses_leaves_the_run_as_it_was(monkeypatch):
+    monkeypatch.setattr("ignite_lm.handlers.trackers.check_installed", lambda config: None)
+    monkeypatch.setattr(stock, "WandBLogger", lambda **options: 1 / 0)
+    before = tiny.contents(tiny.fit(run_dir="run").dir)
+    for folder in ("run", "new"):
+        with pytest.raises(InputError, match="wandb did not start"):
+            tiny.fit(run_dir=folder, max_steps=9, tracker="wandb")
+    assert tiny.contents("run") == before and not Path("new").exists()
+
+
+def test_swapped_weights_are_not_saved_after_an_error():
+    run = tiny.build(handler=plugin("weight_average.py"), eval_every=2)
+    run.trainer.add_event_handler(RunEvents.EVALUATION_STARTED, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run.fit()
+    assert not (run.dir / "checkpoints").exists()
+
+
+def test_a_stop_before_the_first_update_is_an_early_stop():
+    run = tiny.build()
+    run.trainer.add_event_handler(Events.STARTED, lambda: run.trainer.terminate())
+    assert run.fit()["status"] == "early_stopped"
+
+
 def test_a_tracker_that_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "neptune", None)
     with pytest.raises(InputError, match="pip install neptune"):

@@ -27,6 +27,7 @@ for name, options, trouble in json.load(open(sys.argv[1])):
         ranks.STEP_TIMEOUT, datasets = datetime.timedelta(seconds=10), Wikitext.build_datasets
         Wikitext.build_datasets = lambda self: time.sleep(0 if last else 12) or datasets(self)
     run = ignite_lm.build(name, **options)
+    assert os.environ["LOCAL_RANK"] != "7"
     step = lambda: run.trainer.state.iteration
     if trouble == "terminate" and last:
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: run.trainer.terminate())
@@ -54,7 +55,7 @@ def torchrun(ranks, *arguments, nodes=1, restarts=0):
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
     environment = (
         os.environ
-        | {"OMP_NUM_THREADS": "1"}
+        | {"OMP_NUM_THREADS": "1", "SLURM_JOB_ID": "1", "SLURM_LOCALID": "7"}
         | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     )
     launcher = [

@@ -16,13 +16,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import tiny
 from ignite_lm import InputError
 from ignite_lm.config import DialogueConfig, WikitextConfig
 from ignite_lm.data import decoding
 from ignite_lm.data.pairs import joined, load_pairs
 from ignite_lm.data.passages import read_passages
-from ignite_lm.data.splits import Splits, find_splits
+from ignite_lm.data.splits import Splits
 
 ROWS = [("café, s'il vous plaît", 'a "quoted" word'), ("two\nlines", "semi;colon"), ("NA", "007")]
 OBJECTS = [{"source": source, "target": target} for source, target in ROWS]
@@ -131,6 +130,17 @@ def test_stray_quotes_in_a_tsv_and_cells_of_megabytes():
     assert read("source\ttarget\n" + "".join(f"{a}\t{b}\n" for a, b in rows), "data.tsv") == rows
 
 
+def test_two_stray_quotes_do_not_join_the_rows_between_them():
+    rows = [('"Hello there', "one"), ("second", "two"), ('he is 6"', "three")]
+    assert read("source\ttarget\n" + "".join(f"{a}\t{b}\n" for a, b in rows) + "short\n", "data.tsv") == rows
+
+
+def test_two_guessed_columns_must_keep_their_order():
+    files = {"train": [write("en,de\na,b\n", "train.csv")], "valid": [write("de,en\nb,a\n", "valid.csv")]}
+    with pytest.raises(InputError, match="the other way round"):
+        load_pairs(Splits("", files), DialogueConfig())
+
+
 def test_rows_with_an_empty_side_are_skipped_and_named(capsys):
     assert read(JSON_LINES + '{"source": "a", "target": null}\n{"target": "b"}\n', "data.jsonl") == ROWS
     assert (
@@ -157,6 +167,9 @@ ENTITIES = [{"type": "Some_type", "text": "b", "start": 3}, {"type": "T", "text"
         ({"source": ["A.", "B."], "target": ["x", "y"]}, {}, ("A. B.", "x", "y")),
         ({"id": 1, "article": "a", "highlights": "b"}, {}, ("a", "b")),
         ({"Q": "a", "A": "b", "label": 0}, {}, ("a", "b")),
+        ([{"content": "a", "title": "b"}], {}, ("a", "b")),
+        ({"data": [{"Q": "a", "A": "b"}]}, {}, ("a", "b")),
+        ({"data": "x", "messages": ["a", {"role": "assistant", "content": "b"}]}, {}, ("a", "b")),
         ({"left": "a", "right": "b"}, {}, ("a", "b")),
         (
             {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
@@ -189,6 +202,8 @@ KOREAN = table([("오늘 날씨가 좋다", "네")])
         (gzip.compress(table().encode())[:-9], {}, "Cannot read"),
         ("source,target\n", {}, "no rows"),
         ("a,b,c\n1,2,3\n", {}, "columns a, b, c.*--source and --target"),
+        ("word,opposite\nhot,cold\nquestion,answer\nup,down\n", {}, "header on line 1 or on line 3"),
+        ('{"id": 1, "conversation": ["a", "b"], "summary": "c"}', {}, "--source and --target"),
         (table(), {"source": "body"}, "no column 'body'. Its columns are source, target"),
         ('source,target\na,b\n"open,c\nd,e\n', {}, "line 3: a quote is not closed"),
         ("source,target\na,b\nc,d\ne,f,g\n", {}, "line 4: 3 cells"),
@@ -239,44 +254,3 @@ def test_a_file_with_no_line_break_is_read_in_bounded_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 30_000_000 and peak < 6_000_000
-
-
-def found(*names, **options):
-    for name in names:
-        write("x", f"data/{name}")
-    files = find_splits(DialogueConfig(**{"data": "data"} | options), dict).files
-    return {split: [path.relative_to("data").as_posix() for path in paths] for split, paths in files.items()}
-
-
-@pytest.mark.parametrize(
-    "expected",
-    [
-        {"train": ["wiki.train.tokens"], "valid": ["wiki.valid.tokens"], "test": ["wiki.test.tokens"]},
-        {"train": ["Train.csv"], "valid": ["Val.csv"], "test": ["TEST.csv"]},
-        {
-            "train": [f"train-0000{n}-of-00002.parquet" for n in (0, 1)],
-            "valid": ["validation-00000-of-00001.parquet"],
-        },
-        {"train": ["train/a.txt", "train/b.txt"], "valid": ["dev/a.txt"]},
-        {"train": ["contest.txt", "devices.txt"]},
-    ],
-)
-def test_splits_are_found_by_their_names(expected):
-    assert found("README.md", "LICENSE", *(name for names in expected.values() for name in names)) == expected
-
-
-def test_other_files_are_named_and_two_candidates_refused(capsys):
-    assert found("train.json", "types.json") == {"train": ["train.json"]}
-    assert "Ignoring types.json" in capsys.readouterr().err
-    with pytest.raises(InputError, match="dev.json, val.json.*--valid"):
-        found("dev.json", "val.json")
-    assert found(valid="data/d*.json")["valid"] == ["dev.json"]
-
-
-def test_a_sorted_file_gives_fair_samples():
-    rows = [{"source": f"{n // 500} {n}", "target": "x"} for n in range(1000)]
-    workload = tiny.build(
-        "summarize", data=tiny.write_rows("sorted.jsonl", rows), valid_size=400, eval_limit=100
-    )._workload
-    labels = [example["source"][0] for example in workload.sources["valid"].examples]
-    assert len(labels) == 100 and 35 < labels.count("0") < 65

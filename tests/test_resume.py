@@ -169,6 +169,25 @@ def test_a_full_disk_leaves_the_checkpoint_before(monkeypatch, cli):
     tiny.assert_same_run("run", tiny.fit().dir)
 
 
+def test_a_kill_between_the_two_renames_of_a_file_system_that_cannot_swap(monkeypatch):
+    monkeypatch.setattr(atomic, "_exchange", lambda one, other: False)
+    rename = Path.rename
+    tiny.write_rows("home/folder/file", ["old"])
+
+    def copy_after(path, target):
+        moved = rename(path, target)
+        if path.name == "folder":
+            shutil.copytree("home", "killed")
+        return moved
+
+    monkeypatch.setattr(Path, "rename", copy_after)
+    with atomic.new_folder(Path("home/folder")) as aside:
+        tiny.write_rows(aside / "file", ["new"])
+    atomic.sweep(Path("killed"))
+    assert os.listdir("home") == os.listdir("killed") == ["folder"]
+    assert tiny.lines("home/folder/file") + tiny.lines("killed/folder/file") == ["new", "old"]
+
+
 def test_a_kill_between_any_two_writes(monkeypatch):
     """Every rename is a moment at which the folder could be left. Each is copied, and then resumed."""
     options = {"max_steps": 4, "eval_every": 1, "save_every": 2, "keep_checkpoints": 1, "dropout": 0.1}
@@ -201,6 +220,28 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(capsys):
     )
     tiny.assert_same_run("run", tiny.fit(**options).dir)
     assert torch.load("run/checkpoints/step-00000006/state.pt", weights_only=True)["best"]["step"] == 6
+
+
+def test_neither_missing_nor_unreadable_checkpoints_cost_the_best_model(monkeypatch):
+    before = tiny.contents(tiny.fit(run_dir="run").dir)
+
+    def unreadable(path):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(checkpoint, "_checksum", unreadable)
+    with pytest.raises(ignite_lm.RunError, match="Cannot read"):
+        tiny.fit(run_dir="run", max_steps=9)
+    Path("run/checkpoints").rename("elsewhere")
+    with pytest.raises(InputError, match="checkpoints are gone"):
+        tiny.fit(run_dir="run", max_steps=9)
+    Path("elsewhere").rename("run/checkpoints")
+    assert tiny.contents("run") == before
+
+
+def test_best_may_be_moved_away_during_a_run():
+    run = tiny.build(eval_every=1, run_dir="run")
+    tiny.at_step(run, 3, lambda: Path("run/best").rename("mine"))
+    assert run.fit()["best_step"] == 6
 
 
 def test_an_error_saves_the_last_completed_update():

@@ -246,6 +246,21 @@ def test_a_steady_step_reads_nothing_back(name, changes, monkeypatch):
     assert reads.seen == ["_local_scalar_dense"]
 
 
+def test_compiled_layers_share_one_graph(monkeypatch):
+    graphs, compile_ = [], torch.nn.Module.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module: compile_(module, backend=backend))
+    options = {"num_layers": 3, "max_steps": 2, "train_limit": 16}
+    assert tiny.numbers(tiny.fit(compile=True, **options).dir) == pytest.approx(
+        tiny.numbers(tiny.fit(**options).dir)
+    )
+    assert len(graphs) == 1
+
+
 def test_out_of_memory_halves_the_micro_batch_and_retries(capsys):
     run = tiny.build()
 

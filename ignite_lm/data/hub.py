@@ -52,7 +52,7 @@ class Repository:
         if self.config in configs:
             return [path for path in paths if self.config in path.parts[:-1]]
         if self.config not in ("", "default") or len(configs) > 1:
-            raise InputError(
+            raise (HubUnavailable if self._offline else InputError)(
                 f"{self.spec}: choose a config, as hf:{self.name}:CONFIG. "
                 f"It has {console.some(configs, 20) or 'none, so leave that part out'}."
             )

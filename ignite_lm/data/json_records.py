@@ -58,13 +58,13 @@ def _values(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, A
         return text[at : at + 1]
 
     next_character = advance(0)
-    array = next_character == "[" and not re.compile(r'\[\s*\{\s*"(role|content)"').match(text, at)
+    array = next_character == "[" and not _opens_conversation(text, at)
     if array:
         next_character = advance(at + 1)
     while next_character != ("]" if array else ""):
         record, end = _decode(path, text, at, line)
-        rows = [value for value in record.values() if isinstance(value, list)]
-        if not array and record.keys() & {"data", "records", "rows"} and len(rows) == 1 and _objects(rows[0]):
+        rows = [record[key] for key in ("data", "records", "rows") if _objects(record.get(key))]
+        if not array and len(rows) == 1:
             yield from ((line, row) for row in rows[0])
         elif end - at > decoding.MAX_RECORD:
             raise decoding.too_long(path, line)
@@ -79,8 +79,17 @@ def _values(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, A
         raise _malformed(path, line, "text after the array")
 
 
-def _objects(items: list[Any]) -> bool:
-    return bool(items) and all(isinstance(item, dict) for item in items)
+def _opens_conversation(text: str, at: int) -> bool:
+    """Whether the array at `at` holds messages, and so is one record."""
+    try:
+        first = _DECODER.raw_decode(text, text.index("{", at))[0]
+    except (ValueError, RecursionError):
+        return False
+    return {"role", "content"} <= first.keys()
+
+
+def _objects(items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, dict) for item in items)
 
 
 def is_json_line(line: str) -> bool:

@@ -145,7 +145,7 @@ def choose_columns(
     names = set(map(normal, found))
     if not target:
         talk = [name for name in _CONVERSATIONS if name in names and normal(source or name) == name]
-        if talk:
+        if talk and (source or names.isdisjoint(dict(KNOWN_COLUMNS).values())):
             return _conversation(talk[0], labelled)
         if not source and "entities" in names and ("sent_tokens" in names or not labelled):
             return Columns(
@@ -201,11 +201,21 @@ def _read(path: Path, config: FinetuningConfig) -> tuple[Columns, list[Pair], in
 
 
 def load_pairs(splits: Splits, config: FinetuningConfig) -> PairedData:
-    data = PairedData()
+    data, first = PairedData(), None
     for split, paths in splits.files.items():
         data.pairs[split], data.skipped[split] = [], 0
         for path in paths:
             columns, pairs, skipped = _read(path, config)
+            first = first or columns
+            if (
+                (columns.target, columns.source)
+                == (first.source, first.target)
+                != (columns.source, columns.target)
+            ):
+                raise InputError(
+                    f"{path} has {first.source} and {first.target} the other way round. "
+                    "Say which is which with --source and --target."
+                )
             data.pairs[split] += pairs
             data.skipped[split] += skipped
             data.columns[split] = {"source": columns.source, "target": columns.target}

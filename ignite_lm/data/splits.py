@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TypeVar
@@ -27,6 +28,7 @@ _NAMES = {
 }
 _DATA = (".txt", ".text", ".md", ".tokens", ".raw", *records.TABLES, *records.ALIGNED)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_infos?|dataset_dict)\b|~\$", re.I)
+_SHARD = re.compile(r"-[0-9a-f]{16}|(?<![vV\d])\d+")  # not a version, as in train_v2
 P = TypeVar("P", bound=PurePath)
 
 
@@ -61,34 +63,67 @@ def _is_data(path: PurePath) -> bool:
     return not _NOT_DATA.match(path.name) and (ending in _DATA or named_only)
 
 
-def classify(paths: Sequence[P], where: str) -> dict[str, list[P]]:
-    """Sort the files of a folder, given relative to it, into splits."""
-    visible = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
-    visible = [path for path in visible if decoding.suffix(Path(path)) not in records.ALIGNED.values()]
-    data = sorted(filter(_is_data, visible))
-    split_of = {path: _split_folder(path) or _split_in(path.name, alone=False) for path in data}
-    if list(split_of.values()).count(None) > max(3, len(data) / 2):
-        # In a collection of documents, train-station.txt is just another one.
-        split_of = {path: _split_folder(path) or _split_in(path.name, alone=True) for path in data}
-    found = {split: [path for path in data if split_of[path] == split] for split in SPLITS}
+def _is_visible(path: PurePath) -> bool:
+    """Not hidden, and not the second half of a pair of aligned files."""
+    hidden = any(part.startswith((".", "__")) for part in path.parts)
+    return not hidden and decoding.suffix(Path(path)) not in records.ALIGNED.values()
+
+
+def _assign(paths: Sequence[P]) -> dict[P, str | None]:
+    """The split that each name gives. In a collection of documents, train-station.txt is just another one."""
+    loose = {path: _split_folder(path) or _split_in(path.name, alone=False) for path in paths}
+    unnamed = Counter(decoding.suffix(Path(path)) for path in paths if not loose[path])
+    splits_of_stem = defaultdict(set)
+    for path in paths:
+        splits_of_stem[_stem(path)].add(loose[path])
+
+    def believed(path: P) -> bool:
+        plain = _split_folder(path) or _split_in(path.name, alone=True)
+        has_siblings = len(splits_of_stem[_stem(path)] - {None}) > 1
+        return bool(plain) or has_siblings or unnamed[decoding.suffix(Path(path))] <= max(3, len(paths) / 2)
+
+    return {path: split if split and believed(path) else None for path, split in loose.items()}
+
+
+def _stem(path: PurePath) -> tuple[str, ...]:
+    return tuple(word for word in _words(path.name) if not _split_in(word, alone=True))
+
+
+def _say_ignored(paths: Iterable[PurePath], where: str) -> None:
+    if ignored := sorted(path for path in paths if not _NOT_DATA.match(path.name)):
+        console.notice(f"Ignoring {console.some(ignored)} in {where}.")
+
+
+def classify(paths: Sequence[P], where: str, settled: Collection[str] = ()) -> dict[str, list[P]]:
+    """Sort the files of a folder, given relative to it, into the splits that no option has `settled`."""
+    visible = sorted(filter(_is_visible, paths))
+    split_of = _assign(list(filter(_is_data, visible)))
+    found = {s: [path for path in split_of if split_of[path] == s] for s in SPLITS if s not in settled}
     for split, files in found.items():
-        families = {_split_folder(path) or re.sub(r"\d+|-[0-9a-f]{16}", "", str(path)) for path in files}
-        if len(families) > 1:
+        if len({_split_folder(path) or _SHARD.sub("", str(path)) for path in files}) > 1:
             raise InputError(
                 f"{where} has several candidates for the {split} split: {console.some(files, 10)}. "
                 f"Name the one you mean with --{split}."
             )
-    if not found["train"]:
-        rest = [path for path in data if split_of[path] is None]
+    if found.get("train") == []:
+        rest = [path for path, split in split_of.items() if split is None]
         found["train"] = [path for path in rest if decoding.suffix(Path(path)) == ".txt"] or rest
-    used = {path for files in found.values() for path in files}
-    if ignored := [path for path in sorted(visible) if path not in used and not _NOT_DATA.match(path.name)]:
-        console.notice(f"Ignoring {console.some(ignored)} in {where}.")
+    _say_ignored(set(visible).difference(*found.values()), where)
     return {split: files for split, files in found.items() if files}
 
 
 def _under(folder: Path) -> list[Path]:
-    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    """The files, through links too, but not those of runs that were written there."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        is_run = "config.json" in names and not {".lock", "history.jsonl"}.isdisjoint(names)
+        if is_run or (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [path.relative_to(folder) for name in names if (path := Path(parent, name)).is_file()]
+    return sorted(found)
 
 
 def _expand(spec: str, option: str) -> list[Path]:
@@ -96,36 +131,42 @@ def _expand(spec: str, option: str) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = [path / file for file in _under(path) if _is_data(file) and not file.name.startswith(".")]
+        visible = list(filter(_is_visible, _under(path)))
+        files = [path / file for file in visible if _is_data(file)]
+        _say_ignored((file for file in visible if not _is_data(file)), spec)
     elif path.exists():
         raise InputError(f"{option} {spec} is a pipe or a device, and data is read twice. Give a file.")
     else:
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
-        files = [m for m in matches if m.is_file() and decoding.suffix(m) not in records.ALIGNED.values()]
+        files = [match for match in matches if match.is_file() and _is_visible(Path(match.name))]
     if not files:
         others = ", `sample`, wikitext-2 or hf:REPO" if option == "--data" else ""
         raise InputError(f"{option} {spec}: found no data file. Give a file, a folder, a glob{others}.")
     return files
 
 
-def _discover(data: str, named: set[str]) -> dict[str, list[Path]]:
-    folder = Path(data).expanduser()
+def _discover(data: str, named: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """The splits in --data, but for those that options have `named`, and their files."""
+    folder, taken = Path(data).expanduser(), {path.resolve() for paths in named.values() for path in paths}
     if data.startswith("hf:") or (data in WIKITEXT and not folder.exists()):
         repo = hub.Repository(WIKITEXT.get(data, data))
-        found = classify(repo.files(), data)
-        return {split: repo.download(files) for split, files in found.items() if split not in named}
-    if not folder.is_dir():
-        return {"train": _expand(data, "--data")}
-    # An option settles its split, even where the folder has two candidates for it.
-    paths = [p for p in _under(folder) if (_split_folder(p) or _split_in(p.name, alone=False)) not in named]
-    return {split: [folder / file for file in files] for split, files in classify(paths, data).items()}
+        return {split: repo.download(files) for split, files in classify(repo.files(), data, named).items()}
+    if folder.is_dir():
+        paths = [path for path in _under(folder) if (folder / path).resolve() not in taken]
+        return {split: [folder / f for f in files] for split, files in classify(paths, data, named).items()}
+    if len(files := _expand(data, "--data")) == 1:
+        return {"train": files}
+    common, found = os.path.commonpath(files), defaultdict(list)
+    for path, split in _assign([f.relative_to(common) for f in files if f.resolve() not in taken]).items():
+        found[split or "train"].append(common / path)
+    return dict(found)
 
 
 def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> Splits:
     """The files that --data, --train, --valid and --test name."""
     data = config.data
     named = {split: _expand(spec, f"--{split}") for split in SPLITS if (spec := getattr(config, split))}
-    files = (sample() if data == "sample" else _discover(data, set(named)) if data else {}) | named
+    files = (sample() if data == "sample" else _discover(data, named) if data else {}) | named
     if "train" not in files and (config.trains or not files):
         has = f" It has only {' and '.join(files)}." if files else ""
         raise InputError(f"Found no training data in {data or 'the options'}.{has} Name it with --train.")

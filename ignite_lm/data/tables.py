@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ignite_lm import console
 from ignite_lm.data import decoding
 from ignite_lm.errors import InputError, first_line
 
@@ -42,7 +43,7 @@ def _parse(lines: Iterable[str], **dialect: Any) -> Iterator[Row]:
 def _header_at(rows: list[Row], known: Collection[str]) -> int:
     """Which of the first rows is the header. A title may stand above it."""
     width = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
-    hits = [sum(normal(cell) in known for cell in cells) for _, cells in rows[:10]]
+    hits = [sum(name in known for name in set(map(normal, cells))) for _, cells in rows[:10]]
     if max(hits) >= min(2, width):
         return hits.index(max(hits))
     return next(at for at, (_, cells) in enumerate(rows) if _filled(cells) >= min(width, max(2, width - 1)))
@@ -63,18 +64,22 @@ def _delimiter(path: Path, head: list[str], known: Collection[str]) -> str:
 
 def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
     """Whether a TSV's quotes are plain text. Excel quotes cells; most programs that write TSV do not."""
-    widths, stray = set(), False
-    for line in itertools.islice(decoding.lines(path, encoding), skip, None):
-        if line.strip():
-            cells = line.rstrip("\n").split("\t")
-            widths.add(len(cells))
-            stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-    if not stray or len(widths) == 1:
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(decoding.lines(path, encoding), skip, None)
+
+    widths, stray = [], False
+    for line in lines():
+        cells = line.rstrip("\n").split("\t")
+        widths.append(len(cells) if line.strip() else 0)
+        stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+    if not stray or len(set(widths) - {0}) == 1:
         return stray
     try:
-        rows = _parse(decoding.lines(path, encoding), delimiter="\t", strict=True)
-        for _ in rows:
-            pass
+        for start, cells in _parse(lines(), delimiter="\t", strict=True):
+            joined = widths[start - 1 : start + sum(cell.count("\n") for cell in cells)]
+            if len(joined) > 2 and set(joined) == {widths[0]}:  # whole rows, between two stray quotes
+                return True
     except csv.Error:
         return True
     return False
@@ -140,6 +145,13 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
         return
     at = _header_at(head, known)
     names = [cell.strip() for cell in head[at][1]]
+    if sum(_filled(cells) >= max(2, _filled(names)) for _, cells in head[:at]) > 1:
+        raise InputError(
+            f"{path}: is the header on line {head[0][0]} or on line {head[at][0]}? "
+            "Name the columns with --source and --target, or remove the lines above the header."
+        )
+    if at:
+        console.notice(f"{path}: the header is taken to be line {head[at][0]}, and what is above it a title.")
     if twice := [name for name, count in Counter(map(normal, filter(None, names))).items() if count > 1]:
         raise InputError(f"{path}, line {head[at][0]}: two columns are named {twice[0]!r}. Rename one.")
     width = max(index for index, name in enumerate(names) if name) + 1

@@ -79,7 +79,10 @@ def _join(device: torch.device) -> None:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     _joined["control"] = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    # Under SLURM ignite would overwrite torchrun's LOCAL_RANK.
+    job = os.environ.pop("SLURM_JOB_ID", None)
     idist.utils.sync()  # it talks to all ranks, which a handler on one of them could not
+    os.environ.update({"SLURM_JOB_ID": job} if job else {})
 
 
 def first_to_fail() -> bool:

@@ -94,6 +94,7 @@ class Update:
         norm, skipped = self._apply()
         self.whole, self.completed = True, step
         named = dict(zip(["loss", *self.loss.names()], losses.unbind(), strict=True))
+        # A term may be called `loss` too, and the total takes that name.
         return counts | named | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
 
     def _backward(self, batch: Batch, counts: dict[str, int], step: int, filler: bool) -> Tensor:

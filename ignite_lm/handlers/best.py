@@ -63,7 +63,7 @@ class BestModel:
             self.stale += 1
             return
         if self._ranks.is_main:
-            if self.step in self._referred_to():
+            if self.step in self._referred_to() and self._folder.best.is_dir():
                 atomic.clone_folder(self._folder.best, self._kept(self.step))
             with atomic.new_folder(self._folder.best) as aside:
                 self._export(aside, step, result.scores)
@@ -87,7 +87,7 @@ class BestModel:
     def _record(self) -> dict[str, Any]:
         try:
             return atomic.read_json(self._folder.best / RECORD)
-        except (OSError, ValueError):
+        except (FileNotFoundError, ValueError):
             return {}
 
     def reconcile(self) -> None:

@@ -62,6 +62,8 @@ class Checkpoints:
         self._stopping.save_at = time.monotonic() + (60 * minutes or math.inf)
 
     def restore(self) -> Path | None:
+        if self._ranks.is_main:
+            atomic.sweep(self._folder)
         newest = checkpoint.newest_whole(self._folder) if self._ranks.is_main else None
         name = self._ranks.share(newest and newest.name)
         path = self._folder / name if name else None
@@ -77,7 +79,6 @@ class Checkpoints:
             self._trainer.seek(checkpoint.step_of(path))
             self._saved = self._moment()
         if self._ranks.is_main:
-            atomic.sweep(self._folder)
             for later in checkpoint.listed(self._folder):
                 if checkpoint.step_of(later) > self._trainer.state.iteration:  # so, damaged
                     atomic.remove_folder(later)
@@ -114,5 +115,7 @@ class Checkpoints:
         """After an error, save the last completed update, unless the error came in changing or saving it."""
         update = self._trainer.update
         is_new = update.completed and self._moment() != self._saved
-        if self._ranks.is_main and is_new and update.whole and not self._saving:
+        # A user's state_dict() may wait for the other ranks, which will not come.
+        alone = self._ranks.size == 1 or not any(name.startswith("user/") for name in self.tracked)
+        if self._ranks.is_main and is_new and alone and update.whole and not self._saving:
             console.notice(f"Update {update.completed} is saved in {self._save()}.")

@@ -70,8 +70,10 @@ class Evaluation:
             return
         # If it is cut short it stays due, and a resume makes it first.
         with self._speed.paused(), contextlib.suppress(Interrupted):
+            # Handlers may swap the weights, which are the run's own again only once both events are through.
+            trainer.update.whole = False
+            trainer.fire_event(RunEvents.EVALUATION_STARTED)
             try:
-                trainer.fire_event(RunEvents.EVALUATION_STARTED)
                 self.latest = scores, predictions = self.score("valid")
                 self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
                 if predictions:
@@ -81,6 +83,7 @@ class Evaluation:
                 trainer.fire_event(RunEvents.EVALUATED)
             finally:
                 trainer.fire_event(RunEvents.EVALUATION_ENDED)
+                trainer.update.whole = True
         self._stopping.agree()
 
     def mark_done(self, trainer: Trainer) -> None:

@@ -13,16 +13,16 @@ from tqdm import tqdm
 from ignite_lm import console
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.speed import Speed
+from ignite_lm.store.folder import TOTALS
 
 BAR_SECONDS, LINE_SECONDS = 0.5, 15.0
-_DETAIL = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
 
 
 def show_scores(scores: Mapping[str, Any]) -> str:
     def number(value: float) -> str:
         return f"{value:.3g}" if abs(value) >= 1e6 else f"{value:.{1 if abs(value) >= 100 else 3}f}"
 
-    shown = {name: v for name, v in scores.items() if isinstance(v, int | float) and name not in _DETAIL}
+    shown = {name: v for name, v in scores.items() if isinstance(v, int | float) and name not in TOTALS}
     return "  ".join(f"{name} {number(value)}" for name, value in shown.items())
 
 

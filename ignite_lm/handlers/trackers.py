@@ -40,8 +40,7 @@ class Trackers:
         self._ids: dict[str, str] = {}  # so that a resume goes on in the same tracked run
         self._closers = contextlib.ExitStack()
 
-    def open(self) -> None:
-        self._senders["tensorboard"] = self._tensorboard()
+    def connect(self) -> None:
         settings = {name: str(value) for name, value in values_of(self._config).items()}
         for name in self._config.tracker:
             try:
@@ -51,7 +50,7 @@ class Trackers:
                     f"--tracker {name} did not start: {first_line(error)}. Check its set-up."
                 ) from None
 
-    def _tensorboard(self) -> Callable[[Row], None]:
+    def open_tensorboard(self) -> None:
         # Written anew from the history, so that a resume leaves no step twice and none out.
         folder = self._folder.path / "tensorboard"
         for old in folder.glob(f"*{_OURS}"):
@@ -69,7 +68,7 @@ class Trackers:
 
         for row in self._folder.rows():
             send(row)
-        return send
+        self._senders["tensorboard"] = send
 
     def _wandb(self, settings: dict[str, str]) -> Callable[[Row], Any]:
         logger = handlers.WandBLogger(

@@ -47,6 +47,7 @@ def freeze(model: Any, config: FinetuningConfig) -> None:
 def trade_offs(objective: Objective, config: Config) -> None:
     for model in objective.parts().values():
         kernels.speed_up(model)
+    objective.replayed = config.activation_checkpointing or config.compile
     if config.activation_checkpointing:
         for model in objective.parts().values():
             if not model.supports_gradient_checkpointing:

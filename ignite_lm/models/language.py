@@ -58,11 +58,8 @@ class TokenPrediction(Objective):
             }
             if self.kind != "masked":
                 # Without a cache, causal models read their positions back to look for packed rows.
-                arguments["use_cache"] = self.kind == "causal" and self.training and not self._recomputes()
+                arguments["use_cache"] = self.kind == "causal" and self.training and not self.replayed
         return self.head.features(arguments, inputs["positions"])
-
-    def _recomputes(self) -> bool:
-        return any(getattr(m, "gradient_checkpointing", False) for m in (self.model, self.model.base_model))
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         targets, guessing = inputs["targets"], self.kind == "masked" and not self.training

@@ -19,6 +19,7 @@ class Objective(nn.Module):
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
     adapters: list[Any]
+    replayed = False  # its layers are recomputed or compiled, and so must not fill a cache
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -63,7 +63,7 @@ def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
         sizes |= {"num_attention_heads": heads, "max_position_embeddings": length, "initializer_range": std}
     if arch == "nanochat":
-        sizes["final_logit_softcapping"] = None
+        sizes |= {"final_logit_softcapping": None, "tie_word_embeddings": True}
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":
@@ -86,9 +86,6 @@ def initialize(model: Any) -> None:
     for name, module in model.named_modules():
         if name.endswith(_OUTPUT_PROJECTIONS):
             module.weight.zero_()
-    if model.config.model_type == "nanochat":
-        model.get_input_embeddings().weight.normal_()
-        model.get_output_embeddings().weight.zero_()
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_ASIDE = ".partial-"
+_ASIDE, _REPLACED = ".partial-", ".replaced-"
 
 
 def _aside(path: Path) -> Path:
@@ -43,6 +43,10 @@ def _exchange(one: Path, other: Path) -> bool:
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yield a path to write; it takes the place of `path` if the block ends well."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        yield path
+        return
+    path = path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = _aside(path)
     try:
@@ -66,9 +70,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         if not path.exists():
             aside.rename(path)
         elif not _exchange(aside, path):
-            old = path.rename(_aside(path))
+            remove_folder(old := path.with_name(_REPLACED + path.name))
+            path.rename(old)
             aside.rename(path)
-            aside = old
+            remove_folder(old)
         _sync(path.parent)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
@@ -85,6 +90,9 @@ def is_partial(path: Path) -> bool:
 
 def sweep(folder: Path) -> None:
     """Remove what killed writers left. The caller holds the folder's lock."""
+    for old in folder.glob(f"{_REPLACED}*"):  # the kill came between two renames
+        path = old.with_name(old.name.removeprefix(_REPLACED))
+        remove_folder(old) if path.exists() else old.rename(path)
     for entry in folder.glob(f"{_ASIDE}*"):
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)

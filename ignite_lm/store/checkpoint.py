@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ignite_lm import console
-from ignite_lm.errors import InputError
+from ignite_lm.errors import InputError, RunError, first_line
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, check_format
 
@@ -54,7 +54,7 @@ def step_of(path: Path) -> int:
 def manifest(path: Path) -> dict[str, Any]:
     try:
         found = atomic.read_json(path / _MANIFEST)
-    except (OSError, ValueError):
+    except (FileNotFoundError, ValueError):
         return {}
     return found if isinstance(found, dict) else {}
 
@@ -76,12 +76,14 @@ def write(folder: Path, step: int, best_step: int | None, module: nn.Module, sta
 
 
 def is_whole(path: Path) -> bool:
-    found = manifest(path)
-    check_format(found.get("format", FORMAT), path)
     try:
+        found = manifest(path)
+        check_format(found.get("format", FORMAT), path)
         return all(found["crc32"][name] == _checksum(path / name) for name in (_WEIGHTS, _STATE))
-    except (OSError, KeyError):
+    except (FileNotFoundError, KeyError):
         return False
+    except OSError as error:  # that may pass, and a checkpoint that counts as damaged is removed
+        raise RunError(f"Cannot read {path}: {first_line(error)}. Mend that, and resume.") from None
 
 
 def newest_whole(folder: Path) -> Path | None:

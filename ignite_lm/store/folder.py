@@ -16,6 +16,8 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 FORMAT = 1
+# The sums and counts among a split's scores, which summaries and charts leave out.
+TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
 
 
 def check_format(found: Any, path: Path) -> None:

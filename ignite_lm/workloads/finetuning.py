@@ -58,6 +58,9 @@ class Finetuning(Workload):
         objective = TokenPrediction(model, self.kind, ragged_up_to=config.max_length)
         if config.lora_rank:
             objective.adapters.append(adapting.add_adapters(model, config.lora_rank))
+            if config.add_token:  # no adapter reaches their rows
+                model.get_input_embeddings().requires_grad_(True)
+                model.get_output_embeddings().requires_grad_(True)
         adapting.freeze(model, config)
         return objective
 
