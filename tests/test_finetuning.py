@@ -1,3 +1,4 @@
+import copy
 import signal
 import statistics
 from pathlib import Path
@@ -133,7 +134,11 @@ def lively(name, **changes):
 def test_batched_generation_equals_one_at_a_time(name, beams):
     model = lively(name, beam_size=beams).model.eval()
     prompts = [[7, 8], [20, 21, 22, 23, 24], list(range(40, 49))]
-    outputs = [model.generate(torch.tensor([prompt]))[0].tolist() for prompt in prompts]
+    stock = type(model)(copy.deepcopy(model.config)).eval()
+    stock.set_attn_implementation("eager")
+    stock.load_state_dict(model.state_dict())
+    stock.generation_config = model.generation_config
+    outputs = [stock.generate(torch.tensor([prompt]))[0].tolist() for prompt in prompts]
     alone = [
         ids[len(prompt) if name == "summarize" else 1 :] for prompt, ids in zip(prompts, outputs, strict=True)
     ]

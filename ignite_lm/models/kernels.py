@@ -78,7 +78,7 @@ def _attention(
     rows, heads, queries, width = query.shape
     keys, rate = key.shape[2], options.get("dropout", 0.0)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-    pays = rate or (dtype == torch.bfloat16 and queries > 1 and rows * heads * queries * keys <= _MOST_SCORES)
+    pays = rate or (dtype == torch.bfloat16 and rows * heads * queries * keys <= _MOST_SCORES)
     if not (query.is_cpu and pays and dtype != torch.float16 and options.get("softcap") is None):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
@@ -106,7 +106,15 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 def _no_warning(*arguments: Any) -> None: ...
 
 
+def _reorder_beams(cache: Any, beams: Tensor) -> Any:
+    """The beams of one example share their source, so its keys and values can stay where they are."""
+    getattr(cache, "self_attention_cache", cache).reorder_cache(beams)
+    return cache
+
+
 def speed_up(model: Any) -> None:
+    if model.config.is_encoder_decoder and not hasattr(model, "_reorder_cache"):
+        model._reorder_cache = _reorder_beams
     # It reads the ids back from the device at each step, to warn of padding that our batches account for.
     model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
     for parent in model.modules():
