@@ -64,7 +64,7 @@ def _chart(runs: Sequence[Stored], name: str) -> str:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.2, 2.5))
-    axes = figure.add_axes((0.16, 0.12, 0.8, 0.8))
+    axes = figure.add_axes((0.18, 0.12, 0.78, 0.8))
     for number, run in enumerate(runs):
         if points := run.curve(name):
             colour, dashes = _style(number)
@@ -115,7 +115,7 @@ def page(runs: Sequence[Stored]) -> str:
     ).render(
         runs=runs,
         styles=[_style(number) for number in range(len(runs))],
-        charts={name: _chart(runs, name) for name in drawn if any(run.curve(name) for run in runs)},
+        charts={name: _chart(runs, name) for name in drawn if any(len(run.curve(name)) > 1 for run in runs)},
         scores={name: [own.get(name) for own in scores] for own in scores for name in own},
         differing={name: row for name, row in settings.items() if row.count(row[0]) < len(row)},
         same={

@@ -33,7 +33,8 @@ class Page(HTMLParser):
 def test_a_runs_page_stands_alone_and_users_text_stays_text():
     file = tiny.write_rows("test.jsonl", [{"source": ATTACK, "target": "<b>x</b>"}])
     run = tiny.build("summarize", test=file, separator="<i>", run_dir="<u>run")
-    tiny.at_step(run, 1, lambda: run.log({f"{ATTACK}$\\bad$": 1}))
+    for step in (1, 2):
+        tiny.at_step(run, step, lambda: run.log({f"{ATTACK}$\\bad$": 1}))
     run.fit()
     page = Page(run.dir / "report.html")
     assert not page.tags & {"script", "b", "i", "u"} and page.text.count(ATTACK) == 2

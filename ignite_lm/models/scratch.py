@@ -69,7 +69,8 @@ def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
     if arch == "modernbert":
         kinds = ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(layers)]
         sizes |= {"local_attention": config.local_window or 128, "layer_types": kinds}
-        sizes |= {"cls_token_id": start, "sep_token_id": end}
+        # With biases a head can attend by position alone, which is the first thing to learn.
+        sizes |= {"cls_token_id": start, "sep_token_id": end, "attention_bias": True}
     return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
 
 

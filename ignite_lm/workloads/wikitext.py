@@ -21,25 +21,28 @@ from ignite_lm.workloads.pretraining import Pretraining
 
 QUICK = {
     "tokenizer": "train",
-    "vocab_size": 4096,
-    "embed_dim": 128,
-    "num_layers": 4,
+    "vocab_size": 8192,
+    "embed_dim": 192,
+    "num_layers": 3,
+    "init_std": 0.04,
     "dropout": 0.0,
-    "max_length": 128,
-    "batch_size": 16,
+    "max_length": 256,
+    "batch_size": 8,
     "epochs": 1,
     "min_steps": 300,
     "optimizer": "muon",
-    "lr": 0.009,
-    "embedding_lr_scale": 22.0,
-    "adam_beta1": 0.8,
-    "adam_beta2": 0.95,
+    "lr": 0.006,
+    "embedding_lr_scale": 1.5,
+    "weight_decay": 0.1,
+    "adam_beta2": 0.99,
     "adam_eps": 1e-10,
     "schedule": "wsd",
     "warmup_steps": 10,
 }
-SPEEDRUN = QUICK | {"vocab_size": 8192, "embed_dim": 192, "epochs": 3}
-MASKED = {"num_heads": 4, "local_window": 8, "lr": 0.006, "embedding_lr_scale": 2.0}
+SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 3, "weight_decay": 0.15}
+# Only 15% of the tokens teach, so it takes a lower rate, a smaller vocabulary and a narrow window.
+MASKED = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
+MASKED |= {"lr": 0.003, "embedding_lr_scale": 1.0}
 # The quick rates suit Muon and the default architectures alone.
 GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
 REFERENCE = {
@@ -74,7 +77,10 @@ class Wikitext(Pretraining):
             return {"arch": "bert" if masked else "gpt2"}
         arch = "modernbert" if masked else "nanochat"
         tuned = given.get("arch", arch) == arch and given.get("optimizer", "muon") == "muon"
-        return {"arch": arch} | (MASKED if masked else {}) | ({} if tuned else GENTLE)
+        width = given.get("embed_dim", QUICK["embed_dim"])
+        shape = {"arch": arch, "hidden_dim": 2 * width}
+        shape |= {"num_heads": width // 32} if masked and width % 32 == 0 else {}
+        return shape | (MASKED if masked else {}) | ({} if tuned else GENTLE)
 
     @property
     def kind(self) -> str:  # type: ignore[override]
