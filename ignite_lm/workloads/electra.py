@@ -38,7 +38,7 @@ QUICK = {
     "schedule": "wsd",
     "warmup_steps": 30,
 }
-MODERNBERT = {"local_window": 8, "lr": 0.006, "embedding_lr_scale": 2.0}
+MODERNBERT = {"local_window": 8, "generator_size": 0.25}
 _CLASSIC = {
     "arch": "electra",
     "tokenizer": "google-bert/bert-base-uncased",
