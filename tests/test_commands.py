@@ -176,6 +176,10 @@ def test_generate_continues_samples_fills_and_marks(cli, monkeypatch):
         filled.startswith("red") and filled.endswith(" runs\n") and len(filled) > 9 and "MASK" not in filled
     )
     assert cli("generate", masked, "red fox")[0] == cli("generate", "nowhere", "red")[0] == 2
+    assert (
+        cli("generate", electra, "red fox " * 40)[1].replace("[[", "").replace("]]", "")
+        == "red fox " * 40 + "\n"
+    )
     odds = torch.tensor([[9.0, -1, 1, -1, 9]])
     monkeypatch.setattr("ignite_lm.models.electra.ReplacedTokenDetection.detect", lambda self, ids: odds)
     assert cli("generate", electra, " red fox runs")[1] == " red [[fox]] runs\n"

@@ -159,7 +159,7 @@ class Workload(ABC):
                 self.codec.pad_id,
                 self.corrupt,
             )
-            for split, examples in self.build_datasets().items()
+            for split, examples in sorted(self.build_datasets().items(), key=lambda item: item[0] == "test")
         }
 
     def find_data(self) -> Splits:

@@ -23,12 +23,12 @@ QUICK = {
     "tokenizer": "train",
     "vocab_size": 4096,
     "embed_dim": 128,
-    "num_layers": 4,
+    "num_layers": 3,
     "num_heads": 4,
     "generator_size": 0.5,
     "dropout": 0.0,
-    "max_length": 64,
-    "batch_size": 32,
+    "max_length": 32,  # learned positions get their meaning much sooner when they are few
+    "batch_size": 64,
     "epochs": 1,
     "min_steps": 300,
     "optimizer": "muon",
@@ -38,7 +38,7 @@ QUICK = {
     "schedule": "wsd",
     "warmup_steps": 30,
 }
-MODERNBERT = {"local_window": 8, "generator_size": 0.25}
+MODERNBERT = {"local_window": 8, "num_layers": 4, "generator_size": 0.25, "max_length": 64, "batch_size": 32}
 _CLASSIC = {
     "arch": "electra",
     "tokenizer": "google-bert/bert-base-uncased",
@@ -132,10 +132,12 @@ class Electra(Pretraining):
         """`text` with [[brackets]] around what the discriminator takes for replaced."""
         codec, escaped = self.codec, self.codec.escape(text)
         encoding = codec.encode_markup(escaped)
-        ids = torch.tensor([codec.frame(encoding.ids, self.max_length, cut=False)])
-        odds = self.objective.detect(ids.to(self.objective.model.device))[0, len(codec.prefix) :].tolist()
+        room, odds = self.max_length - len(codec.prefix) - len(codec.suffix), []
+        for block in (encoding.ids[start : start + room] for start in range(0, len(encoding.ids), room)):
+            ids = torch.tensor([codec.frame(block, self.max_length)], device=self.objective.model.device)
+            odds += self.objective.detect(ids)[0, len(codec.prefix) :][: len(block)].tolist()
         marked = {
-            at for span, odd in zip(encoding.offsets, odds, strict=False) if odd > 0 for at in range(*span)
+            at for span, odd in zip(encoding.offsets, odds, strict=True) if odd > 0 for at in range(*span)
         }
         runs = itertools.groupby(enumerate(escaped), lambda item: item[0] in marked and not item[1].isspace())
         pieces = (("[[{}]]" if mark else "{}").format("".join(c for _, c in run)) for mark, run in runs)
