@@ -42,7 +42,13 @@ QUICK = {
 SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 3, "weight_decay": 0.15}
 # Only 15% of the tokens teach, so it takes a lower rate, a smaller vocabulary and a narrow window.
 MASKED = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
-MASKED |= {"lr": 0.003, "embedding_lr_scale": 1.0}
+MASKED |= {
+    "lr": 0.0035,
+    "embedding_lr_scale": 1.0,
+    "weight_decay": 0.0,
+    "adam_beta1": 0.8,
+    "adam_beta2": 0.95,
+}
 # The quick rates suit Muon and the default architectures alone.
 GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
 REFERENCE = {
