@@ -41,7 +41,7 @@ QUICK = {
 }
 SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 3, "weight_decay": 0.15}
 # Only 15% of the tokens teach, so it takes a lower rate, a smaller vocabulary and a narrow window.
-MASKED = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
+MASKED: Values = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
 MASKED |= {
     "lr": 0.0035,
     "embedding_lr_scale": 1.0,
