@@ -8,7 +8,7 @@ from ignite_lm.data.loaders import Source
 from ignite_lm.data.pairs import by_source, one_by_one
 from ignite_lm.workloads import finetuning
 
-QUICK = finetuning.QUICK | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 2e-4}
+QUICK = finetuning.QUICK | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 3e-4}
 REFERENCE = {
     "model": "microsoft/DialoGPT-small",
     "freeze_embeddings": True,
