@@ -188,6 +188,7 @@ def invoke(arguments: list[str]) -> None:
 def main() -> None:
     if "--help" not in sys.argv:
         allocator.restart_tuned()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about choices that are ours
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     invoke(sys.argv[1:])

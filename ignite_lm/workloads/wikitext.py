@@ -39,7 +39,7 @@ QUICK = {
     "schedule": "wsd",
     "warmup_steps": 10,
 }
-SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 3, "weight_decay": 0.15}
+SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 2, "weight_decay": 0.15}
 # Only 15% of the tokens teach, so it takes a lower rate, a smaller vocabulary and a narrow window.
 MASKED: Values = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
 MASKED |= {
