@@ -10,7 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["ignite_lm", "ignite_lm.*"]),
-    package_data={"ignite_lm": ["py.typed", "*.html"]},
+    package_data={"ignite_lm": ["py.typed"], "ignite_lm.reporting": ["*.html"]},
     install_requires=[
         "torch>=2.13,<3",
         "pytorch-ignite>=0.5.5,<0.6",

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from ignite_lm.allocator import TUNABLES
+from ignite_lm.cli.allocator import TUNABLES
 
 SIZE = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SIZE |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
@@ -82,10 +82,11 @@ def ours(name: str, options: dict[str, Any], generates: bool) -> dict[str, float
 
 
 def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, float]:
-    from ignite_lm import assembly, workloads
+    from ignite_lm import workloads
     from ignite_lm.engines.precision import choose_precision
-    from ignite_lm.engines.ranks import choose_device
     from ignite_lm.handlers.speed import peak_memory_mb
+    from ignite_lm.parallel.ranks import choose_device
+    from ignite_lm.training import assembly
 
     (name, data, options), device = WORK[work], choose_device(arguments.device)
     precision = choose_precision(arguments.precision, device, "t5" if name == "seq2seq" else "")
@@ -149,7 +150,8 @@ def main() -> None:
         for work in arguments.work:
             compare(work, arguments.repeats)
     elif arguments.one[1] == "prepare":
-        from ignite_lm import assembly, workloads
+        from ignite_lm import workloads
+        from ignite_lm.training import assembly
 
         name, data, options = WORK[arguments.one[0]]
         print(

@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ignite_lm.config import Config, option
+from ignite_lm.config.schema import Config, option
 from ignite_lm.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from ignite_lm.assembly import build
     from ignite_lm.engines.events import RunEvents
     from ignite_lm.metrics.sums import Sum
-    from ignite_lm.models.objective import Objective
-    from ignite_lm.training import Run
+    from ignite_lm.objectives.base import Objective
+    from ignite_lm.training.assembly import build
+    from ignite_lm.training.run import Run
     from ignite_lm.workloads.base import Workload
 
 __version__ = "0.1.0"
@@ -30,11 +30,11 @@ __all__ = [
 
 # These import torch, which `--help` must not wait for.
 _LAZY = {
-    "build": "assembly",
-    "Run": "training",
+    "build": "training.assembly",
+    "Run": "training.run",
     "RunEvents": "engines.events",
     "Sum": "metrics.sums",
-    "Objective": "models.objective",
+    "Objective": "objectives.base",
     "Workload": "workloads.base",
 }
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tiny
-from ignite_lm import report
+from ignite_lm.reporting import report
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def no_charts(monkeypatch):
 @pytest.fixture
 def cli(capsys):
     """Runs a command line in this process, and gives its status, output and errors."""
-    from ignite_lm.run import invoke
+    from ignite_lm.cli.main import invoke
 
     def run(*arguments):
         capsys.readouterr()

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from torch.distributed.run import get_args_parser
 
 import tiny
-from ignite_lm.plan import Plan
+from ignite_lm.reporting.plan import Plan
 from ignite_lm.workloads.base import Workload
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]

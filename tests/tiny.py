@@ -2,13 +2,17 @@
 
 import json
 import random
+import signal
 from pathlib import Path
 
+import pytest
 import torch
 from ignite.engine import Events
 from safetensors.torch import load_file
 
 import ignite_lm
+from ignite_lm.data.batches import IGNORE
+from ignite_lm.data.paired.pairs import Turn
 
 ROOT = Path(__file__).parent.parent
 WORDS = [
@@ -170,3 +174,32 @@ def scripted_scores(run, scores):
 
     metric = MetricsLambda(lambda _: scores[run.trainer.state.iteration], ignite_lm.Sum("examples"))
     run.add_metric("score", metric, better="lower")
+
+
+def interrupt(run, engine, event, number=signal.SIGTERM):
+    engine.add_event_handler(event, lambda: signal.raise_signal(number))
+    with pytest.raises(SystemExit) as stop:
+        run.fit()
+    assert stop.value.code == 128 + number and metrics(run.dir)["status"] == "interrupted"
+
+
+def turns(*texts):
+    return tuple(Turn(("user", "assistant")[at % 2], text) for at, text in enumerate(texts))
+
+
+LOOKALIKES = "a </s> b <s> [MASK] <mask> <pad> <|endoftext|> [SEP] c"
+
+
+def pairs(name, *rows):
+    return write_rows(name, [{"source": source, "target": target} for source, target in rows])
+
+
+def scored(workload, example):
+    return workload.codec.decode([label for label in example["labels"] if label != IGNORE], special=True)
+
+
+def interrupted(step, **options):
+    run = build(**options)
+    at_step(run, step, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run.fit()

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import quieten
 from ignite_lm.engines.update import count
 from ignite_lm.errors import RunError
-from ignite_lm.models.objective import Objective
+from ignite_lm.objectives.base import Objective
 
 
 class Evaluator(Engine):

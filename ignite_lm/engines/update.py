@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, micro_batches, to_device, total_lengths
 from ignite_lm.engines.precision import Precision
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.errors import RunError
-from ignite_lm.models.objective import Objective
+from ignite_lm.objectives.base import Objective
+from ignite_lm.parallel.ranks import Ranks
 
 
 class ExtraLoss(NamedTuple):

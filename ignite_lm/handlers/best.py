@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import Result
+from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
 

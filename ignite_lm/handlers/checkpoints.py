@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.engines.events import RunEvents
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.evaluation import Evaluation
 from ignite_lm.handlers.history import History
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Stopping
+from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store import atomic, checkpoint
 
 _DISK_SPEED = 100e6  # bytes a second, until a save has been timed

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.events import RunEvents
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.history import History
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Interrupted, Stopping
+from ignite_lm.parallel.ranks import Ranks
 
 
 class Result(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.errors import RunError
 from ignite_lm.handlers.history import History

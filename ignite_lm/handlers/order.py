@@ -7,13 +7,11 @@ from ignite.engine import Engine, Events
 from torch.optim import Optimizer
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
 from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.events import Boundary, RunEvents
-from ignite_lm.engines.optimizers import NamedState
 from ignite_lm.engines.precision import Precision
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers import patience, position
 from ignite_lm.handlers.best import BestModel
@@ -26,6 +24,8 @@ from ignite_lm.handlers.schedule import Schedule
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Stopping
 from ignite_lm.handlers.trackers import Trackers
+from ignite_lm.optim.optimizers import NamedState
+from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store.folder import RunFolder
 
 

@@ -4,7 +4,7 @@ ignite's EarlyStopping is not used: it counts NaN as a gain, and has no minimum 
 """
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.schedule import Schedule

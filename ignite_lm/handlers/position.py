@@ -6,9 +6,9 @@ import numpy as np
 
 from ignite_lm.data import sampling
 from ignite_lm.data.loaders import TrainingLoader
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.engines.update import seed_torch
+from ignite_lm.parallel.ranks import Ranks
 
 
 def seek_data(trainer: Trainer, loader: TrainingLoader) -> None:

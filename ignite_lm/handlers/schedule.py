@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.engines.trainer import Trainer
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_lm.engines.ranks import Ranks
 from ignite_lm.engines.trainer import Trainer
+from ignite_lm.parallel.ranks import Ranks
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 

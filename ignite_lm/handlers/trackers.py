@@ -12,9 +12,9 @@ from typing import Any
 from ignite import handlers
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.resolve import values_of
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.settings import values_of
 from ignite_lm.store.folder import RunFolder
 
 Row = dict[str, Any]

@@ -1,1 +1,1 @@
-"""Building, loading and exporting stock transformers models, and the losses computed on them."""
+"""Stock transformers models: loading them, building them from scratch, adapting them, generating."""

@@ -6,11 +6,11 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ignite_lm.config import Config, FinetuningConfig
+from ignite_lm.config.schema import Config, FinetuningConfig
 from ignite_lm.errors import InputError
 from ignite_lm.models import kernels
-from ignite_lm.models.objective import Objective
 from ignite_lm.models.scratch import position_tables
+from ignite_lm.objectives.base import Objective
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from ignite_lm.data.codec import Codec
+from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions
 

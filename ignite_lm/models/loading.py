@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import scratch, weights
 

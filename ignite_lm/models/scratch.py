@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 
 ARCHS_OF = {

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from ignite_lm import console
-from ignite_lm.config import Config
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 
 State = dict[str, torch.Tensor]

@@ -4,7 +4,7 @@ import inspect
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ignite_lm.config import SCHEMAS
+from ignite_lm.config.schema import SCHEMAS
 from ignite_lm.errors import InputError
 from ignite_lm.plugins import load_module
 

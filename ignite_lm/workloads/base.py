@@ -11,22 +11,23 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
-from ignite_lm.config import Config
-from ignite_lm.data import records, sampling
+from ignite_lm.config.resolve import DATA, Values
+from ignite_lm.config.schema import Config
+from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache, digest
-from ignite_lm.data.codec import Codec
+from ignite_lm.data.files import records
+from ignite_lm.data.files.sample import sample_files
+from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.loaders import Source
-from ignite_lm.data.sample import sample_files
-from ignite_lm.data.splits import Splits, find_splits
-from ignite_lm.data.tokenizer import load_tokenizer, train_tokenizer
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.data.tokenization.tokenizer import load_tokenizer, train_tokenizer
 from ignite_lm.errors import InputError
 from ignite_lm.handlers.best import DIRECTIONS, check_metric
 from ignite_lm.metrics.sums import mean
 from ignite_lm.models import loading, scratch
 from ignite_lm.models.generation import Decoding
-from ignite_lm.models.objective import Objective
-from ignite_lm.settings import DATA, Values
+from ignite_lm.objectives.base import Objective
 
 
 class Workload(ABC):

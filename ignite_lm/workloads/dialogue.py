@@ -1,11 +1,11 @@
 """A decoder-only model learns to reply."""
 
-from ignite_lm.config import DialogueConfig
+from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
-from ignite_lm.data.encoded import EncodedPairs
-from ignite_lm.data.formats import DialogueFormat, Format
 from ignite_lm.data.loaders import Source
-from ignite_lm.data.pairs import by_source, one_by_one
+from ignite_lm.data.paired.encoded import EncodedPairs
+from ignite_lm.data.paired.formats import DialogueFormat, Format
+from ignite_lm.data.paired.pairs import by_source, one_by_one
 from ignite_lm.workloads import finetuning
 
 QUICK = finetuning.QUICK | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 3e-4}

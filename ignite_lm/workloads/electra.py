@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
-from ignite_lm.config import ElectraConfig
+from ignite_lm.config.resolve import Values
+from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.blocks import FramedBlocks, Masking
+from ignite_lm.data.text.blocks import FramedBlocks, Masking
 from ignite_lm.metrics.detection import detection_scores
 from ignite_lm.metrics.sums import count, mean
-from ignite_lm.models.electra import ReplacedTokenDetection, load_pair
 from ignite_lm.models.generation import Decoding
-from ignite_lm.settings import Values
+from ignite_lm.objectives.electra import ReplacedTokenDetection, load_pair
 from ignite_lm.workloads.pretraining import Pretraining
 
 QUICK = {

@@ -8,18 +8,18 @@ from typing import Any
 from ignite.metrics import Metric
 
 from ignite_lm import console
-from ignite_lm.config import FinetuningConfig
+from ignite_lm.config.resolve import SCRATCH, Values
+from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch
-from ignite_lm.data.encoded import EncodedPairs
-from ignite_lm.data.formats import Format
-from ignite_lm.data.pairs import Context, PairedData, Turn, by_source, joined, load_pairs, one_by_one
+from ignite_lm.data.paired.encoded import EncodedPairs
+from ignite_lm.data.paired.formats import Format
+from ignite_lm.data.paired.pairs import Context, PairedData, Turn, by_source, joined, load_pairs, one_by_one
 from ignite_lm.errors import InputError
+from ignite_lm.metrics.generated import written_scores
 from ignite_lm.metrics.sums import token_scores
-from ignite_lm.metrics.written import written_scores
 from ignite_lm.models import adapting, generation, loading
-from ignite_lm.models.language import TokenPrediction
-from ignite_lm.settings import SCRATCH, Values
+from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.base import Workload
 
 QUICK = {"batch_size": 16, "schedule": "linear", "warmup_steps": 30, "max_warmup_share": 0.1, "patience": 2}

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.config import PretrainingConfig
+from ignite_lm.config.resolve import Values
+from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.batches import IGNORE, Batch
-from ignite_lm.data.corpus import TokenStream, load_streams
-from ignite_lm.data.hub import HubUnavailable
-from ignite_lm.data.passages import read_passages
-from ignite_lm.data.splits import Splits, find_splits
-from ignite_lm.settings import Values
+from ignite_lm.data.files.hub import HubUnavailable
+from ignite_lm.data.files.splits import Splits, find_splits
+from ignite_lm.data.text.corpus import TokenStream, load_streams
+from ignite_lm.data.text.passages import read_passages
 from ignite_lm.workloads.base import Workload
 
 # With --model or --weights these take the place of a from-scratch preset, which would wreck what was learnt.

@@ -1,7 +1,7 @@
 """An encoder-decoder model rewrites text."""
 
-from ignite_lm.config import Seq2SeqConfig
-from ignite_lm.data.formats import Seq2SeqFormat
+from ignite_lm.config.schema import Seq2SeqConfig
+from ignite_lm.data.paired.formats import Seq2SeqFormat
 from ignite_lm.models.generation import decoder_start
 from ignite_lm.workloads import finetuning
 

@@ -2,10 +2,10 @@
 
 from ignite.metrics import Metric
 
-from ignite_lm.config import SummarizeConfig
-from ignite_lm.data.formats import SummaryFormat
+from ignite_lm.config.schema import SummarizeConfig
+from ignite_lm.data.paired.formats import SummaryFormat
+from ignite_lm.metrics.generated import written_scores
 from ignite_lm.metrics.sums import token_scores
-from ignite_lm.metrics.written import written_scores
 from ignite_lm.workloads import finetuning
 
 QUICK = finetuning.QUICK | {

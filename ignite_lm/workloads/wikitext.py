@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
-from ignite_lm.config import WikitextConfig
+from ignite_lm.config.resolve import Values
+from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.blocks import CausalWindows, FramedBlocks, Masking
+from ignite_lm.data.text.blocks import CausalWindows, FramedBlocks, Masking
 from ignite_lm.errors import InputError
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import generation, loading
-from ignite_lm.models.language import TokenPrediction
-from ignite_lm.settings import Values
+from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.pretraining import Pretraining
 
 QUICK = {

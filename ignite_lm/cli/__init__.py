@@ -1,0 +1,1 @@
+"""The command line: the click group, and one file for each command."""

@@ -1,0 +1,97 @@
+"""--dry-run: the data as the model would see it."""
+
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+
+from ignite_lm import console
+from ignite_lm.config.resolve import values_of
+from ignite_lm.data import sampling
+from ignite_lm.data.batches import IGNORE, Example
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.reporting import plan
+from ignite_lm.workloads.base import Workload
+
+_MEASURED, _SHOWN = 20_000, 3  # examples of each split
+
+
+def _marked(ids: list[int], scored: list[bool], codec: Codec) -> str:
+    text, done = "", 0
+    for is_scored, run in itertools.groupby(scored):
+        # As the growth of the whole, since some tokenizers decode a first word without its space.
+        before, done = codec.decode(ids[:done], True), done + len(list(run))
+        piece = codec.decode(ids[:done], True)[len(before.rstrip("\ufffd")) :]
+        text += f"[[{piece}]]" if is_scored else piece
+    return text
+
+
+def _shown(example: Example, workload: Workload) -> tuple[str, str]:
+    """The example's text, plain and with [[brackets]] around what is scored."""
+    codec, ids = workload.codec, list(example["input_ids"])
+    labels = np.asarray(example.get("labels", ()))
+    if "decoder_input_ids" in example:
+        source, target = codec.decode(ids, True), codec.decode(labels.tolist(), True)
+        return f"{source} => {target}", f"{source} => [[{target}]]"
+    if labels.shape != (len(ids),):
+        rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
+        return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
+    scored = (labels != IGNORE).tolist()
+    if workload.kind == "causal":  # each label is the next token
+        ids, scored = [*ids, labels[-1]][: len(ids) + scored[-1]], [False, *scored][: len(ids) + scored[-1]]
+    return codec.decode(ids, True), _marked(ids, scored, codec)
+
+
+def _measured(workload: Workload, split: str) -> dict[str, Any]:
+    examples = list(sampling.limited(workload.sources[split].examples, _MEASURED))
+    sides = [[e[key] for key in ("input_ids", "decoder_input_ids") if key in e] for e in examples]
+    lengths = [sum(map(len, own)) for own in sides]
+    unknown = sum(int((np.asarray(ids) == workload.codec.unknown_id).sum()) for own in sides for ids in own)
+    percentiles = np.percentile(lengths or [0], [0, 50, 90, 99, 100], method="nearest").tolist()
+    return {
+        "files": [str(path) for path in workload.splits.files.get(split, [])],
+        "length": dict(zip(("min", "p50", "p90", "p99", "max"), percentiles, strict=True)),
+        "unknown_share": unknown / max(1, sum(lengths)),
+    }
+
+
+def inspect(workload: Workload) -> dict[str, Any]:
+    config = workload.config
+    sources, facts = workload.sources, workload.facts()
+    first = sources.get("train") or next(iter(sources.values()))
+    numbers = range(min(_SHOWN, len(first.examples)))
+    shown = [_shown(first.example(n, sampling.EXAMPLE, config.seed, 1), workload) for n in numbers]
+    return {
+        "workload": workload.name,
+        "examples": {split: len(source.examples) for split, source in sources.items()},
+        "preview": [plain for plain, _ in shown],
+        "preview_scored": [marked for _, marked in shown],
+        "splits": {split: _measured(workload, split) | facts.get(split, {}) for split in sources},
+        "plan": plan.describe(workload),
+        "settings": values_of(workload.config),
+    }
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items())
+    if isinstance(value, list):
+        return console.some(value) or "held out of the training files"
+    return (
+        f"{value:.2%}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+    )
+
+
+def show(workload: Workload, as_json: bool) -> None:
+    found = inspect(workload)
+    if as_json:
+        console.say(json.dumps(found, indent=2))
+        return
+    console.table(found["plan"])
+    for split, facts in found["splits"].items():
+        console.say(f"\n{split}: {found['examples'][split]:,} examples")
+        console.table({f"  {name.replace('_', ' ')}": _text(value) for name, value in facts.items()})
+    console.say("\nThe first examples, with [[what is scored]]:")
+    for text in found["preview_scored"]:
+        console.say(f"\n{text}")

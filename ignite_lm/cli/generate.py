@@ -1,0 +1,133 @@
+"""`generate`: text through a run's best model, in the run's own format."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ignite_lm import console
+from ignite_lm.data.files import records
+from ignite_lm.data.files import text_encoding as files
+from ignite_lm.data.paired.pairs import Context, Turn, joined, open_pairs
+from ignite_lm.engines.precision import Precision, choose_precision
+from ignite_lm.errors import InputError
+from ignite_lm.models.generation import Decoding
+from ignite_lm.objectives.head import probing
+from ignite_lm.parallel.ranks import choose_device
+from ignite_lm.store import atomic
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.training.reopen import reopen
+from ignite_lm.workloads.dialogue import Dialogue
+from ignite_lm.workloads.finetuning import Finetuning
+
+# best/ has all of these in it already.
+_BAKED_IN = {"weights": None, "generator": None, "lora_rank": None}
+
+
+class Writer:
+    def __init__(
+        self, run: Path, spec: str | None, decoding: Decoding, device: str, precision: str | None
+    ) -> None:
+        folder = RunFolder(run.parent if run.name == "best" else run)
+        folder.require()
+        if not folder.best.is_dir():
+            raise InputError(f"{folder.path} has no best/ yet. Let it train until its first evaluation.")
+        self.workload = workload = reopen(folder, spec, model=str(folder.best), **_BAKED_IN)
+        where, self._decoding = choose_device(device), decoding
+        family = workload.objective.to(where).model.config.model_type
+        self._precision = Precision(
+            choose_precision(precision or workload.config.precision, where, family), where
+        )
+
+    def _batch(self, contexts: Sequence[Context]) -> list[str]:
+        with probing(self.workload.objective), self._precision.autocast():
+            if isinstance(self.workload, Finetuning):
+                return self.workload.write(contexts, self._decoding)
+            return self.workload.respond([joined(context) for context in contexts], self._decoding)
+
+    def __call__(self, contexts: Sequence[Context]) -> list[str]:
+        """One output for each context, in order. An empty one gets an empty output."""
+        filled = [row for row, context in enumerate(contexts) if joined(context).strip()]
+        filled.sort(key=lambda row: -len(joined(contexts[row])))
+        outputs, size = [""] * len(contexts), self.workload.config.eval_batch_size
+        with console.progress("Writing", len(filled), "row", delay=1) as bar:
+            for rows in (filled[start : start + size] for start in range(0, len(filled), size)):
+                for row, text in zip(rows, self._batch([contexts[row] for row in rows]), strict=True):
+                    outputs[row] = text
+                bar.update(len(rows))
+        return outputs
+
+
+def _said(text: str) -> Context:
+    return (Turn("user", text.rstrip("\n")),)
+
+
+def _read(path: Path, source: str | None, trained_on: str | None, encoding: str | None) -> list[Context]:
+    if not path.is_file():
+        raise InputError(f"--input {path} is not a file. Check its path.")
+    if not (source or records.is_table(path, encoding)):
+        return [_said(line) for line in files.lines(path, encoding)]
+    if trained_on and not source:
+        found, _ = records.with_columns(records.read_records(path, encoding))
+        needed = records.Field(trained_on, "--source").columns
+        # A template's text is part of the run's format, so its columns must be there.
+        if needed != [trained_on] or records.normal(trained_on) in map(records.normal, found):
+            source = trained_on
+    columns, rows = open_pairs(path, source, None, encoding, labelled=False)
+    return [columns.context(record) for record in rows]
+
+
+def _chat(write: Writer) -> None:
+    console.say("Type a line and press Enter. Ctrl-D ends.")
+    history: Context = ()
+    while True:
+        try:
+            line = input("> ")
+        except EOFError:
+            return
+        if line.strip():
+            reply = write([history + _said(line)])[0]
+            console.say(reply)
+            if isinstance(write.workload, Dialogue):
+                history += (*_said(line), Turn("assistant", reply))
+
+
+def _save(output: Path, contexts: list[Context], outputs: list[str]) -> None:
+    pairs = [{"source": joined(c), "prediction": text} for c, text in zip(contexts, outputs, strict=True)]
+    as_json = output.suffix.lower() in records.JSON
+    atomic.write_text(output, "".join(map(atomic.json_line, pairs) if as_json else map(_one_line, outputs)))
+    console.say(f"Wrote {len(outputs):,} rows to {output}.")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines()) + "\n"
+
+
+def generate(
+    write: Writer,
+    texts: Sequence[str],
+    table: Path | None,
+    source: str | None,
+    encoding: str | None,
+    output: Path | None,
+    seed: int | None,
+) -> None:
+    if table and texts:
+        raise InputError("Give text or --input, not both.")
+    if output and (output.is_dir() or (table and output.resolve() == table.resolve())):
+        raise InputError(f"--output {output} is a folder or the input. Name another file.")
+    torch.manual_seed(torch.seed() if seed is None else seed)
+    if table:
+        contexts = _read(table, source, write.workload.config.source, encoding)
+    elif texts or not sys.stdin.isatty():
+        contexts = [_said(text) for text in texts or sys.stdin]
+    else:
+        _chat(write)
+        return
+    outputs = write(contexts)
+    if output:
+        _save(output, contexts, outputs)
+    else:
+        for text in outputs:
+            console.say(text if len(texts) == 1 else _one_line(text)[:-1])

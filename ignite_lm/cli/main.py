@@ -1,0 +1,195 @@
+"""The command line: options in, a Run out. Heavy imports wait until a command runs."""
+
+import functools
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from ignite_lm import __version__, console, workloads
+from ignite_lm.cli import allocator
+from ignite_lm.cli.options import WorkloadCommand
+from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.errors import InputError, RunError, first_line
+
+_STARTED = time.monotonic()  # what --max-time counts from
+_PATH = click.Path(path_type=Path)
+_own_workload = click.option("--workload", metavar="FILE", help="The file of a workload of your own.")
+
+
+def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **options: Any) -> None:
+    if as_json and not dry_run:
+        raise InputError("--json goes with --dry-run. A run's result is in its metrics.json.")
+    from ignite_lm.cli import dry_run as inspection
+    from ignite_lm.training import assembly
+
+    kind = workloads.find(spec)
+    if not (dry_run or prepare_only):
+        assembly.assemble(kind, options, _STARTED, final=True).fit()
+        return
+    workload = assembly.unattached(kind, options)
+    if dry_run:
+        inspection.show(workload, as_json)
+    else:
+        examples = sum(len(source.examples) for source in workload.sources.values())
+        console.say(f"{examples:,} examples are ready in {workload.cache.root}.")
+
+
+class Commands(click.Group):
+    """Beside its own commands, one for each workload, a user's `file.py[:Class]` too."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*SCHEMAS, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in SCHEMAS or "." in cmd_name or ":" in cmd_name:
+            schema = SCHEMAS.get(cmd_name) or workloads.find(cmd_name).schema
+            return WorkloadCommand(cmd_name, schema, functools.partial(_train, cmd_name))
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(
+    cls=Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+)
+@click.version_option(__version__)
+def cli() -> None:
+    """Train small and mid-sized language models. COMMAND may also be a workload's file.py."""
+
+
+@cli.command()
+@click.argument("run_dir", type=_PATH)
+@click.argument("text", nargs=-1)
+@click.option("--input", "table", type=_PATH, help="A table, or a text file with one input a line.")
+@click.option("--source", help="The table's column, or a Jinja template over its columns.")
+@click.option("--encoding", help="The input's encoding, where it is not UTF-8 or UTF-16.")
+@click.option("--output", type=_PATH, help="One output a line; with .jsonl, beside its source.")
+@click.option("--beam-size", type=click.IntRange(1), help="Default: the run's.")
+@click.option("--max-new-tokens", type=click.IntRange(1), help="Default: the run's.")
+@click.option("--temperature", type=click.FloatRange(0), help="Sample, at this temperature.")
+@click.option(
+    "--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample, from this much probability."
+)
+@click.option("--seed", type=click.IntRange(0, 2**32), help="For samples that repeat.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
+@click.option("--precision", type=click.Choice(["auto", "bf16", "fp16", "fp32"]), help="Default: the run's.")
+@_own_workload
+def generate(
+    run_dir: Path, text: list[str], workload: str | None, device: str, precision: str | None, **more: Any
+) -> None:
+    """Put TEXT, --input or standard input through a run's best model."""
+    from ignite_lm.cli import generate as command
+    from ignite_lm.models.generation import Decoding
+
+    decoding = Decoding(*(more.pop(name) for name in ("beam_size", "max_new_tokens", "temperature", "top_p")))
+    with console.quiet_libraries():
+        command.generate(command.Writer(run_dir, workload, decoding, device, precision), text, **more)
+
+
+@cli.command()
+@click.argument("run_dirs", nargs=-1, required=True, type=_PATH)
+@click.option("--output", type=_PATH, default="report.html", show_default=True)
+def report(run_dirs: list[Path], output: Path) -> None:
+    """Write one HTML page about one run or several."""
+    from ignite_lm.reporting.report import page, read
+    from ignite_lm.store.atomic import write_text
+    from ignite_lm.store.folder import RunFolder
+
+    write_text(output, page([read(RunFolder(path)) for path in run_dirs]))
+    console.say(f"Wrote {output}.")
+
+
+@cli.command()
+@click.argument("checkpoint", type=_PATH)
+@click.argument("output", type=_PATH)
+@_own_workload
+def export(checkpoint: Path, output: Path, workload: str | None) -> None:
+    """Turn a checkpoint, or a run's newest, into a transformers folder."""
+    from ignite_lm.cli import export as command
+
+    with console.quiet_libraries():
+        command.export(checkpoint, output, workload)
+
+
+@cli.command()
+@click.argument("workload", required=False)
+@click.argument("preset", required=False)
+@click.option("--mlm", is_flag=True, help="As it is for wikitext --mlm.")
+def presets(workload: str | None, preset: str | None, mlm: bool) -> None:
+    """List the presets, or print one as TOML for --config."""
+    from ignite_lm.cli import presets as command
+
+    command.show(workload, preset, mlm) if workload and preset else command.list_all(workload)
+
+
+def _fail(error: BaseException) -> NoReturn:
+    ranked = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if ranked:
+        from ignite_lm.parallel.ranks import first_to_fail
+
+        if not first_to_fail():
+            time.sleep(3)  # for torchrun to name the first, and not kill it before it has spoken
+            os._exit(1)
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
+    if isinstance(error, click.ClickException):
+        error.show()
+    elif isinstance(error, InputError | RunError):
+        print(f"Error: {console.printable(str(error) + notes)}", file=sys.stderr)
+    elif type(error).__name__ == "OutOfMemoryError":
+        print(
+            "Error: Out of memory for the model and its optimizer. Train a smaller one, or less of it.",
+            file=sys.stderr,
+        )
+    elif not notes and (cause := _disk_trouble(error)):
+        print(
+            f"Error: {console.printable(cause)}. Mend that, and run the command again to resume.",
+            file=sys.stderr,
+        )
+    else:
+        traceback.print_exception(error)
+    status = 2 if isinstance(error, InputError | click.ClickException) else 1
+    if ranked:  # an orderly exit would wait for the other ranks
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _disk_trouble(error: BaseException | None) -> str | None:
+    """torch and safetensors wrap these in errors of their own."""
+    signs = (
+        "No space left",
+        "quota exceeded",
+        "File too large",
+        "Read-only file system",
+        "Permission denied",
+    )
+    while error and not any(sign in str(error) for sign in signs):
+        error = error.__context__
+    return first_line(error) if error else None
+
+
+def invoke(arguments: list[str]) -> None:
+    try:
+        cli.main(arguments, standalone_mode=False)
+    except click.Abort:
+        sys.exit(130)
+    except Exception as error:
+        _fail(error)
+
+
+def main() -> None:
+    if "--help" not in sys.argv:
+        allocator.restart_tuned()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about choices that are ours
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    invoke(sys.argv[1:])

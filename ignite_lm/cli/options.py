@@ -1,0 +1,50 @@
+"""A workload's command-line options, made from its settings."""
+
+from typing import Any
+
+import click
+
+from ignite_lm.config.resolve import declared, flag
+from ignite_lm.config.schema import SECTIONS, Config
+
+_TYPES = {int: (click.INT, "N"), float: (click.FLOAT, "X")}
+
+
+def _option(name: str, kind: type, choices: tuple[str, ...], **more: Any) -> click.Option:
+    if kind is bool:
+        return click.Option([f"{flag(name)}/{flag('no_' + name)}", name], default=None, **more)
+    kind_, metavar = _TYPES.get(kind, (click.STRING, "|".join(choices) or "TEXT"))
+    return click.Option([flag(name), name], type=kind_, metavar=metavar, multiple=kind is tuple, **more)
+
+
+class WorkloadCommand(click.Command):
+    """Its help comes in sections, with the workload's own settings first."""
+
+    def __init__(self, name: str, schema: type[Config], callback: Any) -> None:
+        general = [
+            click.Option(
+                ["--config"], metavar="FILE", help="Settings from TOML, or from a run's config.json."
+            ),
+            click.Option(["--dry-run"], is_flag=True, help="Check and show data and settings, and stop."),
+            click.Option(["--json", "as_json"], is_flag=True, help="With --dry-run: as JSON."),
+            click.Option(
+                ["--prepare-only"], is_flag=True, help="Tokenize into the cache, and stop. Needs no GPU."
+            ),
+        ]
+        self._sections: dict[str, list[click.Option]] = {"Options": general, "This workload": []}
+        heading, aliases, shared = "Options", [], declared(Config)
+        for key, (kind, _, rules) in declared(schema).items():
+            heading = SECTIONS.get(key, heading) if key in shared else "This workload"
+            self._sections.setdefault(heading, []).append(_option(key, kind, rules.choices, help=rules.help))
+            aliases += [_option(other, kind, rules.choices, hidden=True) for other in rules.also]
+        shown = [option for options in self._sections.values() for option in options]
+        epilog = f"Defaults come from the preset: `presets {name} quick` prints them."
+        super().__init__(
+            name, params=[*shown, *aliases], callback=callback, help=schema.__doc__, epilog=epilog
+        )
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, options in self._sections.items():
+            if rows := [row for option in options if (row := option.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl([(names.split(" / ")[0], text) for names, text in rows])

@@ -1,0 +1,1 @@
+"""Every setting, declared once, and how preset, file and options resolve into them."""

@@ -1,0 +1,232 @@
+"""From preset, file and options to one checked Config."""
+
+import codecs
+import dataclasses
+import difflib
+import json
+import math
+import os
+import re
+import tomllib
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_lm import console
+from ignite_lm.config.schema import Config, Option
+from ignite_lm.errors import InputError, first_line
+
+Values = dict[str, Any]
+
+BUDGET = ("epochs", "max_steps", "min_steps")
+DATA = ("data", "train", "valid", "test")
+SCRATCH = (
+    "arch",
+    "embed_dim",
+    "hidden_dim",
+    "num_layers",
+    "num_heads",
+    "local_window",
+    "init_std",
+    "embedding_size",
+    "generator_size",
+    "sinusoidal_embeddings",
+)
+# These may change on a resume, but only when asked: a default must not prune kept checkpoints.
+_STICKY = ("keep_checkpoints", "save_every", "save_minutes", "log_every")
+# Giving the setting on the left sets aside what a lower layer said about those on the right.
+_REPLACES = {
+    "epochs": BUDGET,
+    "max_steps": BUDGET,
+    "warmup_steps": ("max_warmup_share",),
+    "tokenizer": ("vocab_size",),
+    "model": (*SCRATCH, "tokenizer", "vocab_size"),
+    "arch": ("model",),
+    "data": DATA,
+}
+
+
+class Setting(NamedTuple):
+    kind: type
+    default: Any
+    rules: Option
+
+
+def declared(schema: type[Config]) -> dict[str, Setting]:
+    hints = typing.get_type_hints(schema)
+    found = {}
+    for field in dataclasses.fields(schema):
+        if "option" in field.metadata:
+            hint = hints[field.name]
+            kind = tuple if typing.get_origin(hint) is tuple else (typing.get_args(hint) or (hint,))[0]
+            found[field.name] = Setting(kind, field.default, field.metadata["option"])
+    return found
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def values_of(config: Config) -> Values:
+    return {name: getattr(config, name) for name in declared(type(config))}
+
+
+def seconds(duration: str) -> float:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", duration):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", duration):
+        return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+    raise InputError(f"--max-time {duration!r} is not a duration. Write it as 90, 45m, 2h or 1:30:00.")
+
+
+def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> Values:
+    replaced = {name for key in top for name in _REPLACES.get(key, ())}
+    return {name: value for name, value in base.items() if name not in replaced} | dict(top)
+
+
+def _convert(name: str, setting: Setting, value: Any) -> Any:
+    kind, _, rules = setting
+    if kind is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(name, Setting(str, None, rules), item) for item in items)
+    if kind is str and (isinstance(value, os.PathLike) or type(value) in (int, float)):
+        value = str(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
+        wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(kind, "text")
+        raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+    if rules.choices and value not in rules.choices:
+        raise InputError(f"{flag(name)} {value} is unknown. Choose from {', '.join(rules.choices)}.")
+    if isinstance(value, int | float):
+        if not math.isfinite(value):
+            raise InputError(f"{flag(name)} must be a finite number, not {value}.")
+        if rules.low is not None and value < rules.low:
+            bound = "above 0" if 0 < rules.low < 1e-6 else f"at least {rules.low}"
+            raise InputError(f"{flag(name)} must be {bound}, not {value}.")
+        if rules.high is not None and value > rules.high:
+            raise InputError(f"{flag(name)} must be at most {rules.high}, not {value}.")
+    return value
+
+
+def _typed(schema: type[Config], values: Mapping[str, Any]) -> Values:
+    """`values` under their main names, each checked on its own. None means not given."""
+    settings = declared(schema)
+    names = {other: name for name, setting in settings.items() for other in (name, *setting.rules.also)}
+    typed = {}
+    for key, value in values.items():
+        name = names.get(key.replace("-", "_"))
+        if name is None:
+            close = difflib.get_close_matches(key, settings, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
+            raise InputError(f"This workload has no setting {key!r}. {hint}")
+        if value is not None and value != () and value != []:
+            typed[name] = _convert(name, settings[name], value)
+    return typed
+
+
+def _read_file(path: Path) -> Values:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read --config {path}: {first_line(error)}. Give a TOML file or a run's config.json."
+        ) from None
+    if isinstance(values.get("settings"), dict):
+        # A copy of a run's settings starts a new run.
+        return {name: value for name, value in values["settings"].items() if name != "run_dir"}
+    return values
+
+
+def gather(schema: type[Config], options: Mapping[str, Any]) -> Values:
+    """All that the user gave: the --config file, then the options."""
+    options = dict(options)
+    path = options.pop("config", None)
+    return overlay(_typed(schema, _read_file(Path(path))) if path else {}, _typed(schema, options))
+
+
+def resolve(
+    schema: type[Config],
+    given: Values,
+    defaults: Callable[[Values], Values],
+    ranks: int = 1,
+    stored: Mapping[str, Any] | None = None,
+) -> Config:
+    """`stored` is the config.json of a run that is being resumed."""
+    values = overlay(_typed(schema, defaults(given)), given)
+    if per_rank := given.get("train_batch_size"):
+        values["micro_batch_size"] = given.get("micro_batch_size", per_rank)
+        accumulation = given.get("gradient_accumulation_steps", 1)
+        values["batch_size"] = given.get("batch_size", per_rank * accumulation * ranks)
+    elif "gradient_accumulation_steps" in given:
+        raise InputError(
+            "--gradient-accumulation-steps needs --train-batch-size. "
+            "Or give --batch-size and --micro-batch-size."
+        )
+    config = schema(**values, chosen=frozenset(given))
+    if stored is not None:
+        config = _resumed(config, stored)
+    _check(config)
+    return config
+
+
+def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """The settings in a run's config.json. One that was added since has its default."""
+    names = declared(schema)
+    known = {name: value for name, value in (stored["settings"] | changes).items() if name in names}
+    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]))
+
+
+def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
+    """Keep the run's own values where the user is silent, so that retuned presets strand no run."""
+    settings = declared(type(config))
+    before = values_of(as_stored(type(config), stored, {}))
+    # Data is compared by content and the budget in updates, once both are known.
+    defining = [name for name, s in settings.items() if not s.rules.free and name not in BUDGET + DATA]
+    chosen = config.chosen if config.chosen.intersection(defining) else config.chosen | set(stored["chosen"])
+    stated = config.chosen | set(stored["chosen"]) if config.chosen.intersection(defining) else set()
+    differences = [
+        f"  {flag(name)}: the run has {before[name]!r}, this command {getattr(config, name)!r}"
+        for name in defining
+        if name in stated and getattr(config, name) != before[name]
+    ]
+    if differences:
+        raise InputError(
+            f"{config.run_dir} holds a run with other settings:\n"
+            + "\n".join(differences)
+            + "\nResume with the same settings (or none), or choose another --run-dir."
+        )
+    kept = defining + [n for group in (BUDGET, DATA) if config.chosen.isdisjoint(group) for n in group]
+    kept += [name for name in _STICKY if name not in config.chosen]
+    if before["handler"] and not config.handler:
+        console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
+    return dataclasses.replace(config, **{name: before[name] for name in kept}, chosen=chosen)
+
+
+def _check(config: Config) -> None:
+    if not re.fullmatch(r"all|[1-9]\d*", config.keep_checkpoints):
+        raise InputError(f"--keep-checkpoints takes a count from 1, or `all`, not {config.keep_checkpoints}.")
+    if config.max_time is not None:
+        seconds(config.max_time)
+    if config.encoding:
+        try:
+            codecs.lookup(config.encoding)
+            "".encode(config.encoding)
+        except LookupError:
+            raise InputError(f"--encoding {config.encoding} is unknown. Try cp1252 or cp949.") from None
+    settings = declared(type(config))
+    sizes = [n for n in SCRATCH if n in settings and getattr(config, n) != settings[n].default]
+    if config.model and sizes:
+        raise InputError(
+            f"{flag(sizes[0])} describes a model from scratch, but --model brings its own. Drop one of them."
+        )
+    if config.vocab_size and config.tokenizer != "train":
+        raise InputError("--vocab-size sizes a trained tokenizer. Add --tokenizer train, or drop it.")
+    if config.tokenizer == "train" and (config.model or config.weights):
+        raise InputError("A newly trained tokenizer cannot fit trained weights. Name their own --tokenizer.")
+    if config.eval_only and not (config.model or config.weights):
+        raise InputError("--eval-only needs a model to score. Add --model.")
+    if config.trains and config.epochs is None and config.max_steps is None:
+        raise InputError("The run has no budget. Give --epochs or --max-steps.")

@@ -1,0 +1,113 @@
+"""JSON Lines, JSON arrays, and objects one after another. A number stays text, as it was written."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ignite_lm.data.files import text_encoding
+from ignite_lm.errors import InputError
+
+MAX_DEPTH = 100
+MAX_DOCUMENT = 1 << 30  # characters of JSON that is not line by line, and so is read whole
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+def _too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    inner = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(_too_deep(item, room - 1) for item in inner if isinstance(item, dict | list))
+
+
+def _malformed(path: Path, line: int, cause: str) -> InputError:
+    return InputError(f"{path}, line {line}: malformed JSON ({cause}). Mend or remove that record.")
+
+
+def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any], int]:
+    """The record at `start`, which is on `line`, and where it ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+        deep = isinstance(value, dict | list) and _too_deep(value)
+    except json.JSONDecodeError as error:
+        inside = text.count("\n", start, min(error.pos, len(text.rstrip())))
+        raise _malformed(path, line + inside, error.msg.removesuffix(" at")) from None
+    except RecursionError:
+        deep = True
+    if deep:
+        raise InputError(f"{path}, line {line}: a record is nested over {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
+        return {"messages": value}, end
+    if not isinstance(value, dict):
+        raise InputError(
+            f'{path}, line {line}: a record must be an object with named fields: {{"text": ...}}.'
+        )
+    return value, end
+
+
+def _values(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The records in `text`, which starts on `line`: one array of them, or one after another."""
+    at = 0
+
+    def advance(to: int) -> str:
+        nonlocal at, line
+        space = _SPACE.match(text, to)
+        assert space
+        line += text.count("\n", at, space.end())
+        at = space.end()
+        return text[at : at + 1]
+
+    next_character = advance(0)
+    array = next_character == "[" and not _opens_conversation(text, at)
+    if array:
+        next_character = advance(at + 1)
+    while next_character != ("]" if array else ""):
+        record, end = _decode(path, text, at, line)
+        rows = [record[key] for key in ("data", "records", "rows") if _objects(record.get(key))]
+        if not array and len(rows) == 1:
+            yield from ((line, row) for row in rows[0])
+        elif end - at > text_encoding.MAX_RECORD:
+            raise text_encoding.too_long(path, line)
+        else:
+            yield line, record
+        next_character = advance(end)
+        if array and next_character == ",":
+            next_character = advance(at + 1)
+        elif array and next_character != "]":
+            raise _malformed(path, line, "expecting ',' or ']'")
+    if array and advance(at + 1):
+        raise _malformed(path, line, "text after the array")
+
+
+def _opens_conversation(text: str, at: int) -> bool:
+    """Whether the array at `at` holds messages, and so is one record."""
+    try:
+        first = _DECODER.raw_decode(text, text.index("{", at))[0]
+    except (ValueError, RecursionError):
+        return False
+    return {"role", "content"} <= first.keys()
+
+
+def _objects(items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, dict) for item in items)
+
+
+def is_json_line(line: str) -> bool:
+    try:
+        return isinstance(_DECODER.decode(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    with text_encoding.open_text(path, encoding) as file:
+        first = file.readline(text_encoding.MAX_RECORD + 1)
+        by_line = first.lstrip().startswith("{") and (first.rstrip().endswith("}") or len(first) > 1 << 20)
+        text = "" if by_line else first + file.read(MAX_DOCUMENT)
+        if not by_line and file.read(1):
+            raise InputError(f"{path} is over {MAX_DOCUMENT:,} characters of JSON. Write it as JSON Lines.")
+    if not by_line:
+        yield from _values(path, text, 1)
+        return
+    for number, line in enumerate(text_encoding.lines(path, encoding), 1):
+        yield from _values(path, line, number)

@@ -1,0 +1,165 @@
+"""CSV, TSV and Excel sheets. Cells stay text."""
+
+import csv
+import datetime
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.data.files import text_encoding
+from ignite_lm.errors import InputError, first_line
+
+Row = tuple[int, list[str]]  # the line it starts on, and its cells
+_SNIFFED = 200  # lines
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def normal(name: str) -> str:
+    """A column's name without its case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _parse(lines: Iterable[str], **dialect: Any) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), text_encoding.MAX_RECORD))
+    reader, start = csv.reader(lines, **dialect), 1
+    try:
+        for cells in reader:
+            if _filled(cells):
+                yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(start, str(error)) from None
+
+
+def _header_at(rows: list[Row], known: Collection[str]) -> int:
+    """Which of the first rows is the header. A title may stand above it."""
+    width = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
+    hits = [sum(name in known for name in set(map(normal, cells))) for _, cells in rows[:10]]
+    if max(hits) >= min(2, width):
+        return hits.index(max(hits))
+    return next(at for at, (_, cells) in enumerate(rows) if _filled(cells) >= min(width, max(2, width - 1)))
+
+
+def _delimiter(path: Path, head: list[str], known: Collection[str]) -> str:
+    def fit(delimiter: str) -> tuple[int, bool, float]:
+        rows = list(_parse(head, delimiter=delimiter))
+        if not rows:
+            return 0, False, 0
+        at = _header_at(rows, known)
+        header = rows[at][1]
+        alike = sum(len(cells) == len(header) for _, cells in rows[at:]) / len(rows)
+        return sum(normal(cell) in known for cell in header), len(header) > 1, alike
+
+    return max("\t,;|" if text_encoding.suffix(path) != ".csv" else ",;\t|", key=fit)
+
+
+def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
+    """Whether a TSV's quotes are plain text. Excel quotes cells; most programs that write TSV do not."""
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(text_encoding.lines(path, encoding), skip, None)
+
+    widths, stray = [], False
+    for line in lines():
+        cells = line.rstrip("\n").split("\t")
+        widths.append(len(cells) if line.strip() else 0)
+        stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+    if not stray or len(set(widths) - {0}) == 1:
+        return stray
+    try:
+        for start, cells in _parse(lines(), delimiter="\t", strict=True):
+            joined = widths[start - 1 : start + sum(cell.count("\n") for cell in cells)]
+            if len(joined) > 2 and set(joined) == {widths[0]}:  # whole rows, between two stray quotes
+                return True
+    except csv.Error:
+        return True
+    return False
+
+
+def delimited_rows(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Row]:
+    head = list(itertools.islice(text_encoding.lines(path, encoding), _SNIFFED))
+    stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[0]) if head else None
+    skip = 1 if stated else 0
+    try:
+        delimiter = stated[1] if stated else _delimiter(path, head, known)
+        dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+        if first := list(_parse(head[skip:], delimiter=delimiter)):
+            line, header = first[_header_at(first, known)]
+            dialect["skipinitialspace"] = len(header) > 1 and header[-1].startswith(" ")
+            if delimiter == "\t" and _has_raw_quotes(path, encoding, skip + line - 1):
+                dialect["quoting"] = csv.QUOTE_NONE
+        yield from itertools.islice(_parse(text_encoding.lines(path, encoding), **dialect), skip, None)
+    except csv.Error as error:
+        line, cause = error.args
+        if "field limit" in cause:
+            raise text_encoding.too_long(path, line) from None
+        raise InputError(
+            f'{path}, line {line}: a quote is not closed, or text follows it. Write a quote in a cell as "".'
+        ) from None
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    if isinstance(value, int) and re.fullmatch("0+", cell.number_format or ""):
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else re.sub(r"(?:_x000D_|\r)\n?", "\n", str(value))
+
+
+def sheet_rows(path: Path) -> Iterator[Row]:
+    import openpyxl
+
+    with text_encoding.open_bytes(path) as file:
+        content = io.BytesIO(file.read())
+    try:
+        book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+        sheets = {}
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some writers state them wrongly
+            rows = enumerate(([_cell_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
+            if (filled := [row for row in rows if _filled(row[1])]) and sheet.sheet_state == "visible":
+                sheets[sheet.title] = filled
+    except Exception as error:  # openpyxl has no error class of its own
+        raise InputError(
+            f"{path} is not an Excel workbook: {first_line(error)}. Unpack or export it."
+        ) from None
+    if len(sheets) > 1:
+        raise InputError(f"{path} has several sheets with data ({', '.join(sheets)}). Save each on its own.")
+    yield from next(iter(sheets.values()), [])
+
+
+def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows under the header, by column name. `known` holds names that a header may well have."""
+    head = list(itertools.islice(rows, _SNIFFED))
+    if not head:
+        return
+    at = _header_at(head, known)
+    names = [cell.strip() for cell in head[at][1]]
+    if sum(_filled(cells) >= max(2, _filled(names)) for _, cells in head[:at]) > 1:
+        raise InputError(
+            f"{path}: is the header on line {head[0][0]} or on line {head[at][0]}? "
+            "Name the columns with --source and --target, or remove the lines above the header."
+        )
+    if at:
+        console.notice(f"{path}: the header is taken to be line {head[at][0]}, and what is above it a title.")
+    if twice := [name for name, count in Counter(map(normal, filter(None, names))).items() if count > 1]:
+        raise InputError(f"{path}, line {head[at][0]}: two columns are named {twice[0]!r}. Rename one.")
+    width = max(index for index, name in enumerate(names) if name) + 1
+    for line, cells in itertools.chain(head[at + 1 :], rows):
+        if _filled(cells[width:]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {width} ({', '.join(names)}). "
+                "Put quotes around a cell that holds the separator."
+            )
+        if width == 1 or [cell.strip() for cell in cells] != names:  # joined files repeat their header
+            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

@@ -1,0 +1,1 @@
+"""Running text for pretraining: passages, token streams and blocks."""

@@ -1,0 +1,93 @@
+"""A token stream cut into examples, and the masking of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ignite_lm.data.batches import IGNORE, Example
+from ignite_lm.data.text.corpus import TokenStream
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.errors import InputError
+
+
+def _share(stream: TokenStream, tokens: int) -> dict[str, float]:
+    """An example's part of the stream's totals: exact over all examples, an estimate over a sample."""
+    share = tokens / len(stream)
+    return {"words": stream.words * share, "bytes": stream.bytes * share, "text_tokens": float(tokens)}
+
+
+class CausalWindows(Sequence[Example]):
+    """Windows over a start token and the stream, which score every token once, the tail too."""
+
+    def __init__(self, stream: TokenStream, start_id: int, length: int, stride: int | None = None) -> None:
+        self._stream, self._start_id, self._length, self._stride = stream, start_id, length, stride or length
+
+    def __len__(self) -> int:
+        return 1 + math.ceil(max(0, len(self._stream) - self._length) / self._stride)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(len(self))[index] * self._stride
+        tokens = self._stream.read(max(start - 1, 0), start + self._length)
+        if start == 0:
+            tokens = np.concatenate([[self._start_id], tokens])
+        labels = tokens[1:].copy()
+        scored_before = self._length - self._stride if start else 0
+        labels[:scored_before] = IGNORE
+        return {
+            "input_ids": tokens[:-1],
+            "labels": labels,
+            **_share(self._stream, len(labels) - scored_before),
+        }
+
+
+class FramedBlocks(Sequence[Example]):
+    """Blocks framed as the tokenizer frames text, such as `[CLS] ... [SEP]`."""
+
+    def __init__(self, stream: TokenStream, codec: Codec, length: int) -> None:
+        self._stream, self._room = stream, length - len(codec.prefix) - len(codec.suffix)
+        self._prefix, self._suffix = np.array(codec.prefix, np.int64), np.array(codec.suffix, np.int64)
+        if self._room < 1:
+            raise InputError(f"--max-length {length} leaves no room inside the special tokens. Raise it.")
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._stream) / self._room)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(len(self))[index] * self._room
+        tokens = self._stream.read(start, start + self._room)
+        framed = np.concatenate([self._prefix, tokens, self._suffix])
+        return {"input_ids": framed, **_share(self._stream, len(tokens))}
+
+
+@dataclass(frozen=True)
+class Masking:
+    """Picks a share of the ordinary tokens, and masks some of them, swaps some and keeps the rest."""
+
+    special: np.ndarray  # [vocabulary], true for a special token
+    ordinary: np.ndarray  # the other ids
+    mask_id: int
+    picked_share: float
+    masked_share: float
+    random_share: float
+
+    @classmethod
+    def of(cls, codec: Codec, picked: float, masked: float, random: float) -> "Masking":
+        special = np.isin(np.arange(len(codec.tokenizer)), codec.special_ids)
+        return cls(special, np.flatnonzero(~special), codec.tokenizer.mask_token_id, picked, masked, random)
+
+    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        ids = np.array(example["input_ids"])
+        candidates = np.flatnonzero(~self.special[ids])
+        # Rounded at random, so that the share is right on average.
+        count = max(1, int(self.picked_share * len(candidates) + rng.random()))
+        picked = rng.permutation(candidates)[:count]
+        labels = np.full_like(ids, IGNORE)
+        labels[picked] = ids[picked]
+        fate = rng.random(len(picked))
+        ids[picked[fate < self.masked_share]] = self.mask_id
+        swapped = picked[fate >= 1 - self.random_share]
+        ids[swapped] = self.ordinary[rng.integers(len(self.ordinary), size=len(swapped))]
+        return example | {"input_ids": ids, "labels": labels}

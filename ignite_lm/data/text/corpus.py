@@ -1,0 +1,167 @@
+"""Text as streams of tokens, tokenized once per file into the cache and memory-mapped from there."""
+
+import bisect
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from ignite_lm import console
+from ignite_lm.config.schema import PretrainingConfig
+from ignite_lm.data import sampling
+from ignite_lm.data.cache import Cache
+from ignite_lm.data.files.splits import Splits
+from ignite_lm.data.text.passages import PASSAGE, Passage, read_passages
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.errors import InputError
+
+_CHUNK = 1 << 20  # characters tokenized at once
+# The index has a row of running totals before the first passage, and one after each.
+_TOKENS, _WORDS, _BYTES = range(3)
+
+
+@lru_cache(maxsize=128)  # each map holds a file descriptor
+def _mapped(path: Path, dtype: str) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The passages `first` to `last`, exclusive, of one cached file."""
+
+    folder: Path
+    dtype: str
+    first: int
+    last: int
+
+    def totals(self, passage: int) -> np.ndarray:
+        return _mapped(self.folder / "index.bin", "<i8")[3 * passage : 3 * passage + 3]
+
+    def tokens(self) -> np.ndarray:
+        start, stop = self.totals(self.first)[_TOKENS], self.totals(self.last)[_TOKENS]
+        return _mapped(self.folder / "tokens.bin", self.dtype)[start:stop]
+
+
+class TokenStream:
+    """Spans end to end. Each file starts with an end token; the stream's very first is left out."""
+
+    def __init__(self, spans: Sequence[_Span]) -> None:
+        self._spans = spans
+        sizes = np.array([span.totals(span.last) - span.totals(span.first) for span in spans])
+        self._skip = int(spans[0].first == 0)
+        self._ends = (np.cumsum(sizes[:, _TOKENS]) - self._skip).tolist()
+        self.words, self.bytes = int(sizes[:, _WORDS].sum()), int(sizes[:, _BYTES].sum())
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts, stop = [], min(stop, len(self))
+        while start < stop:
+            at = bisect.bisect_right(self._ends, start)
+            offset = start - (self._ends[at - 1] if at else -self._skip)
+            parts.append(self._spans[at].tokens()[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts).astype(np.int64)
+
+    def counts(self, vocabulary: int) -> np.ndarray:
+        """How often each id occurs, in an even sample of at most 16M tokens."""
+        block = 1 << 16
+        starts = range(0, len(self), block * (1 + len(self) // (1 << 24)))
+        return np.sum([np.bincount(self.read(s, s + block), minlength=vocabulary) for s in starts], axis=0)
+
+
+def _chunks(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    chunk, size = [], 0
+    for passage in passages:
+        chunk.append(passage)
+        size += len(passage.text)
+        if size >= _CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _encode(chunk: list[Passage], codec: Codec) -> Iterator[list[int]]:
+    # Where the tokenizer would drop line ends, its end token stands for them.
+    pieces = [[p.text] if codec.keeps_line_ends else p.text.split("\n") for p in chunk]
+    encoded = iter(codec.encode_corpus([piece for lines in pieces for piece in lines]))
+    for passage, lines in zip(chunk, pieces, strict=True):
+        ids = [codec.end_id] * passage.opens_document + next(encoded)
+        for _ in lines[1:]:
+            ids += [codec.end_id, *next(encoded)]
+        yield ids
+
+
+def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, label: str) -> None:
+    totals, in_word, spoke = [0, 0, 0], False, time.monotonic()
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "index.bin").open("wb") as index,
+        console.progress(label, None, "B", unit_scale=True, delay=1) as bar,
+    ):
+        index.write(np.array(totals, dtype="<i8").tobytes())
+        for chunk in _chunks(passages):
+            for (text, _), ids in zip(chunk, _encode(chunk, codec), strict=True):
+                words = len(text.split()) + text.count("\n") - (in_word and not text[0].isspace())
+                in_word = not text[-1].isspace()
+                totals = [totals[0] + len(ids), totals[1] + words, totals[2] + len(text.encode())]
+                tokens.write(np.array(ids, dtype=dtype).tobytes())
+                index.write(np.array(totals, dtype="<i8").tobytes())
+            bar.update(totals[_BYTES] - bar.n)
+            if bar.disable and time.monotonic() - spoke > 30:
+                spoke = time.monotonic()
+                console.notice(f"{label}: {totals[_BYTES] / 1e6:,.0f} MB so far.")
+
+
+def _cached(path: Path, config: PretrainingConfig, blank: str, codec: Codec, cache: Cache) -> _Span:
+    dtype = "<u2" if len(codec.tokenizer) <= 1 << 16 else "<u4"
+
+    def build(folder: Path) -> None:
+        _write(folder, read_passages(path, config, blank), codec, dtype, f"Tokenizing {path.name}")
+
+    reading = (path.suffixes, config.source, config.encoding, config.documents, blank)
+    folder = cache.entry("tokens", (cache.content(path), reading, codec.identity), build)
+    return _Span(folder, dtype, 0, (folder / "index.bin").stat().st_size // 24 - 1)
+
+
+def _cut(files: list[_Span], held: dict[str, list[int]]) -> dict[str, list[_Span]]:
+    """Move passages, numbered through all of `files`, out of the training split."""
+    spans: dict[str, list[_Span]] = {split: [] for split in ("train", *held)}
+    moved = sorted((number, split) for split, numbers in held.items() for number in numbers)
+    for base, file in zip(itertools.accumulate((f.last for f in files), initial=0), files, strict=False):
+        first = 0
+        inside = slice(bisect.bisect(moved, (base, "")), bisect.bisect(moved, (base + file.last, "")))
+        for number, split in [*moved[inside], (base + file.last, "")]:
+            at = number - base
+            if at > first:
+                spans["train"].append(_Span(file.folder, file.dtype, first, at))
+            if split:
+                spans[split].append(_Span(file.folder, file.dtype, at, at + 1))
+            first = at + 1
+    return spans
+
+
+def load_streams(
+    splits: Splits, config: PretrainingConfig, codec: Codec, cache: Cache
+) -> dict[str, TokenStream]:
+    _mapped.cache_clear()  # an entry may have been rebuilt since
+    blank = " \n" if splits.is_wikitext else "\n"  # the hub's copy has lost its blank lines' text
+    spans = {}
+    for split, paths in splits.files.items():
+        if split != "train" or config.trains or "valid" not in splits.files:
+            with console.progress(f"Reading {split}", len(paths), "file", iterable=paths, delay=1) as bar:
+                files = [_cached(path, config, blank, codec, cache) for path in bar]
+            spans[split] = [file for file in files if file.last]
+            if not spans[split] or not len(TokenStream(spans[split])):
+                raise InputError(f"{console.some(paths)} has no text. The {split} split needs some.")
+    if "train" in spans:
+        unit = f"passages (documents, or about {PASSAGE:,} characters)"
+        held = sampling.held_out(sum(file.last for file in spans["train"]), config, list(spans), unit)
+        spans |= _cut(spans["train"], held)
+    return {split: TokenStream(parts) for split, parts in spans.items()}

@@ -1,0 +1,91 @@
+"""Which run a command means, and config.json, which says what that run is."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import platform
+import re
+import socket
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ignite_lm import __version__, console
+from ignite_lm.config.resolve import values_of
+from ignite_lm.data.cache import digest
+from ignite_lm.errors import InputError
+from ignite_lm.parallel.ranks import restarts
+from ignite_lm.reporting.plan import Plan
+from ignite_lm.store.folder import FORMAT, RunFolder
+from ignite_lm.workloads.base import Workload
+
+_LIBRARIES = ("torch", "pytorch-ignite", "transformers", "tokenizers")
+_builds = itertools.count()  # a script may build several runs
+
+
+def launch_id() -> str | None:
+    """The same for a worker that torchrun has restarted, and for no other."""
+    # The path holds a temporary folder of this torchrun's own, and then the attempt's number.
+    if errors := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        return digest(socket.gethostname(), os.getppid(), re.sub(r"attempt_\d+.*", "", errors), next(_builds))
+    return None
+
+
+def earlier_attempt(workload: str, launch: str | None) -> str | None:
+    """The folder that this launch chose before torchrun restarted it."""
+    for path in Path("runs").glob(f"{workload}-*") if launch else ():
+        with contextlib.suppress(InputError):
+            if (RunFolder(path).stored() or {}).get("launch") == launch:
+                return str(path)
+    if restarts():
+        console.notice("torchrun restarted, and the run is not found: starting from zero. Give --run-dir.")
+    return None
+
+
+def record(workload: Workload, launch: str | None) -> dict[str, Any]:
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    return {
+        "format": FORMAT,
+        "workload": workload.name,
+        "settings": values_of(workload.config),
+        "chosen": sorted(workload.config.chosen),
+        "data": {"name": workload.splits.name, "fingerprint": workload.fingerprint},
+        "plan": dataclasses.asdict(Plan.of(workload)),
+        "versions": {"ignite_lm": __version__, "python": platform.python_version(), **versions},
+        "launch": launch,
+    }
+
+
+def check_workload(stored: dict[str, Any], name: str, folder: RunFolder) -> None:
+    if stored["workload"] != name:
+        raise InputError(
+            f"{folder.path} holds a {stored['workload']} run, not {name}. Choose another --run-dir."
+        )
+
+
+def check_data(stored: dict[str, Any], workload: Workload, folder: RunFolder) -> None:
+    if stored["data"]["fingerprint"] != workload.fingerprint:
+        raise InputError(
+            f"The data in {workload.splits.name} is not what the run in {folder.path} started on "
+            f"({stored['data']['name']}, as it was then). Restore it, or choose another --run-dir."
+        )
+
+
+def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
+    before = Plan(**stored["plan"])
+    if plan.updates < before.updates or (plan.updates and not before.updates):
+        raise InputError(
+            f"{folder.path} holds a run of {before.updates:,} updates, and this command asks for "
+            f"{plan.updates:,}. A training budget can only grow: raise it, or choose another --run-dir."
+        )
+    if plan.updates_per_epoch != before.updates_per_epoch:
+        raise InputError(
+            f"An epoch of {folder.path} had {before.updates_per_epoch:,} updates and would now have "
+            f"{plan.updates_per_epoch:,}. Has the model or the workload changed? Choose another --run-dir."
+        )
+    if plan.updates > before.updates and folder.result().get("status") != "early_stopped":
+        console.notice(
+            f"The budget grows from {before.updates:,} to {plan.updates:,} updates. "
+            "The schedule is recomputed, so the rate may rise."
+        )

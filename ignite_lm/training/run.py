@@ -1,0 +1,159 @@
+"""A Run: the Engines of one training run, and what handlers can do with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.metrics import Metric
+from torch import Tensor
+
+from ignite_lm.config.resolve import seconds
+from ignite_lm.data.batches import Batch
+from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
+from ignite_lm.engines.evaluator import Evaluator
+from ignite_lm.engines.precision import Precision, choose_precision
+from ignite_lm.engines.trainer import Trainer
+from ignite_lm.engines.update import ExtraLoss, Update
+from ignite_lm.handlers.best import DIRECTIONS, BestModel, check_metric
+from ignite_lm.handlers.checkpoints import Stateful
+from ignite_lm.handlers.order import Handlers
+from ignite_lm.metrics.sums import count
+from ignite_lm.models import adapting
+from ignite_lm.models.generation import Decoding
+from ignite_lm.objectives.head import probing
+from ignite_lm.optim.optimizers import build_optimizer
+from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.plugins import Plugin
+from ignite_lm.reporting import card
+from ignite_lm.reporting.plan import Plan
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.training.fitting import Fitting
+from ignite_lm.workloads.base import Workload
+
+
+class Run:
+    """Made by `build`."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        ranks: Ranks,
+        folder: RunFolder,
+        started: float,
+        launch: str | None,
+        plugins: Sequence[Plugin],
+    ) -> None:
+        self._workload, plan = workload, Plan.of(workload)
+        self.config = config = workload.config
+        self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
+        self.objective = objective = workload.objective.to(ranks.device)
+        self.model, self.tokenizer = objective.model, workload.tokenizer
+        adapting.trade_offs(objective, config)
+
+        name = choose_precision(config.precision, ranks.device, self.model.config.model_type)
+        self._precision = precision = Precision(name, ranks.device)
+        self.optimizer = build_optimizer(objective, config, precision.dtype)
+        update = Update(objective, self.optimizer, precision, ranks, config)
+        self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
+        self.evaluator = Evaluator(objective, workload.infer, precision, ranks.device)
+
+        loaders = {
+            split: EvaluationLoader(source, config.eval_batch_size, ranks.rank, ranks.size)
+            for split, source in workload.scored_sources().items()
+        }
+        best = BestModel(folder, self._export, ranks, config.best_metric)
+        deadline = started + seconds(config.max_time) if config.max_time else None
+        self._handlers = Handlers(
+            self.trainer,
+            self.evaluator,
+            self.optimizer,
+            precision,
+            loaders,
+            best,
+            folder,
+            ranks,
+            config,
+            deadline,
+        )
+        source = workload.sources["train" if config.trains else next(iter(loaders))]
+        loader = TrainingLoader(
+            source, config.batch_size, config.seed, ranks.rank, ranks.size, config.num_workers
+        )
+        self._handlers.attach_first(loader)
+        self._fitting: Fitting | None = Fitting(
+            workload, self.trainer, loader, self._handlers, folder, ranks, name, launch, plugins
+        )
+        self._metrics: dict[str, Metric] = {}
+        self._better = DIRECTIONS | dict(workload.better)
+        for key, metric in (workload.build_metrics() | {"examples": count("examples")}).items():
+            self.add_metric(key, metric)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add numbers or text to this step's row of the history, TensorBoard and the trackers."""
+        self._handlers.history.log(values)
+
+    def track(self, name: str, holder: Stateful) -> None:
+        """Save `holder.state_dict()` in each checkpoint, and load it on a resume."""
+        key, tracked = f"user/{name}", self._handlers.checkpoints.tracked
+        if key in tracked:
+            raise ValueError(f"Something is tracked as {name!r} already. Choose another name.")
+        tracked[key] = holder
+
+    def add_metric(self, name: str, metric: Metric, better: str | None = None) -> None:
+        """Score each evaluation with `metric`. With `better`, "lower" or "higher", it can pick the best."""
+        if name in self._metrics or better not in (None, "lower", "higher"):
+            raise ValueError(
+                f"A metric needs a new name, and `better` as 'lower' or 'higher': {name}, {better}."
+            )
+        metric.attach(self.evaluator, name)
+        self._metrics[name] = metric
+        self._better |= {name: better} if better else {}
+
+    def add_loss(
+        self,
+        name: str,
+        term: Callable[[Batch, dict[str, Tensor]], Tensor],
+        weight: float = 1.0,
+        per: str = "update",
+    ) -> None:
+        """Add `weight * term(inputs, output)` to the loss.
+
+        `term` sees one micro-batch. If it is a sum, `per` names the count to divide by over the global
+        batch, such as "tokens" or "examples". With "update" it is counted once an update.
+        """
+        loss = self.trainer.update.loss
+        counts = {
+            "update",
+            "examples",
+            "input_tokens",
+            *(count for _, count in self.objective.terms.values()),
+        }
+        if per not in counts or name in {*loss.names(), *counts, "loss", "grad_norm", "skipped"}:
+            raise ValueError(f"A loss term needs a new name, and `per` from {sorted(counts)}: {name}, {per}.")
+        loss.extras[name] = ExtraLoss(term, weight, per)
+
+    def add_batch_transform(self, transform: Callable[[Batch], Batch | None]) -> None:
+        """Change each training batch, in place or by returning one, before its tokens are counted."""
+        self.trainer.update.transforms.append(transform)
+
+    def generate(self, texts: Sequence[str], **decoding: Any) -> list[str]:
+        """What the `generate` command would answer, from the weights as they are now."""
+        with probing(self.objective), self._precision.autocast(), torch.compiler.set_stance("force_eager"):
+            return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding(**decoding))
+
+    def fit(self) -> dict[str, Any]:
+        """Train, or go on training, and return what metrics.json holds. `model` is then the best one."""
+        if self._fitting is None:
+            raise RuntimeError("A Run is fitted once. To resume it, build it again with the same run_dir.")
+        self.choose_metric()
+        fitting, self._fitting = self._fitting, None
+        return fitting()
+
+    def choose_metric(self) -> None:
+        """Check --best-metric, once handlers have added theirs."""
+        best = self._handlers.best
+        best.lower_is_better = check_metric(best.metric, self._metrics, self._better) == "lower"
+
+    def _export(self, folder: Path, step: int, scores: dict[str, Any]) -> None:
+        card.export(self._workload, folder, self._workload.splits.name, step, scores)

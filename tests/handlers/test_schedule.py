@@ -1,0 +1,18 @@
+import math
+
+import pytest
+
+import tiny
+
+RATES = {
+    "constant": [0.5] + [1.0] * 9,
+    "linear": [0.5] + [1 - step / 9 for step in range(9)],
+    "cosine": [0.5] + [(1 + math.cos(math.pi * step / 9)) / 2 for step in range(9)],
+    "wsd": [0.5] + [min(1, (1 - step / 9) / 0.6) for step in range(9)],
+}
+
+
+@pytest.mark.parametrize("schedule", RATES)
+def test_the_rate_follows_the_update(schedule):
+    run = tiny.fit(max_steps=10, lr=0.01, schedule=schedule, micro_batch_size=2)
+    assert tiny.curve(run.dir, "train/lr") == pytest.approx([0.01 * rate for rate in RATES[schedule]])

@@ -1,0 +1,215 @@
+"""Runs under torchrun, on CPU ranks. Each launch has a time limit, and does several jobs to save starts."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ignite.engine import Events
+
+import tiny
+from tiny import interrupt
+
+JOBS = """
+import json, signal, sys, time, datetime, os
+from ignite.engine import Events
+import ignite_lm
+from ignite_lm.parallel import ranks
+from ignite_lm.reporting import report
+from ignite_lm.workloads.wikitext import Wikitext
+
+report._chart = lambda runs, name: ""
+last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+for name, options, trouble in json.load(open(sys.argv[1])):
+    if trouble == "slow":
+        ranks.STEP_TIMEOUT, datasets = datetime.timedelta(seconds=10), Wikitext.build_datasets
+        Wikitext.build_datasets = lambda self: time.sleep(0 if last else 12) or datasets(self)
+    run = ignite_lm.build(name, **options)
+    assert os.environ["LOCAL_RANK"] != "7"
+    step = lambda: run.trainer.state.iteration
+    if trouble == "terminate" and last:
+        run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: run.trainer.terminate())
+    if trouble == "nan":
+        run.add_loss("nan", lambda _, output: output["nll"] * (float("nan") if last and step() == 2 else 0))
+    if trouble == "generating" and last:
+        run.evaluator.add_event_handler(Events.ITERATION_STARTED, lambda: signal.raise_signal(signal.SIGTERM))
+    if isinstance(trouble, int) and last:
+        stop = lambda module, inputs: signal.raise_signal(signal.SIGTERM) if step() == trouble else None
+        run.objective.register_forward_pre_hook(stop)
+    try:
+        run.fit()
+    except SystemExit as stop:
+        assert stop.code == 143
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *arguments, nodes=1, restarts=0):
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
+    environment = (
+        os.environ
+        | {"OMP_NUM_THREADS": "1", "SLURM_JOB_ID": "1", "SLURM_LOCALID": "7"}
+        | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    )
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--nnodes",
+        nodes,
+        *meeting,
+    ]
+    with Path("log").open("w") as log:
+        commands = [[*launcher, "--node-rank", node, *arguments] for node in range(nodes)]
+        started = [
+            subprocess.Popen(list(map(str, c)), stdout=log, stderr=log, env=environment) for c in commands
+        ]
+    try:
+        return max(process.wait(200) for process in started), Path("log").read_text()
+    finally:
+        for process in started:
+            process.terminate()
+
+
+def run_jobs(ranks, *jobs, nodes=1):
+    Path("jobs.py").write_text(JOBS)
+    listed = [(tiny.command(name), tiny.options(name, **options), trouble) for name, options, trouble in jobs]
+    Path("jobs.json").write_text(json.dumps(listed))
+    status, output = torchrun(ranks, "jobs.py", "jobs.json", nodes=nodes)
+    assert status == 0, output
+    return output
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(3, 1), (1, 2)])
+def test_ranks_agree_with_one_process(ranks, nodes):
+    # 33 examples end in a batch of one, and 5 to evaluate in one batch: both leave a rank with nothing.
+    options = {
+        "train_limit": 33,
+        "micro_batch_size": 2,
+        "eval_limit": 5,
+        "adam_eps": 1e-3,
+        "max_grad_norm": 0.5,
+    }
+    own = {
+        name: options | ({"eval_batch_size": 1} if name in ("mlm", "seq2seq") else {})
+        for name in tiny.WORKLOADS
+    }
+    own["wikitext"]["handler"] = [
+        str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")
+    ]
+    output = run_jobs(ranks, *((name, own[name] | {"run_dir": name}, None) for name in own), nodes=nodes)
+    assert output.count("Status ") == len(own)  # rank 0 alone speaks
+    for name in own:
+        alone = tiny.fit(name, **own[name] | {"micro_batch_size": None}).dir
+        torch.testing.assert_close(tiny.last_weights(name), tiny.last_weights(alone), atol=2e-6, rtol=0)
+        assert tiny.numbers(name) == pytest.approx(tiny.numbers(alone), abs=1e-4, rel=1e-5)
+        for key in ("train/lr", "train/loss"):
+            assert tiny.curve(name, key) == pytest.approx(tiny.curve(alone, key), rel=1e-5)
+        if name in ("summarize", "seq2seq"):
+            assert tiny.lines(f"{name}/predictions/valid.jsonl") == tiny.lines(
+                alone / "predictions/valid.jsonl"
+            )
+
+
+def test_a_run_moves_between_numbers_of_ranks():
+    options = {"max_steps": 12, "run_dir": "moved"}
+    run = tiny.build(**options)
+    interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=3))
+    for ranks, step in ((2, 5), (3, 9)):
+        run_jobs(ranks, ("wikitext", options, step))
+        assert tiny.metrics("moved")["step"] == step
+    whole = tiny.build(max_steps=12).fit()
+    assert tiny.build(**options).fit()["valid"]["nll"] == pytest.approx(whole["valid"]["nll"], abs=1e-5)
+
+
+def test_trouble_on_one_rank_is_met_by_all():
+    noisy = {"dropout": 0.1, "micro_batch_size": 2, "max_steps": 12, "eval_batch_size": 1}
+    cut = noisy | {"run_dir": "cut"}
+    run_jobs(
+        2,
+        ("wikitext", {"run_dir": "slow"}, "slow"),
+        ("dialogue", {"run_dir": "stopped"}, "terminate"),
+        ("dialogue", {"run_dir": "nan"}, "nan"),
+        ("summarize", noisy | {"run_dir": "whole"}, None),
+        *(("summarize", cut, trouble) for trouble in (3, "generating", None)),
+    )
+    assert tiny.metrics("slow")["status"] == "finished"
+    assert [tiny.metrics("stopped")[key] for key in ("status", "step", "best_step")] == [
+        "early_stopped",
+        2,
+        2,
+    ]
+    assert [row["step"] for row in tiny.history("nan") if "train/skipped" in row] == [2]
+    tiny.assert_same_run("whole", "cut")
+
+
+FAILING = """
+import os, signal, torch
+from ignite.engine import Events
+
+def attach(run, how):
+    @run.trainer.on(Events.ITERATION_STARTED(once=4))
+    def fail():
+        if how == "error" and not run.is_main:
+            raise ValueError("the first cause")
+        if how == "save" and run.is_main:
+            def full(*arguments):
+                raise OSError(28, "No space left on device")
+            torch.save = full
+        if how == "kill" and not run.is_main and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def launch(restarts=0, **changes):
+    Path("failing.py").write_text(FAILING)
+    return torchrun(2, "-m", "ignite_lm.run", *tiny.flags("wikitext", **changes), restarts=restarts)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [("error", "ValueError: the first cause"), ("save", "No space left")]
+)
+def test_an_error_on_one_rank_ends_all_with_its_cause(how, cause):
+    status, output = launch(handler=f"failing.py,how={how}", run_dir="run")
+    assert status != 0 and cause in output and "Connection" not in output, output
+    assert tiny.metrics("run")["status"] == "failed"
+    assert how == "save" or os.listdir("run/checkpoints") == ["step-00000003"]
+
+
+def test_bad_input_is_said_once():
+    status, output = launch(data="missing.txt")
+    assert status != 0 and output.count("found no data file") == 1 and not Path("runs").exists()
+
+
+def test_torchrun_restarts_a_killed_worker_into_the_same_run():
+    status, output = launch(restarts=1, handler="failing.py,how=kill", save_every=2)
+    assert status == 0 and "Resuming from" in output, output
+    [folder] = Path("runs").iterdir()
+    assert tiny.metrics(folder)["valid"]["nll"] == pytest.approx(tiny.build().fit()["valid"]["nll"], abs=1e-5)
+
+
+def test_torchrun_claims_none_of_our_options():
+    from torch.distributed.run import get_args_parser
+
+    from ignite_lm.cli.options import WorkloadCommand
+    from ignite_lm.config.schema import SCHEMAS
+
+    parser = get_args_parser()
+    names = {
+        n for w, schema in SCHEMAS.items() for p in WorkloadCommand(w, schema, None).params for n in p.opts
+    }
+    for name in names | {"--" + name[2:].replace("-", "_") for name in names}:
+        assert (
+            parser.parse_args(["-m", "ignite_lm.run", "electra", name, "1"]).training_script_args[1] == name
+        )
