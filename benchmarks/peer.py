@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE
+from ignite_lm.training.startup import Setup
 from ignite_lm.workloads.base import Workload
 
 WARM_UP = 3  # updates that neither side times
@@ -29,11 +30,11 @@ class Electra(nn.Module):
         return {"loss": made.loss + 50 * found.loss}
 
 
-def _example(example: dict[str, Any], kind: str) -> dict[str, list[int]]:
+def _example(example: dict[str, Any], lm_type: str) -> dict[str, list[int]]:
     ids, labels = example["input_ids"].tolist(), example.get("labels")
-    if kind == "masked":
+    if lm_type == "masked":
         return {"input_ids": ids}
-    if kind == "seq2seq":
+    if lm_type == "seq2seq":
         return {"input_ids": ids, "labels": labels.tolist()}
     # A stock causal model shifts the labels itself. Blocks keep their length, pairs their last token.
     if "words" in example:
@@ -44,7 +45,7 @@ def _example(example: dict[str, Any], kind: str) -> dict[str, list[int]]:
 def _collator(workload: Workload) -> Any:
     tokenizer = workload.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if workload.kind != "masked":
+    if workload.lm_type != "masked":
         return transformers.DataCollatorForSeq2Seq(tokenizer)
     fates = {"mask_replace_prob": 0.85, "random_replace_prob": 0.0} if workload.name == "electra" else {}
     return transformers.DataCollatorForLanguageModeling(tokenizer, **fates)
@@ -75,10 +76,11 @@ class Clock(transformers.TrainerCallback):
             self.times.append(time.perf_counter())
 
 
-def train(workload: Workload, folder: str, precision: str, grouped: bool) -> float:
+def train(setup: Setup, folder: str, precision: str, grouped: bool) -> float:
     """Examples a second."""
+    workload = setup.workload
     config, parts = workload.config, list(workload.objective.parts().values())
-    examples = [_example(example, workload.kind) for example in workload.sources["train"].examples]
+    examples = [_example(example, workload.lm_type) for example in setup.datasets["train"].examples]
     arguments = transformers.TrainingArguments(
         **_arguments(workload, folder, precision),
         max_steps=config.max_steps,
@@ -91,9 +93,10 @@ def train(workload: Workload, folder: str, precision: str, grouped: bool) -> flo
     return (config.max_steps - WARM_UP) * config.batch_size / (clock.times[1] - clock.times[0])
 
 
-def generate(workload: Workload, folder: str, precision: str) -> float:
+def generate(setup: Setup, folder: str, precision: str) -> float:
     """Examples a second, for the loss and the generated text. The model has ignite_lm's decoding settings."""
-    examples = [_example(example, "seq2seq") for example in workload.sources["valid"].examples]
+    workload = setup.workload
+    examples = [_example(example, "seq2seq") for example in setup.datasets["valid"].examples]
     arguments = transformers.Seq2SeqTrainingArguments(
         **_arguments(workload, folder, precision), predict_with_generate=True
     )

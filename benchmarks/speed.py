@@ -86,7 +86,7 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
     from ignite_lm.engines.precision import choose_precision
     from ignite_lm.handlers.speed import peak_memory_mb
     from ignite_lm.parallel.ranks import choose_device
-    from ignite_lm.training import assembly
+    from ignite_lm.training.build import set_up_only
 
     (name, data, options), device = WORK[work], choose_device(arguments.device)
     precision = choose_precision(arguments.precision, device, "t5" if name == "seq2seq" else "")
@@ -100,11 +100,11 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
         else:
             import peer
 
-            workload = assembly.unattached(workloads.find(name), options)
+            setup = set_up_only(workloads.find(name), options)
             if work == "generate":
-                found = {"speed": peer.generate(workload, folder, precision)}
+                found = {"speed": peer.generate(setup, folder, precision)}
             else:
-                found = {"speed": peer.train(workload, folder, precision, "grouping" in side)}
+                found = {"speed": peer.train(setup, folder, precision, "grouping" in side)}
     return found | {"memory": peak_memory_mb(device) or 0.0}
 
 
@@ -151,16 +151,10 @@ def main() -> None:
             compare(work, arguments.repeats)
     elif arguments.one[1] == "prepare":
         from ignite_lm import workloads
-        from ignite_lm.training import assembly
+        from ignite_lm.training.build import set_up_only
 
         name, data, options = WORK[arguments.one[0]]
-        print(
-            len(
-                assembly.unattached(
-                    workloads.find(name), options | {"data": getattr(arguments, data)}
-                ).sources
-            )
-        )
+        print(len(set_up_only(workloads.find(name), options | {"data": getattr(arguments, data)}).datasets))
     else:
         print(json.dumps(measure(*arguments.one, arguments)))
 

@@ -1,4 +1,4 @@
-"""Print what the model writes as it trains.
+"""Print what the model generates as it trains.
 
 --handler "handlers/samples.py,prompt=The city of,every=200"
 """

@@ -1,4 +1,4 @@
-"""A batch transform: swap a share of the input tokens for the unknown or padding token. Labels stay.
+"""A batch transform: swap a fraction of the input tokens for the unknown or padding token. Labels stay.
 
 --handler handlers/token_dropout.py,share=0.1
 """

@@ -18,7 +18,7 @@ class Average:
     @torch.no_grad()
     def update(self) -> None:
         self.updates += 1
-        # Corrected as Adam corrects its moments, so that the first weights have no say.
+        # Corrected as Adam corrects its moments, so that the initial weights have no say.
         weight = (1 - self.decay) / (1 - self.decay**self.updates)
         for name, param in self.params.items():
             self.average[name].lerp_(param, weight)

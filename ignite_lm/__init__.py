@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ignite_lm.engines.events import RunEvents
     from ignite_lm.metrics.sums import Sum
     from ignite_lm.objectives.base import Objective
-    from ignite_lm.training.assembly import build
+    from ignite_lm.training.build import build
     from ignite_lm.training.run import Run
     from ignite_lm.workloads.base import Workload
 
@@ -30,7 +30,7 @@ __all__ = [
 
 # These import torch, which `--help` must not wait for.
 _LAZY = {
-    "build": "training.assembly",
+    "build": "training.build",
     "Run": "training.run",
     "RunEvents": "engines.events",
     "Sum": "metrics.sums",

@@ -38,22 +38,22 @@ AUTO = {"causal": "CausalLM", "masked": "MaskedLM", "seq2seq": "Seq2SeqLM"}
 def stock(family):
     from ignite_lm.models.loading import with_dropout
 
-    kind, sizes = MODELS[family]
+    lm_type, sizes = MODELS[family]
     torch.manual_seed(0)
     config = with_dropout(transformers.AutoConfig.for_model(family, **TOKENS, **sizes), 0.0)
-    model = getattr(transformers, f"AutoModelFor{AUTO[kind]}").from_config(config)
+    model = getattr(transformers, f"AutoModelFor{AUTO[lm_type]}").from_config(config)
     with torch.no_grad():
         for tensor in [*model.parameters(), getattr(model, "final_logits_bias", torch.zeros(1))]:
             tensor += 0.2 * torch.randn_like(tensor)
-    return kind, model.train()
+    return lm_type, model.train()
 
 
-def examples(kind):
+def examples(lm_type):
     found = []
     for length in (14, 3, 5, 9, 2, 4):
-        written = length // 2 + 1 if kind == "seq2seq" else length
+        written = length // 2 + 1 if lm_type == "seq2seq" else length
         labels = torch.randint(3, 50, (written,))
         labels[: written // 3] = IGNORE
-        decoder = {"decoder_input_ids": torch.randint(0, 50, (written,))} if kind == "seq2seq" else {}
+        decoder = {"decoder_input_ids": torch.randint(0, 50, (written,))} if lm_type == "seq2seq" else {}
         found.append({"input_ids": torch.randint(2, 50, (length,)), "labels": labels} | decoder)
     return found

@@ -1,6 +1,7 @@
 """The manual's commands and code run, page by page, on tiny stand-ins for the models and data."""
 
 import contextlib
+import dataclasses
 import random
 import re
 import shlex
@@ -13,7 +14,7 @@ from huggingface_hub import constants
 from torch.distributed.run import get_args_parser
 
 import tiny
-from ignite_lm.reporting.plan import Plan
+from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
@@ -68,13 +69,12 @@ def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     plan, start = Plan.of, Workload.__init__
 
-    def short(workload):
-        full = plan(workload)
+    def short(*arguments):
+        full = plan(*arguments)
         return Plan(full.updates_per_epoch, min(full.updates, 2))
 
-    def small(self, config, *more):
-        start(self, config, *more)
-        self.settle(eval_limit=2, train_limit=4, precision="fp32")
+    def small(self, config):
+        start(self, dataclasses.replace(config, eval_limit=2, train_limit=4, precision="fp32"))
 
     monkeypatch.setattr(Plan, "of", short)
     monkeypatch.setattr(Workload, "__init__", small)

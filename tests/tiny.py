@@ -1,6 +1,7 @@
 """Data and models small enough to train in a blink."""
 
 import json
+import math
 import random
 import signal
 from pathlib import Path
@@ -11,8 +12,10 @@ from ignite.engine import Events
 from safetensors.torch import load_file
 
 import ignite_lm
+from ignite_lm import workloads
 from ignite_lm.data.batches import IGNORE
 from ignite_lm.data.paired.pairs import Turn
+from ignite_lm.training.build import set_up_only
 
 ROOT = Path(__file__).parent.parent
 WORDS = [
@@ -203,3 +206,17 @@ def interrupted(step, **options):
     at_step(run, step, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         run.fit()
+
+
+def workload(name="wikitext", **changes):
+    """A workload after start-up, with the data sets that start-up built."""
+    setup = set_up_only(workloads.find(command(name)), options(name, **changes))
+    setup.workload.datasets = setup.datasets
+    return setup.workload
+
+
+def poison(run, steps, value=math.nan):
+    def term(inputs, output):
+        return output["hidden"].float().sum() * 0 + (value if run.trainer.state.iteration in steps else 0)
+
+    run.add_loss("poison", term)

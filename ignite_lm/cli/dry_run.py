@@ -11,7 +11,7 @@ from ignite_lm.config.resolve import values_of
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.reporting import plan
+from ignite_lm.training.startup import Setup
 from ignite_lm.workloads.base import Workload
 
 _MEASURED, _SHOWN = 20_000, 3  # examples of each split
@@ -38,13 +38,14 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
         rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
     scored = (labels != IGNORE).tolist()
-    if workload.kind == "causal":  # each label is the next token
+    if workload.lm_type == "causal":  # each label is the next token
         ids, scored = [*ids, labels[-1]][: len(ids) + scored[-1]], [False, *scored][: len(ids) + scored[-1]]
     return codec.decode(ids, True), _marked(ids, scored, codec)
 
 
-def _measured(workload: Workload, split: str) -> dict[str, Any]:
-    examples = list(sampling.limited(workload.sources[split].examples, _MEASURED))
+def _measured(setup: Setup, split: str) -> dict[str, Any]:
+    workload = setup.workload
+    examples = list(sampling.limited(setup.datasets[split].examples, _MEASURED))
     sides = [[e[key] for key in ("input_ids", "decoder_input_ids") if key in e] for e in examples]
     lengths = [sum(map(len, own)) for own in sides]
     unknown = sum(int((np.asarray(ids) == workload.codec.unknown_id).sum()) for own in sides for ids in own)
@@ -56,19 +57,19 @@ def _measured(workload: Workload, split: str) -> dict[str, Any]:
     }
 
 
-def inspect(workload: Workload) -> dict[str, Any]:
-    config = workload.config
-    sources, facts = workload.sources, workload.facts()
-    first = sources.get("train") or next(iter(sources.values()))
+def inspect(setup: Setup) -> dict[str, Any]:
+    workload, config = setup.workload, setup.workload.config
+    datasets, facts = setup.datasets, workload.facts()
+    first = datasets.get("train") or next(iter(datasets.values()))
     numbers = range(min(_SHOWN, len(first.examples)))
     shown = [_shown(first.example(n, sampling.EXAMPLE, config.seed, 1), workload) for n in numbers]
     return {
         "workload": workload.name,
-        "examples": {split: len(source.examples) for split, source in sources.items()},
+        "examples": {split: len(dataset.examples) for split, dataset in datasets.items()},
         "preview": [plain for plain, _ in shown],
         "preview_scored": [marked for _, marked in shown],
-        "splits": {split: _measured(workload, split) | facts.get(split, {}) for split in sources},
-        "plan": plan.describe(workload),
+        "splits": {split: _measured(setup, split) | facts.get(split, {}) for split in datasets},
+        "plan": setup.describe(),
         "settings": values_of(workload.config),
     }
 
@@ -83,8 +84,8 @@ def _text(value: Any) -> str:
     )
 
 
-def show(workload: Workload, as_json: bool) -> None:
-    found = inspect(workload)
+def show(setup: Setup, as_json: bool) -> None:
+    found = inspect(setup)
     if as_json:
         console.say(json.dumps(found, indent=2))
         return

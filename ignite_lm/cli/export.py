@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import torch
+
 from ignite_lm import console
 from ignite_lm.errors import InputError
+from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.reporting import card
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training.reopen import reopen
+from ignite_lm.training.startup import reopen
 
 
 def export(source: Path, output: Path, spec: str | None) -> None:
@@ -22,7 +26,8 @@ def export(source: Path, output: Path, spec: str | None) -> None:
     if path is None or not checkpoint.is_whole(path):
         there = console.some(p.name for p in checkpoint.listed(folder.checkpoints)) or "none yet"
         raise InputError(f"{source} is no whole checkpoint. The run has: {there}.")
-    checkpoint.load_weights(path, workload.objective)
+    strategy = SingleProcess(workload.objective, Ranks(torch.device("cpu")))
+    strategy.load_weights(checkpoint.read_weights(path, strategy.weights()))
     with atomic.new_folder(output.resolve()) as aside:
         card.export(workload, aside, folder.require()["data"]["name"], checkpoint.step_of(path), {})
     console.say(f"Step {checkpoint.step_of(path)} is in {output}.")

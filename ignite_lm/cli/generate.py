@@ -13,11 +13,11 @@ from ignite_lm.data.paired.pairs import Context, Turn, joined, open_pairs
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.head import probing
+from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import choose_device
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training.reopen import reopen
+from ignite_lm.training.startup import reopen
 from ignite_lm.workloads.dialogue import Dialogue
 from ignite_lm.workloads.finetuning import Finetuning
 
@@ -25,7 +25,7 @@ from ignite_lm.workloads.finetuning import Finetuning
 _BAKED_IN = {"weights": None, "generator": None, "lora_rank": None}
 
 
-class Writer:
+class TextGenerator:
     def __init__(
         self, run: Path, spec: str | None, decoding: Decoding, device: str, precision: str | None
     ) -> None:
@@ -43,7 +43,7 @@ class Writer:
     def _batch(self, contexts: Sequence[Context]) -> list[str]:
         with probing(self.workload.objective), self._precision.autocast():
             if isinstance(self.workload, Finetuning):
-                return self.workload.write(contexts, self._decoding)
+                return self.workload.generate(contexts, self._decoding)
             return self.workload.respond([joined(context) for context in contexts], self._decoding)
 
     def __call__(self, contexts: Sequence[Context]) -> list[str]:
@@ -51,7 +51,7 @@ class Writer:
         filled = [row for row, context in enumerate(contexts) if joined(context).strip()]
         filled.sort(key=lambda row: -len(joined(contexts[row])))
         outputs, size = [""] * len(contexts), self.workload.config.eval_batch_size
-        with console.progress("Writing", len(filled), "row", delay=1) as bar:
+        with console.progress("Generating", len(filled), "row", delay=1) as bar:
             for rows in (filled[start : start + size] for start in range(0, len(filled), size)):
                 for row, text in zip(rows, self._batch([contexts[row] for row in rows]), strict=True):
                     outputs[row] = text
@@ -78,7 +78,7 @@ def _read(path: Path, source: str | None, trained_on: str | None, encoding: str 
     return [columns.context(record) for record in rows]
 
 
-def _chat(write: Writer) -> None:
+def _chat(generator: TextGenerator) -> None:
     console.say("Type a line and press Enter. Ctrl-D ends.")
     history: Context = ()
     while True:
@@ -87,9 +87,9 @@ def _chat(write: Writer) -> None:
         except EOFError:
             return
         if line.strip():
-            reply = write([history + _said(line)])[0]
+            reply = generator([history + _said(line)])[0]
             console.say(reply)
-            if isinstance(write.workload, Dialogue):
+            if isinstance(generator.workload, Dialogue):
                 history += (*_said(line), Turn("assistant", reply))
 
 
@@ -105,7 +105,7 @@ def _one_line(text: str) -> str:
 
 
 def generate(
-    write: Writer,
+    generator: TextGenerator,
     texts: Sequence[str],
     table: Path | None,
     source: str | None,
@@ -119,13 +119,13 @@ def generate(
         raise InputError(f"--output {output} is a folder or the input. Name another file.")
     torch.manual_seed(torch.seed() if seed is None else seed)
     if table:
-        contexts = _read(table, source, write.workload.config.source, encoding)
+        contexts = _read(table, source, generator.workload.config.source, encoding)
     elif texts or not sys.stdin.isatty():
         contexts = [_said(text) for text in texts or sys.stdin]
     else:
-        _chat(write)
+        _chat(generator)
         return
-    outputs = write(contexts)
+    outputs = generator(contexts)
     if output:
         _save(output, contexts, outputs)
     else:

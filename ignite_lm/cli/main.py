@@ -25,18 +25,18 @@ def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **option
     if as_json and not dry_run:
         raise InputError("--json goes with --dry-run. A run's result is in its metrics.json.")
     from ignite_lm.cli import dry_run as inspection
-    from ignite_lm.training import assembly
+    from ignite_lm.training.build import build_run, set_up_only
 
-    kind = workloads.find(spec)
+    workload_class = workloads.find(spec)
     if not (dry_run or prepare_only):
-        assembly.assemble(kind, options, _STARTED, final=True).fit()
+        build_run(workload_class, options, _STARTED, final=True).fit()
         return
-    workload = assembly.unattached(kind, options)
+    setup = set_up_only(workload_class, options)
     if dry_run:
-        inspection.show(workload, as_json)
+        inspection.show(setup, as_json)
     else:
-        examples = sum(len(source.examples) for source in workload.sources.values())
-        console.say(f"{examples:,} examples are ready in {workload.cache.root}.")
+        examples = sum(len(dataset.examples) for dataset in setup.datasets.values())
+        console.say(f"{examples:,} examples are ready in {setup.workload.cache.root}.")
 
 
 class Commands(click.Group):
@@ -91,7 +91,7 @@ def generate(
 
     decoding = Decoding(*(more.pop(name) for name in ("beam_size", "max_new_tokens", "temperature", "top_p")))
     with console.quiet_libraries():
-        command.generate(command.Writer(run_dir, workload, decoding, device, precision), text, **more)
+        command.generate(command.TextGenerator(run_dir, workload, decoding, device, precision), text, **more)
 
 
 @cli.command()

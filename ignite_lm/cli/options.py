@@ -10,11 +10,13 @@ from ignite_lm.config.schema import SECTIONS, Config
 _TYPES = {int: (click.INT, "N"), float: (click.FLOAT, "X")}
 
 
-def _option(name: str, kind: type, choices: tuple[str, ...], **more: Any) -> click.Option:
-    if kind is bool:
+def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:
+    if value_type is bool:
         return click.Option([f"{flag(name)}/{flag('no_' + name)}", name], default=None, **more)
-    kind_, metavar = _TYPES.get(kind, (click.STRING, "|".join(choices) or "TEXT"))
-    return click.Option([flag(name), name], type=kind_, metavar=metavar, multiple=kind is tuple, **more)
+    click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(choices) or "TEXT"))
+    return click.Option(
+        [flag(name), name], type=click_type, metavar=metavar, multiple=value_type is tuple, **more
+    )
 
 
 class WorkloadCommand(click.Command):
@@ -33,10 +35,12 @@ class WorkloadCommand(click.Command):
         ]
         self._sections: dict[str, list[click.Option]] = {"Options": general, "This workload": []}
         heading, aliases, shared = "Options", [], declared(Config)
-        for key, (kind, _, rules) in declared(schema).items():
+        for key, (value_type, _, rules) in declared(schema).items():
             heading = SECTIONS.get(key, heading) if key in shared else "This workload"
-            self._sections.setdefault(heading, []).append(_option(key, kind, rules.choices, help=rules.help))
-            aliases += [_option(other, kind, rules.choices, hidden=True) for other in rules.also]
+            self._sections.setdefault(heading, []).append(
+                _option(key, value_type, rules.choices, help=rules.help)
+            )
+            aliases += [_option(other, value_type, rules.choices, hidden=True) for other in rules.also]
         shown = [option for options in self._sections.values() for option in options]
         epilog = f"Defaults come from the preset: `presets {name} quick` prints them."
         super().__init__(

@@ -3,7 +3,7 @@
 import json
 
 from ignite_lm import console, workloads
-from ignite_lm.config import resolve
+from ignite_lm.config.resolve import declared, gather
 from ignite_lm.config.schema import SCHEMAS
 
 
@@ -12,8 +12,8 @@ def list_all(spec: str | None) -> None:
 
 
 def show(spec: str, preset: str, mlm: bool) -> None:
-    kind = workloads.find(spec)
-    given = resolve.gather(kind.schema, {"preset": preset} | ({"mlm": True} if mlm else {}))
-    declared = resolve.declared(kind.schema)
-    for name, value in (given | kind.defaults(given)).items():
-        console.say(f"{name} = {json.dumps(value, ensure_ascii=False)}  # {declared[name].rules.help}")
+    workload_class = workloads.find(spec)
+    given = gather(workload_class.schema, {"preset": preset} | ({"mlm": True} if mlm else {}))
+    settings = declared(workload_class.schema)
+    for name, value in (given | workload_class.defaults(given)).items():
+        console.say(f"{name} = {json.dumps(value, ensure_ascii=False)}  # {settings[name].rules.help}")

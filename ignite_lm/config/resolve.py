@@ -48,7 +48,7 @@ _REPLACES = {
 
 
 class Setting(NamedTuple):
-    kind: type
+    value_type: type
     default: Any
     rules: Option
 
@@ -59,8 +59,8 @@ def declared(schema: type[Config]) -> dict[str, Setting]:
     for field in dataclasses.fields(schema):
         if "option" in field.metadata:
             hint = hints[field.name]
-            kind = tuple if typing.get_origin(hint) is tuple else (typing.get_args(hint) or (hint,))[0]
-            found[field.name] = Setting(kind, field.default, field.metadata["option"])
+            value_type = tuple if typing.get_origin(hint) is tuple else (typing.get_args(hint) or (hint,))[0]
+            found[field.name] = Setting(value_type, field.default, field.metadata["option"])
     return found
 
 
@@ -86,16 +86,16 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> Values:
 
 
 def _convert(name: str, setting: Setting, value: Any) -> Any:
-    kind, _, rules = setting
-    if kind is tuple:
+    value_type, _, rules = setting
+    if value_type is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(name, Setting(str, None, rules), item) for item in items)
-    if kind is str and (isinstance(value, os.PathLike) or type(value) in (int, float)):
+    if value_type is str and (isinstance(value, os.PathLike) or type(value) in (int, float)):
         value = str(value)
-    if kind is float and type(value) is int:
+    if value_type is float and type(value) is int:
         value = float(value)
-    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-        wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(kind, "text")
+    if not isinstance(value, value_type) or isinstance(value, bool) != (value_type is bool):
+        wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(value_type, "text")
         raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
     if rules.choices and value not in rules.choices:
         raise InputError(f"{flag(name)} {value} is unknown. Choose from {', '.join(rules.choices)}.")

@@ -39,7 +39,7 @@ class Config:
     test: str | None = option(None, "The test split: a file, folder or glob.")
     source: str | None = option(None, "The column with the input text, or a Jinja template over the columns.")
     encoding: str | None = option(None, "The files' encoding, where it is not UTF-8 or UTF-16.")
-    valid_size: float | None = option(None, "What to hold out where there is no validation split: a share below 1, or a count. Default: 5%, at most 1,000.", low=1e-9)
+    valid_size: float | None = option(None, "What to hold out where there is no validation split: a fraction below 1, or a count. Default: 5%, at most 1,000.", low=1e-9)
     test_size: float = option(0.0, "What to hold out where there is no test split.", low=0)
     train_limit: int | None = option(None, "Train on a fixed sample of this many examples.", low=1)
     cache_dir: str | None = option(None, "Where tokens are cached. Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.", also=("dataset_cache",), free=True)
@@ -56,9 +56,9 @@ class Config:
     num_layers: int | None = option(None, "Its layers.", low=1)
     num_heads: int | None = option(None, "Its attention heads.", low=1)
     local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2)
-    init_std: float | None = option(None, "Standard deviation of its first weights.", low=0, also=("initializer_range",))
+    init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",))
     sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.")
-    dropout: float | None = option(None, "Every dropout in the model, a pretrained one too.", low=0, high=0.99)
+    dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99)
     max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",))
 
     batch_size: int = option(16, "Examples per update, over all ranks.", low=1)
@@ -70,11 +70,11 @@ class Config:
     min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0)
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"))
     lr: float = option(1e-3, "Peak learning rate.", low=0)
-    embedding_lr_scale: float = option(1.0, "The token embeddings' rate, as a multiple of --lr.", low=0)
-    schedule: str = option("cosine", "The rate after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
-    warmup_steps: int = option(0, "Updates over which the rate rises.", low=0, also=("n_warmup", "warm_up_steps"))
-    max_warmup_share: float = option(1.0, "Warm-up takes at most this share of the run.", low=0, high=1)
-    decay_share: float = option(0.6, "The last share of the run, over which wsd decays.", low=1e-9, high=1)
+    embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0)
+    schedule: str = option("cosine", "The learning rate after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
+    warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"))
+    max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1)
+    decay_share: float = option(0.6, "The last fraction of the run, over which wsd decays.", low=1e-9, high=1)
     weight_decay: float = option(0.0, "Decoupled weight decay; never on biases and norms.", low=0, also=("wd",))
     adam_beta1: float = option(0.9, "AdamW's first beta.", low=0, high=0.999999)
     adam_beta2: float = option(0.999, "AdamW's second beta.", low=0, high=0.999999)
@@ -82,7 +82,7 @@ class Config:
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", low=0, also=("max_norm",))
     max_skipped: int | None = option(None, "Non-finite updates in a row that end the run. Default: 10, or 25 in fp16.", low=1, free=True)
 
-    seed: int = option(0, "Decides first weights, order, masks and dropout.", low=0, high=2**32 - 1)
+    seed: int = option(0, "Decides the initialisation, data order, masks and dropout.", low=0, high=2**32 - 1)
     precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True)
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True)
     compile: bool = option(False, "torch.compile the model's layers.", free=True)
@@ -96,7 +96,7 @@ class Config:
     best_metric: str | None = option(None, "The validation score that picks the best model and stops early.")
     patience: int | None = option(None, "Stop after this many evaluations without gain; 0 never stops.", low=0)
     min_epochs: int = option(0, "Do not stop early before this many epochs.", low=0)
-    plateau_patience: int | None = option(None, "Halve the rate after this many evaluations without gain.", low=0)
+    plateau_patience: int | None = option(None, "Halve the learning rate after this many evaluations without gain.", low=0)
 
     run_dir: str | None = option(None, "The run's folder; one that holds a run resumes it. Default: a new one in runs/.", free=True)
     save_every: int | None = option(None, "Updates between checkpoints. Default: at each evaluation.", low=1, also=("save_period",), free=True)
@@ -118,7 +118,7 @@ class Config:
 @dataclass(frozen=True, kw_only=True)
 class PretrainingConfig(Config):
     documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"))
-    mlm_probability: float = option(0.15, "The share of tokens that masking picks.", low=1e-9, high=1)
+    mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,7 @@ class ElectraConfig(PretrainingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuningConfig(Config):
-    target: str | None = option(None, "The column with the text to write, or a Jinja template over the columns.")
+    target: str | None = option(None, "The column with the target text, or a Jinja template over the columns.")
     beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1)
     max_new_tokens: int = option(64, "The longest output, in tokens.", low=1)
     freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
@@ -151,7 +151,7 @@ class FinetuningConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class SummarizeConfig(FinetuningConfig):
-    """Fine-tune a decoder-only model to write summaries."""
+    """Fine-tune a decoder-only model to generate summaries."""
 
     separator: str = option(" TL;DR:", "The text between document and summary.")
 
@@ -169,7 +169,7 @@ class DialogueConfig(FinetuningConfig):
 
     loss_on: str = option("replies", "The turns that are scored.", choices=("replies", "last", "all"))
     eval_train: bool = option(False, "Score the training split too, at the end.", free=True)
-    generate: bool = option(False, "Write replies in evaluation, and score them with ROUGE and BLEU.")
+    generate: bool = option(False, "Generate replies in evaluation, and score them with ROUGE and BLEU.")
 # fmt: on
 
 

@@ -47,9 +47,9 @@ class Cache:
             atomic.write_text(memo, found)
         return found
 
-    def entry(self, kind: str, key: Any, build: Callable[[Path], None]) -> Path:
+    def entry(self, section: str, key: Any, build: Callable[[Path], None]) -> Path:
         """The folder for `key`. `build` fills it if it is missing or has been cut short."""
-        home = self.root / kind / digest(_VERSION, key)
+        home = self.root / section / digest(_VERSION, key)
         path = home / "entry"
         if not _is_whole(path):
             home.mkdir(parents=True, exist_ok=True)

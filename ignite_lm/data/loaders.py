@@ -17,7 +17,7 @@ from ignite_lm.data.batches import Batch, Example, collate
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     """Examples, and how they become a batch."""
 
     examples: Sequence[Example]
@@ -32,17 +32,17 @@ class Source:
 
 
 class TrainingLoader:
-    """This rank's share of each global batch. An epoch ends with a short batch, never in the next one."""
+    """This rank's shard of each global batch. An epoch ends with a short batch, never in the next one."""
 
     def __init__(
-        self, source: Source, batch_size: int, seed: int, rank: int = 0, ranks: int = 1, workers: int = 0
+        self, dataset: Dataset, batch_size: int, seed: int, rank: int = 0, ranks: int = 1, workers: int = 0
     ) -> None:
-        self.source, self._batch_size, self._seed = source, batch_size, seed
+        self.dataset, self._batch_size, self._seed = dataset, batch_size, seed
         self._rank, self._ranks, self._workers = rank, ranks, workers
         self.seek(1, 0)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.source.examples) / self._batch_size)
+        return math.ceil(len(self.dataset.examples) / self._batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         return self
@@ -55,14 +55,14 @@ class TrainingLoader:
         self._batches = self._epoch(epoch, done)
 
     def _epoch(self, epoch: int, done: int) -> Iterator[Batch]:
-        order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(self.source.examples))
+        order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(self.dataset.examples))
 
         def load(number: int) -> Batch:
             global_batch = order[number * self._batch_size : (number + 1) * self._batch_size].tolist()
-            share = global_batch[self._rank :: self._ranks]
-            # A rank with no share must still take part in the backward pass, with zero weight.
-            batch = self.source.batch(share or global_batch[:1], sampling.EXAMPLE, self._seed, epoch)
-            return batch | {"filler": not share}
+            shard = global_batch[self._rank :: self._ranks]
+            # A rank with no shard must still take part in the backward pass, with zero weight.
+            batch = self.dataset.batch(shard or global_batch[:1], sampling.EXAMPLE, self._seed, epoch)
+            return batch | {"filler": not shard}
 
         if not self._workers:
             yield from map(load, range(done, len(self)))
@@ -79,9 +79,9 @@ class TrainingLoader:
 class EvaluationLoader:
     """Batches of like length, dealt out to the ranks. Each example is in exactly one."""
 
-    def __init__(self, source: Source, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
-        self.source = source
-        sizes = [len(example["input_ids"]) for example in source.examples]
+    def __init__(self, dataset: Dataset, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
+        self.dataset = dataset
+        sizes = [len(example["input_ids"]) for example in dataset.examples]
         order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         self._batches = batches[rank::ranks]
@@ -91,4 +91,4 @@ class EvaluationLoader:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self.source.batch(indices, sampling.EVALUATION) for indices in self._batches)
+        return (self.dataset.batch(indices, sampling.EVALUATION) for indices in self._batches)

@@ -12,25 +12,22 @@ from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import quieten
 from ignite_lm.engines.update import count
 from ignite_lm.errors import RunError
-from ignite_lm.objectives.base import Objective
+from ignite_lm.parallel.strategies import Strategy
 
 
 class Evaluator(Engine):
     """Its output holds the batch's counts, what the objective returns, and what `infer` adds."""
 
     def __init__(
-        self,
-        objective: Objective,
-        infer: Callable[[Batch], dict[str, Any]],
-        precision: Precision,
-        device: torch.device,
+        self, strategy: Strategy, infer: Callable[[Batch], dict[str, Any]], precision: Precision
     ) -> None:
         super().__init__(self._inference)
         quieten(self)
-        self._objective, self._infer, self._precision, self._device = objective, infer, precision, device
+        self._strategy, self._objective = strategy, strategy.objective
+        self._infer, self._precision = infer, precision
 
     def _inference(self, engine: Engine, batch: Batch) -> dict[str, Any]:
-        inputs = to_device(self._objective.prepare(batch), self._device)
+        inputs = to_device(self._objective.prepare(batch), self._strategy.ranks.device)
         try:
             with torch.no_grad(), self._precision.autocast():
                 return count(self._objective, batch) | self._objective(inputs) | self._infer(batch)
@@ -40,11 +37,11 @@ class Evaluator(Engine):
     def score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         # A new State, since an Engine would keep the last run's length.
         self.state = State(split=split, dataloader=loader)
-        self._objective.eval()
-        if len(loader):
-            self.run(loader)
-        else:
-            # An Engine refuses empty data, but this rank must still join the others' sums.
-            for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
-                self.fire_event(event)
+        with self._strategy.inference():
+            if len(loader):
+                self.run(loader)
+            else:
+                # An Engine refuses empty data, but this rank must still join the others' sums.
+                for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+                    self.fire_event(event)
         return self.state.metrics

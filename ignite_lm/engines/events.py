@@ -14,7 +14,7 @@ class RunEvents(EventEnum):
     CHECKPOINT_SAVED = "checkpoint_saved"  # its folder is in trainer.state.checkpoint
 
 
-class Boundary(EventEnum):
+class EndOfStep(EventEnum):
     """Between two updates, after every handler of ignite's events. Evaluation and saving happen here."""
 
-    REACHED = "boundary_reached"
+    REACHED = "end_of_step"

@@ -1,8 +1,12 @@
 """One AMP path for every device: autocast, and a loss scaler where fp16 needs it."""
 
+import contextlib
+from contextlib import AbstractContextManager
+
 import torch
 
 from ignite_lm import console
+from ignite_lm.patches.global_state import no_tf32
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,8 +34,10 @@ class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.dtype, self._device = name, _DTYPES[name], device.type
         self.scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
-        if name == "fp32":
-            torch.set_float32_matmul_precision("highest")  # no TF32
+
+    def backend_settings(self) -> AbstractContextManager[None]:
+        """Around all of a run's work, its backward passes too."""
+        return no_tf32() if self.name == "fp32" else contextlib.nullcontext()
 
     def autocast(self) -> torch.autocast:
         enabled = self.name != "fp32"

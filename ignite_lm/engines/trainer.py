@@ -4,7 +4,7 @@ import logging
 
 from ignite.engine import Engine
 
-from ignite_lm.engines.events import Boundary, RunEvents
+from ignite_lm.engines.events import EndOfStep, RunEvents
 from ignite_lm.engines.update import Update
 
 
@@ -18,7 +18,7 @@ class Trainer(Engine):
 
     def __init__(self, update: Update, epoch_length: int, total: int) -> None:
         super().__init__(update)
-        events = [*RunEvents, *Boundary]
+        events = [*RunEvents, *EndOfStep]
         self.register_events(*events, event_to_attr=dict.fromkeys(events, "iteration"))
         quieten(self)
         self.update, self.epoch_length, self.total = update, epoch_length, total

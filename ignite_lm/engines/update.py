@@ -1,15 +1,12 @@
 """One optimizer update over one global batch."""
 
-import contextlib
-import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from ignite.engine import Engine
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
@@ -18,7 +15,8 @@ from ignite_lm.data.batches import Batch, micro_batches, to_device, total_length
 from ignite_lm.engines.precision import Precision
 from ignite_lm.errors import RunError
 from ignite_lm.objectives.base import Objective
-from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.strategies import Strategy
+from ignite_lm.patches.fused_step import guarded_step
 
 
 class ExtraLoss(NamedTuple):
@@ -41,7 +39,7 @@ def seed_torch(device: torch.device, use: int, *position: int) -> int:
 
 
 class Loss(nn.Module):
-    """A micro-batch's part of each loss term. This is the module that DDP wraps."""
+    """A micro-batch's part of each loss term. This is the module that the strategy wraps."""
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -51,8 +49,8 @@ class Loss(nn.Module):
     def names(self) -> list[str]:
         return [*self.objective.terms, *self.extras]
 
-    def forward(self, inputs: Batch, counts: dict[str, int], share: float) -> tuple[Tensor, Tensor]:
-        """`counts` are over the global batch, and `share` is this micro-batch's part of its examples."""
+    def forward(self, inputs: Batch, counts: dict[str, int], fraction: float) -> tuple[Tensor, Tensor]:
+        """`counts` are over the global batch, and `fraction` is this micro-batch's part of its examples."""
         output = self.objective(inputs)
         terms = [
             (weight, output[name] / max(1, counts[per]))
@@ -60,7 +58,10 @@ class Loss(nn.Module):
         ]
         for function, weight, per in self.extras.values():
             terms.append(
-                (weight, function(inputs, output) * (share if per == "update" else 1 / max(1, counts[per])))
+                (
+                    weight,
+                    function(inputs, output) * (fraction if per == "update" else 1 / max(1, counts[per])),
+                )
             )
         total = torch.stack([weight * term.float() for weight, term in terms]).sum()
         return total, torch.stack([total, *(term.float() for _, term in terms)]).detach()
@@ -69,12 +70,10 @@ class Loss(nn.Module):
 class Update:
     """The trainer's process function. In steady state it reads nothing back from the device."""
 
-    def __init__(
-        self, objective: Objective, optimizer: Any, precision: Precision, ranks: Ranks, config: Config
-    ) -> None:
-        self.loss, self._optimizer, self._precision = Loss(objective), optimizer, precision
-        self._ranks, self._config, self._micro_batch_size = ranks, config, config.micro_batch_size
-        self._parallel: DistributedDataParallel | None = None
+    def __init__(self, strategy: Strategy, optimizer: Any, precision: Precision, config: Config) -> None:
+        self.strategy, self.loss, self._ranks = strategy, Loss(strategy.objective), strategy.ranks
+        self._optimizer, self._precision = optimizer, precision
+        self._config, self._micro_batch_size = config, config.micro_batch_size
         self.transforms: list[Callable[[Batch], Batch | None]] = []
         self.completed = 0  # the update that the weights stand at
         self.whole = True  # false while the weights are being changed
@@ -88,8 +87,7 @@ class Update:
 
         while (losses := self._try_backward(batch, counts, step, filler)) is None:
             self._halve_micro_batch(len(batch["input_ids"]))
-        if self._ranks.size > 1:
-            dist.all_reduce(losses)
+        losses = self.strategy.sum_losses(losses)
         self.whole = False
         norm, skipped = self._apply()
         self.whole, self.completed = True, step
@@ -98,7 +96,7 @@ class Update:
         return counts | named | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
 
     def _backward(self, batch: Batch, counts: dict[str, int], step: int, filler: bool) -> Tensor:
-        ranks, module = self._ranks, self._module()
+        ranks, module = self._ranks, self._module
         if not self.loss.objective.training or not self.loss.objective.model.training:
             module.train()
         self._optimizer.zero_grad()
@@ -106,44 +104,33 @@ class Update:
         for number, part in enumerate(parts):
             seed_torch(ranks.device, sampling.DROPOUT, self._config.seed, step, ranks.rank, number)
             inputs = to_device(self.loss.objective.prepare(part), ranks.device)
-            holds = self._parallel is not None and number < len(parts) - 1
-            with module.no_sync() if holds else contextlib.nullcontext():
+            with self.strategy.gradient_sync(number == len(parts) - 1):
                 with self._precision.autocast():
                     total, terms = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
-                # DDP averages over ranks, where we want a sum. A loss that is not finite makes every
-                # gradient NaN, so that all ranks skip the update without a word between them.
-                weight = (0 if filler else ranks.size) + 0 * total.detach()
+                # A loss that is not finite makes every gradient NaN, so that all ranks skip the update
+                # without a word between them.
+                weight = (0 if filler else self.strategy.gradient_scale) + 0 * total.detach()
                 self._precision.scaler.scale(total * weight).backward()
             losses.append(terms * (not filler))
         return torch.stack(losses).sum(0)
 
     def _apply(self) -> tuple[Tensor, Tensor]:
-        optimizer, scaler, most = self._optimizer, self._precision.scaler, self._config.max_grad_norm
+        optimizer, scaler = self._optimizer, self._precision.scaler
         scaler.unscale_(optimizer)
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]
-        norm = nn.utils.get_total_norm(gradients)
+        norm, divisor = self.strategy.clipping(gradients, self._config.max_grad_norm)
         skipped = (~norm.isfinite()).float()
-        # The fused step clips and skips by these two, in the pass over the gradients that it makes anyway.
-        optimizer.found_inf = skipped
-        optimizer.grad_scale = (norm / most).nan_to_num(1, 1).clamp(min=1) if most else torch.ones_like(norm)
-        optimizer.step()
+        # A fused step clips and skips in the pass over the gradients that it makes anyway.
+        guarded_step(optimizer, gradients, divisor, skipped)
         scaler.update()
         return norm, skipped
 
-    def _module(self) -> Any:
+    @cached_property
+    def _module(self) -> nn.Module:
         """Wrapped at the first update, when handlers have had their say on what is trained."""
-        if self._ranks.size > 1 and self._parallel is None:
-            with warnings.catch_warnings(action="ignore"):
-                self._parallel = DistributedDataParallel(
-                    self.loss,
-                    broadcast_buffers=False,
-                    gradient_as_bucket_view=True,
-                    # This also fixes the buckets, and with them the order of sums, across a resume.
-                    find_unused_parameters=True,
-                )
-        return self._parallel or self.loss
+        return self.strategy.wrap(self.loss)
 
     def _try_backward(self, *arguments: Any) -> Tensor | None:
         try:

@@ -1,37 +1,18 @@
 """The best model so far, in best/."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import Result
-from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
 
-DIRECTIONS = dict.fromkeys(
-    ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
-    + ("generator_nll", "discriminator_loss"),
-    "lower",
-) | dict.fromkeys(
-    ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
-    + ("rouge1", "rouge2", "rougeL", "rougeLsum"),
-    "higher",
-)
 RECORD = "training.json"
 Export = Callable[[Path, int, dict[str, Any]], None]  # folder, step, scores
-
-
-def check_metric(name: str, metrics: Iterable[str], better: Mapping[str, str]) -> str:
-    """Whether `name` is better "lower" or "higher"."""
-    if name not in (usable := [metric for metric in metrics if metric in better]):
-        raise InputError(
-            f"--best-metric {name} is no score whose direction is known. Choose from {', '.join(usable)}."
-        )
-    return better[name]
 
 
 class BestModel:
@@ -40,15 +21,15 @@ class BestModel:
     A resume can then put back the best/ that agrees with its checkpoint.
     """
 
-    def __init__(self, folder: RunFolder, export: Export, ranks: Ranks, metric: str) -> None:
-        self._folder, self._export, self._ranks = folder, export, ranks
+    def __init__(self, folder: RunFolder, export: Export, strategy: Strategy, metric: str) -> None:
+        self._folder, self._export, self._strategy, self._ranks = folder, export, strategy, strategy.ranks
         self.metric, self.lower_is_better = metric, True
         self.step: int | None = None
         self.result = Result({}, [])
         self.stale = 0  # evaluations since the best
 
     def _improves(self, scores: dict[str, Any]) -> bool:
-        # A model with a NaN loss can still write text that scores.
+        # A model with a NaN loss can still generate text that scores.
         if not all(math.isfinite(scores.get(name, 0)) for name in (self.metric, "nll", "loss")):
             return False
         if self.step is None:
@@ -62,15 +43,20 @@ class BestModel:
         if not self._improves(result.scores):
             self.stale += 1
             return
-        if self._ranks.is_main:
-            if self.step in self._referred_to() and self._folder.best.is_dir():
-                atomic.clone_folder(self._folder.best, self._kept(self.step))
-            with atomic.new_folder(self._folder.best) as aside:
-                self._export(aside, step, result.scores)
-                atomic.write_json(aside / RECORD, {"step": step, "valid": result.scores})
-            self._folder.write_predictions("valid", result.predictions)
-        self._ranks.wait()
+        self._strategy.export(lambda: self._write(step, result))
         self.step, self.result, self.stale = step, result, 0
+
+    def _write(self, step: int, result: Result) -> None:
+        if self.step in self._referred_to() and self._folder.best.is_dir():
+            atomic.clone_folder(self._folder.best, self._kept(self.step))
+        with atomic.new_folder(self._folder.best) as aside:
+            self._export(aside, step, result.scores)
+            atomic.write_json(aside / RECORD, {"step": step, "valid": result.scores})
+        self._folder.write_predictions("valid", result.predictions)
+
+    def load(self) -> None:
+        """Put the best model's weights into the objective."""
+        self._strategy.load_export(self._folder.best)
 
     def _kept(self, step: int | None) -> Path:
         return self._folder.path / f".best-{step}"
@@ -97,7 +83,7 @@ class BestModel:
                 atomic.remove_folder(self._folder.best)
             elif self._kept(self.step).is_dir():
                 atomic.clone_folder(self._kept(self.step), self._folder.best)
-        record = self._ranks.share(self._record())
+        record = self._ranks.broadcast(self._record())
         if record.get("step") != self.step:
             now = (
                 f"the one of step {record['step']} stays" if record else "the next evaluation takes its place"

@@ -2,8 +2,11 @@
 
 import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from torch.optim import Optimizer
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
@@ -15,6 +18,7 @@ from ignite_lm.handlers.history import History
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Stopping
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.store import atomic, checkpoint
 
 _DISK_SPEED = 100e6  # bytes a second, until a save has been timed
@@ -24,6 +28,18 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    strategy: Strategy
+    optimizer: Optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.strategy.optimizer_state(self.optimizer)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.strategy.load_optimizer_state(self.optimizer, state)
 
 
 class Checkpoints:
@@ -47,12 +63,14 @@ class Checkpoints:
             ranks,
             config,
         )
-        self._module = trainer.update.loss.objective
+        self._strategy = trainer.update.strategy
         self.tracked: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have
         self._saved = self._moment()
         self._saving = False
-        stopping.save_seconds = 12 * sum(param.numel() for param in self._module.parameters()) / _DISK_SPEED
+        stopping.save_seconds = (
+            12 * sum(p.numel() for p in self._strategy.objective.parameters()) / _DISK_SPEED
+        )
 
     def _moment(self) -> tuple[int, int, bool]:
         return self._trainer.update.completed, self._evaluation.last_step, self._stopping.early
@@ -65,10 +83,12 @@ class Checkpoints:
         if self._ranks.is_main:
             atomic.sweep(self._folder)
         newest = checkpoint.newest_whole(self._folder) if self._ranks.is_main else None
-        name = self._ranks.share(newest and newest.name)
+        name = self._ranks.broadcast(newest and newest.name)
         path = self._folder / name if name else None
         if path:
-            checkpoint.load_weights(path, self._module)
+            self._strategy.load_weights(
+                checkpoint.read_weights(path, self._strategy.objective.saved_tensors())
+            )
             state = checkpoint.load_state(path)
             for key, holder in self.tracked.items():
                 if key in state:
@@ -100,9 +120,10 @@ class Checkpoints:
         started, step, self._saving = time.monotonic(), self._trainer.update.completed, True
         # On every rank: some state, such as an ignite metric's, is gathered from all.
         state = self._unclaimed | {name: holder.state_dict() for name, holder in self.tracked.items()}
+        weights = self._strategy.weights()
         if self._ranks.is_main:
             self._history.sync()
-            checkpoint.write(self._folder, step, self._best.step, self._module, state)
+            checkpoint.write(self._folder, step, self._best.step, weights, state)
             if self._config.keep_checkpoints != "all":
                 for old in checkpoint.listed(self._folder)[: -int(self._config.keep_checkpoints)]:
                     atomic.remove_folder(old)

@@ -58,7 +58,7 @@ class Evaluation:
         predictions = metrics.pop("predictions", [])
         scores = {name: value for name, value in metrics.items() if isinstance(value, int | float | str)}
         # A user's metric may differ between ranks, and all must take the same decisions.
-        return Result(self._ranks.share(scores), predictions)
+        return Result(self._ranks.broadcast(scores), predictions)
 
     def _due(self) -> bool:
         step, every = self._trainer.state.iteration, self._config.eval_every or self._trainer.epoch_length

@@ -10,12 +10,12 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
 from ignite_lm.engines.evaluator import Evaluator
-from ignite_lm.engines.events import Boundary, RunEvents
+from ignite_lm.engines.events import EndOfStep, RunEvents
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers import patience, position
 from ignite_lm.handlers.best import BestModel
-from ignite_lm.handlers.checkpoints import Checkpoints
+from ignite_lm.handlers.checkpoints import Checkpoints, OptimizerState
 from ignite_lm.handlers.evaluation import Evaluation
 from ignite_lm.handlers.history import History
 from ignite_lm.handlers.losses import Losses
@@ -24,7 +24,6 @@ from ignite_lm.handlers.schedule import Schedule
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Stopping
 from ignite_lm.handlers.trackers import Trackers
-from ignite_lm.optim.optimizers import NamedState
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store.folder import RunFolder
 
@@ -61,7 +60,7 @@ class Handlers:
         self.checkpoints = Checkpoints(
             trainer, folder.checkpoints, stopping, self.evaluation, best, history, speed, ranks, config
         )
-        self.checkpoints.tracked |= {"optimizer": NamedState(optimizer, trainer.update.loss.objective)}
+        self.checkpoints.tracked |= {"optimizer": OptimizerState(trainer.update.strategy, optimizer)}
         self.checkpoints.tracked |= {"scaler": precision}
         # These names are part of the checkpoint format.
         for name in ("schedule", "speed", "stopping", "history", "losses", "trackers", "evaluation", "best"):
@@ -73,6 +72,7 @@ class Handlers:
         _attach(
             trainer,
             [
+                (Events.STARTED, position.reseed, config.seed, self._ranks),
                 (Events.STARTED, self.progress.training_started),
                 (Events.EPOCH_STARTED, position.seek_data, loader),
                 (Events.ITERATION_STARTED, position.reseed, config.seed, self._ranks),
@@ -110,17 +110,17 @@ class Handlers:
             trainer,
             [
                 # At the start too: a baseline, or an evaluation that an interruption cut short, may be due.
-                (Events.STARTED | inside_epoch | Events.EPOCH_COMPLETED, self.reach_boundary),
-                (Boundary.REACHED, self.stopping.agree),
-                (Boundary.REACHED, self.evaluation),
-                (Boundary.REACHED, self._write_row),
-                (Boundary.REACHED, self.checkpoints),
-                (Boundary.REACHED, self.stopping.halt_if_agreed),
+                (Events.STARTED | inside_epoch | Events.EPOCH_COMPLETED, self.end_step),
+                (EndOfStep.REACHED, self.stopping.agree),
+                (EndOfStep.REACHED, self.evaluation),
+                (EndOfStep.REACHED, self._write_row),
+                (EndOfStep.REACHED, self.checkpoints),
+                (EndOfStep.REACHED, self.stopping.halt_if_agreed),
             ],
         )
 
-    def reach_boundary(self) -> None:
-        self._trainer.fire_event(Boundary.REACHED)
+    def end_step(self) -> None:
+        self._trainer.fire_event(EndOfStep.REACHED)
 
     def _write_row(self) -> None:
         # An interrupted step's row waits in the checkpoint, since its evaluation may be still to come.

@@ -1,4 +1,4 @@
-"""What follows evaluations without gain: a lower rate, then a stop.
+"""What follows evaluations without gain: a lower learning rate, then a stop.
 
 ignite's EarlyStopping is not used: it counts NaN as a gain, and has no minimum of epochs.
 """

@@ -1,7 +1,7 @@
 """The learning rate, as a function of the step.
 
 ignite's warm-up and cosine schedulers are not used: the cosine is cyclic and jumps back to its peak, the
-first update has rate 0, and groups lose their ratios.
+first update has learning rate 0, and groups lose their ratios.
 """
 
 import math
@@ -13,8 +13,8 @@ from ignite_lm.config.schema import Config
 from ignite_lm.engines.trainer import Trainer
 
 
-def rate_factor(step: int, total: int, config: Config) -> float:
-    """The share of the peak rate at update `step`, from 1. No update has rate zero."""
+def lr_factor(step: int, total: int, config: Config) -> float:
+    """The fraction of the peak learning rate at update `step`, counted from 1. It is never zero."""
     peak = max(1, min(config.warmup_steps, int(config.max_warmup_share * total)))
     if step <= peak:
         return step / peak
@@ -33,9 +33,9 @@ class Schedule:
         self.halvings = 0
 
     def __call__(self, trainer: Trainer) -> None:
-        rate = self._config.lr * rate_factor(trainer.state.iteration, trainer.total, self._config)
+        lr = self._config.lr * lr_factor(trainer.state.iteration, trainer.total, self._config)
         for group in self._optimizer.param_groups:
-            group["lr"] = rate * group.get("lr_scale", 1.0) / 2**self.halvings
+            group["lr"] = lr * group.get("lr_scale", 1.0) / 2**self.halvings
 
     def state_dict(self) -> dict[str, Any]:
         return {"halvings": self.halvings}

@@ -51,7 +51,7 @@ class Trackers:
                 ) from None
 
     def open_tensorboard(self) -> None:
-        # Written anew from the history, so that a resume leaves no step twice and none out.
+        # Generated anew from the history, so that a resume leaves no step twice and none out.
         folder = self._folder.path / "tensorboard"
         for old in folder.glob(f"*{_OURS}"):
             old.unlink()

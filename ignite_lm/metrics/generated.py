@@ -1,4 +1,4 @@
-"""Metrics over what the model wrote."""
+"""Metrics over generated text."""
 
 import json
 import operator
@@ -34,11 +34,11 @@ class Corpus:
         return [{key: row[key] for key in ("source", "prediction", "references")} for row in self.rows]
 
 
-class Written(Metric):
-    """Gathers the evaluator's `written` rows from all ranks."""
+class Generations(Metric):
+    """Gathers the evaluator's `generated` rows from all ranks."""
 
     def __init__(self) -> None:
-        super().__init__(output_transform=operator.itemgetter("written"), skip_unrolling=True)
+        super().__init__(output_transform=operator.itemgetter("generated"), skip_unrolling=True)
 
     def reset(self) -> None:
         self._rows: list[dict[str, Any]] = []
@@ -58,7 +58,7 @@ class Written(Metric):
         return self._corpus
 
 
-def written_scores(first_sentence: bool = False) -> dict[str, Metric]:
+def generation_scores(first_sentence: bool = False) -> dict[str, Metric]:
     def score(name: str) -> Callable[[Corpus], Any]:
         return lambda corpus: corpus.scores[name]
 
@@ -66,5 +66,5 @@ def written_scores(first_sentence: bool = False) -> dict[str, Metric]:
     readers = {name: score(name) for name in names} | {"predictions": Corpus.predictions}
     if first_sentence:
         readers["first_sentence_rouge1"] = Corpus.first_sentence_rouge1
-    written = Written()
-    return {name: MetricsLambda(reader, written) for name, reader in readers.items()}
+    generations = Generations()
+    return {name: MetricsLambda(reader, generations) for name, reader in readers.items()}

@@ -21,7 +21,7 @@ _SENTENCE_END = regex.compile(r"(?<=[.!?]['\")\]]?)\s+|(?<=[。！？।])\s*")
 _stemmed = lru_cache(maxsize=1 << 16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
 
 
-def _share(letters: str, text: str) -> float:
+def _fraction(letters: str, text: str) -> float:
     return len(regex.findall(letters, text, regex.V1)) / max(1, len(regex.findall(r"\p{L}", text)))
 
 
@@ -42,21 +42,21 @@ class _Words:
 
 
 def rouge(
-    predictions: Sequence[str], references: References, kinds: Sequence[str] = ROUGES
+    predictions: Sequence[str], references: References, names: Sequence[str] = ROUGES
 ) -> dict[str, Any]:
     """The mean over examples of the best F score against their references."""
     foreign = r"[\p{L}--\p{ASCII}]"
     texts = [" ".join(texts) for texts in references]
     # English with a stray accent or Greek letter is scored as published figures are.
-    english = _share(foreign, " ".join(texts)) < 0.005
-    scorers = [rouge_scorer.RougeScorer(kinds, tokenizer=_Words(unicode)) for unicode in (False, True)]
+    english = _fraction(foreign, " ".join(texts)) < 0.005
+    scorers = [rouge_scorer.RougeScorer(names, tokenizer=_Words(unicode)) for unicode in (False, True)]
     rows = []
     for prediction, targets, text in zip(predictions, references, texts, strict=True):
-        scorer = scorers[not english or _share(foreign, text) > 0.2]
-        written, *wanted = ("\n".join(sentences(text)) for text in (prediction, *targets))
-        rows.append(scorer.score_multi(wanted, written))
+        scorer = scorers[not english or _fraction(foreign, text) > 0.2]
+        generated, *wanted = ("\n".join(sentences(text)) for text in (prediction, *targets))
+        rows.append(scorer.score_multi(wanted, generated))
     scores: dict[str, Any] = {
-        kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds
+        name: 100 * statistics.fmean(row[name].fmeasure for row in rows) for name in names
     }
     words = "ascii" if english else "unicode"
     return scores | {"rouge_signature": f"stem:porter|words:{words}|sentences:punctuation|refs:best"}
@@ -64,8 +64,8 @@ def rouge(
 
 def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     text = " ".join(text for texts in references for text in texts)
-    unspaced = _share(f"[{_UNSPACED}]", text)
-    tokenizer = "13a" if unspaced < 0.3 else "zh" if _share(r"\p{Han}", text) > 0.9 * unspaced else "char"
+    unspaced = _fraction(f"[{_UNSPACED}]", text)
+    tokenizer = "13a" if unspaced < 0.3 else "zh" if _fraction(r"\p{Han}", text) > 0.9 * unspaced else "char"
     # sacrebleu wants a list for each place. A gap is None: an empty text would be the shortest reference.
     places = range(max(map(len, references)))
     streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]

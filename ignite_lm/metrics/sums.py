@@ -70,7 +70,7 @@ def text_scores(masked: bool) -> Mapping[str, Metric]:
     """Scores that compare across tokenizers."""
     scores, words, size = token_scores(), count("words"), count("bytes")
     if masked:
-        # Each pick sees the text on both sides, so this does not compare with a causal figure.
+        # Each masked position sees the text on both sides, so this does not compare with a causal figure.
         pseudo = MetricsLambda(
             lambda nll, n, w: _exp(_ratio(nll * n, w)), scores["nll"], Sum("text_tokens"), words
         )

@@ -1,4 +1,4 @@
-"""Changing how a loaded model trains: freezing, LoRA adapters, recomputing and compiling."""
+"""Choosing what trains in a loaded model: freezing, and LoRA adapters."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ignite_lm.config.schema import Config, FinetuningConfig
+from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.errors import InputError
-from ignite_lm.models import kernels
 from ignite_lm.models.scratch import position_tables
-from ignite_lm.objectives.base import Objective
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
@@ -42,21 +40,3 @@ def freeze(model: Any, config: FinetuningConfig) -> None:
             raise InputError(f"--freeze-layers {config.freeze_layers}: the model has only {depth}. Lower it.")
         for layers in stacks:
             layers[: config.freeze_layers].requires_grad_(False)
-
-
-def trade_offs(objective: Objective, config: Config) -> None:
-    for model in objective.parts().values():
-        kernels.speed_up(model)
-    objective.replayed = config.activation_checkpointing or config.compile
-    if config.activation_checkpointing:
-        for model in objective.parts().values():
-            if not model.supports_gradient_checkpointing:
-                raise InputError(
-                    f"{type(model).__name__} has no --activation-checkpointing. Drop the option."
-                )
-            model.activation_checkpointing_enable()
-    if config.compile:
-        # Layer by layer: they share their code, and parameter names stay as they are.
-        for layers in layer_stacks(objective):
-            for layer in layers:
-                layer.compile()

@@ -29,7 +29,7 @@ class Decoding:
         return {name: value for name, value in changed.items() if value is not None}
 
 
-class Written(NamedTuple):
+class Generated(NamedTuple):
     ids: list[int]
     at_limit: bool
 
@@ -59,7 +59,7 @@ def decoder_start(model: Any) -> int:
 
 
 def prompt_room(model: Any, max_length: int, new_tokens: int | None = None) -> int:
-    """The longest prompt that leaves the model positions for what it writes."""
+    """The longest prompt that leaves the model positions for what it generates."""
     positions, new_tokens = usable_positions(model), new_tokens or model.generation_config.max_new_tokens
     if positions is not None and new_tokens >= positions:
         raise InputError(
@@ -70,8 +70,8 @@ def prompt_room(model: Any, max_length: int, new_tokens: int | None = None) -> i
 
 
 @torch.no_grad()
-def generate(model: Any, prompts: Sequence[Sequence[int]], **overrides: Any) -> list[Written]:
-    """What the model writes after each prompt, up to its end token."""
+def generate(model: Any, prompts: Sequence[Sequence[int]], **overrides: Any) -> list[Generated]:
+    """What the model generates after each prompt, up to its end token."""
     if not prompts:
         return []
     settings, continues = model.generation_config, not model.config.is_encoder_decoder
@@ -85,8 +85,8 @@ def generate(model: Any, prompts: Sequence[Sequence[int]], **overrides: Any) -> 
     sequences = model.generate(
         input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **overrides
     )
-    ends, written = _listed(overrides.get("eos_token_id", settings.eos_token_id)), []
+    ends, generated = _listed(overrides.get("eos_token_id", settings.eos_token_id)), []
     for tokens in sequences[:, width if continues else 1 :].tolist():
         end = next((at for at, token in enumerate(tokens) if token in ends), None)
-        written.append(Written(tokens[:end], end is None))
-    return written
+        generated.append(Generated(tokens[:end], end is None))
+    return generated

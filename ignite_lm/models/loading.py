@@ -24,7 +24,8 @@ _COMMANDS = {
 }
 
 
-def _located(name: str) -> str:
+def locate(name: str) -> str:
+    """`name` as transformers takes it."""
     path = Path(name).expanduser()
     if path.is_file():
         raise InputError(f"{name} is a file. Give --model its folder, or a state dict to --weights.")
@@ -41,14 +42,14 @@ def _unavailable(name: str, error: Exception) -> InputError:
 
 
 def read_architecture(name: str) -> Any:
-    where = _located(name)
+    where = locate(name)
     try:
         return transformers.AutoConfig.from_pretrained(where, trust_remote_code=False)
     except Exception as error:  # the hub's client lets its transport's errors through
         raise _unavailable(name, error) from None
 
 
-def _kind_of(architecture: Any) -> str | None:
+def _lm_type_of(architecture: Any) -> str | None:
     family = architecture.model_type
     if getattr(architecture, "is_encoder_decoder", False):
         return "seq2seq" if family in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else None
@@ -59,17 +60,13 @@ def _kind_of(architecture: Any) -> str | None:
     return "causal" if family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
 
 
-def model_name(name: str) -> str:
-    """`name` as transformers takes it, once it is known to be a model."""
-    read_architecture(name)
-    return _located(name)
-
-
 def with_dropout(architecture: Any, dropout: float | None) -> Any:
     if dropout is not None:
         for name, value in architecture.to_dict().items():
-            is_rate = "dropout" in name or name.endswith("pdrop") or ("layerdrop" in name and not dropout)
-            if is_rate and type(value) in (int, float):
+            is_probability = (
+                "dropout" in name or name.endswith("pdrop") or ("layerdrop" in name and not dropout)
+            )
+            if is_probability and type(value) in (int, float):
                 setattr(architecture, name, dropout)
     return architecture
 
@@ -77,7 +74,7 @@ def with_dropout(architecture: Any, dropout: float | None) -> Any:
 def load_pretrained(auto: Any, name: str, architecture: Any) -> Any:
     try:
         model, report = auto.from_pretrained(
-            _located(name), config=architecture, dtype=torch.float32, output_loading_info=True
+            locate(name), config=architecture, dtype=torch.float32, output_loading_info=True
         )
     except Exception as error:
         raise _unavailable(name, error) from None
@@ -86,21 +83,21 @@ def load_pretrained(auto: Any, name: str, architecture: Any) -> Any:
     return model
 
 
-def load_model(config: Config, kind: str, tokenizer: Any) -> Any:
-    """`kind` is causal, masked or seq2seq."""
-    auto = getattr(transformers, _AUTO[kind])
+def load_model(config: Config, lm_type: str, tokenizer: Any) -> Any:
+    """`lm_type` is causal, masked or seq2seq."""
+    auto = getattr(transformers, _AUTO[lm_type])
     state = weights.read_weights(config.weights) if config.weights else None
     if config.model:
         architecture = read_architecture(config.model)
     elif state is not None and config.arch in (None, "gpt2"):
         architecture = weights.gpt2_architecture(state, config, tokenizer)
     else:
-        architecture = scratch.architecture(config, kind, tokenizer)
-    if (found := _kind_of(architecture)) != kind:
+        architecture = scratch.architecture(config, lm_type, tokenizer)
+    if (found := _lm_type_of(architecture)) != lm_type:
         use = f"Use it with {_COMMANDS[found]}, or choose" if found else "Choose"
         raise InputError(
             f"{config.model or config.weights} is {f'a {found}' if found else 'no'} language model, and this "
-            f"workload needs a {kind} one. {use} another model."
+            f"workload needs a {lm_type} one. {use} another model."
         )
     with_dropout(architecture, config.dropout)
     if config.model:

@@ -1,4 +1,4 @@
-"""Stock architectures at a chosen size, with fresh weights."""
+"""Stock architectures at a chosen size, newly initialised."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from ignite_lm.config.schema import Config
+from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError
 
 ARCHS_OF = {
@@ -37,15 +38,16 @@ def check_sizes(config: Config) -> None:
     _sizes(config, config.arch or "")
 
 
-def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
+def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
     """The transformers config that the settings describe."""
-    arch = config.arch or ARCHS_OF[kind][0]
-    if arch not in ARCHS_OF[kind]:
-        raise InputError(f"--arch {arch} is not a {kind} model. Choose from {', '.join(ARCHS_OF[kind])}.")
+    arch = config.arch or ARCHS_OF[lm_type][0]
+    if arch not in ARCHS_OF[lm_type]:
+        raise InputError(
+            f"--arch {arch} is not a {lm_type} model. Choose from {', '.join(ARCHS_OF[lm_type])}."
+        )
     width, inner, layers, heads = _sizes(config, arch)
     std, length = 0.02 if config.init_std is None else config.init_std, config.max_length
-    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    start = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    start, end = boundary_ids(tokenizer)
     tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": tokenizer.pad_token_id}
     sizes: dict[str, Any]
     if arch == "gpt2":
@@ -67,8 +69,8 @@ def architecture(config: Config, kind: str, tokenizer: Any) -> Any:
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":
-        kinds = ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(layers)]
-        sizes |= {"local_attention": config.local_window or 128, "layer_types": kinds}
+        layer_types = ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(layers)]
+        sizes |= {"local_attention": config.local_window or 128, "layer_types": layer_types}
         # With biases a head can attend by position alone, which is the first thing to learn.
         sizes |= {"cls_token_id": start, "sep_token_id": end, "attention_bias": True}
     return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
@@ -96,8 +98,8 @@ def fix_sinusoidal_positions(model: Any) -> None:
         raise InputError("--sinusoidal-embeddings needs a table of positions. Add --arch gpt2 or bert.")
     for table in tables:
         length, width = table.weight.shape
-        rates = torch.exp(-math.log(10_000) * (torch.arange(width) // 2 * 2) / width)
-        waves = torch.sin(torch.arange(length)[:, None] * rates + torch.arange(width) % 2 * math.pi / 2)
+        frequencies = torch.exp(-math.log(10_000) * (torch.arange(width) // 2 * 2) / width)
+        waves = torch.sin(torch.arange(length)[:, None] * frequencies + torch.arange(width) % 2 * math.pi / 2)
         # At the token embeddings' scale, which waves of amplitude 1 would drown.
         table.weight.copy_(waves * math.sqrt(2) * model.get_input_embeddings().weight.std())
         table.weight.requires_grad_(False)

@@ -2,12 +2,14 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 
 from ignite_lm.data.batches import Batch
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Objective(nn.Module):
@@ -19,12 +21,35 @@ class Objective(nn.Module):
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
     adapters: list[Any]
-    replayed = False  # its layers are recomputed or compiled, and so must not fill a cache
+    avoids_cache = False  # under activation checkpointing or compilation, layers must not fill a cache
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self.adapters = []  # peft's wrapper of the model, if any; in a list, so that it is no submodule
+        self._frozen: list[nn.Module] = []
+
+    def hold_frozen(self, module: M) -> M:
+        """Mark a submodule, such as a teacher: it never trains, stays in eval mode and is not saved."""
+        self._frozen.append(module.requires_grad_(False).eval())
+        return module
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()
+        return self
+
+    def saved_tensors(self) -> dict[str, torch.Tensor]:
+        """The state dict without frozen models, and with each tied tensor once, under its first name."""
+        seen = {id(t) for module in self._frozen for t in module.state_dict(keep_vars=True).values()}
+        seen -= {id(t) for model in self.parts().values() for t in model.state_dict(keep_vars=True).values()}
+        tensors = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                tensors[name] = tensor.detach()
+        return tensors
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 # Called with each chunk's rows and probabilities, which it must not keep or change.
-Peek = Callable[[slice, Tensor], None]
+ChunkCallback = Callable[[slice, Tensor], None]
 # Logits in a chunk: on a CPU few enough to stay in its cache, on a GPU enough to fill it.
 CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
 MIN_ROWS = 256
@@ -53,7 +53,7 @@ def _log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float |
     return (torch.tanh(logits / cap) * cap if cap else logits).log_softmax(-1)
 
 
-class _GradientOnTheWay(torch.autograd.Function):
+class _FusedForwardBackward(torch.autograd.Function):
     """Computes each chunk's gradient while its logits are at hand, so none is kept or recomputed."""
 
     @staticmethod
@@ -65,7 +65,7 @@ class _GradientOnTheWay(torch.autograd.Function):
         targets: Tensor,  # [rows]
         cap: float | None,
         dtype: torch.dtype,
-        peek: Peek | None,
+        on_chunk: ChunkCallback | None,
     ) -> Tensor:
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         offset = None if bias is None else bias.to(dtype)
@@ -79,12 +79,12 @@ class _GradientOnTheWay(torch.autograd.Function):
                 squashed = logits.float().mul_(2 / cap).sigmoid_()
                 logits = squashed * (2 * cap)
             # It works in fp32 inside. What it returns goes into a half-precision product anyway.
-            probs = logits.softmax(-1, dtype=torch.float32 if peek else None)
+            probs = logits.softmax(-1, dtype=torch.float32 if on_chunk else None)
             # Indexing, since scatter would copy a half-precision tensor twice.
             wanted = (torch.arange(len(probs), device=probs.device), targets[rows])
             total -= probs[wanted].float().clamp_(min=_TINY).log_().sum()
-            if peek:
-                peek(rows, probs)
+            if on_chunk:
+                on_chunk(rows, probs)
             # p - 1 as minus the sum of the others, which keeps its precision as p nears 1.
             d_logits = probs.index_put_(wanted, probs.new_zeros(()))
             d_logits.index_put_(wanted, -d_logits.sum(1))
@@ -112,14 +112,14 @@ def chunked_nll(
     bias: Tensor | None,
     targets: Tensor,
     cap: float | None = None,
-    peek: Peek | None = None,
+    on_chunk: ChunkCallback | None = None,
 ) -> Tensor:
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
     training = torch.is_grad_enabled()
     if training and dtype != torch.float16:
         with torch.autocast(device, enabled=False):
-            return _GradientOnTheWay.apply(hidden, weight, bias, targets, cap, dtype, peek)
+            return _FusedForwardBackward.apply(hidden, weight, bias, targets, cap, dtype, on_chunk)
 
     # fp16 gradients need the loss scale, which only the backward pass has: recompute the logits there.
     matrix, total = weight.to(dtype), torch.zeros((), device=hidden.device)
@@ -132,6 +132,6 @@ def chunked_nll(
 
         nll, log_probs = checkpoint(score, *arguments, use_reentrant=False) if training else score(*arguments)
         total = total + nll
-        if peek:
-            peek(rows, log_probs.exp())
+        if on_chunk:
+            on_chunk(rows, log_probs.exp())
     return total

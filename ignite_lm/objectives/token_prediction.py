@@ -8,7 +8,7 @@ from torch import Tensor
 from ignite_lm.data.batches import IGNORE, Batch, collate, lengths
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective
-from ignite_lm.objectives.head import Head, probing
+from ignite_lm.objectives.output_layer import OutputLayer, probing
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -26,10 +26,10 @@ def padding_mask(batch: Batch) -> Batch:
 class TokenPrediction(Objective):
     terms = {"nll": (1.0, "tokens")}
 
-    def __init__(self, model: Any, kind: str, ragged_up_to: int | None = None) -> None:
+    def __init__(self, model: Any, lm_type: str, ragged_up_to: int | None = None) -> None:
         """`ragged_up_to` says that examples vary in length, up to that, and so are worth packing."""
         super().__init__(model)
-        self.kind, self.head = kind, Head(model)
+        self.lm_type, self.output_layer = lm_type, OutputLayer(model)
         self.layout = "padded"
         # Our masks would override a model's sliding window.
         if ragged_up_to and (getattr(model.config, "sliding_window", None) or ragged_up_to) >= ragged_up_to:
@@ -45,7 +45,7 @@ class TokenPrediction(Objective):
             inputs = packing.pack(batch, [[row] for row in range(len(batch["input_ids"]))])
         else:
             inputs = {key: batch[key] for key in ("input_ids", "decoder_input_ids", "labels") if key in batch}
-            if self.kind != "causal":  # there, no token sees the padding after it
+            if self.lm_type != "causal":  # there, no token sees the padding after it
                 inputs |= padding_mask(batch)
         return inputs | scored_positions(inputs.pop("labels"))
 
@@ -56,27 +56,27 @@ class TokenPrediction(Objective):
             arguments = {
                 k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs
             }
-            if self.kind != "masked":
+            if self.lm_type != "masked":
                 # Without a cache, causal models read their positions back to look for packed rows.
-                arguments["use_cache"] = self.kind == "causal" and self.training and not self.replayed
-        return self.head.features(arguments, inputs["positions"])
+                arguments["use_cache"] = self.lm_type == "causal" and self.training and not self.avoids_cache
+        return self.output_layer.features(arguments, inputs["positions"])
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
-        targets, guessing = inputs["targets"], self.kind == "masked" and not self.training
+        targets, guessing = inputs["targets"], self.lm_type == "masked" and not self.training
         guesses = torch.empty_like(targets)
 
         def guess(rows: slice, probs: Tensor) -> None:
             guesses[rows] = probs.argmax(-1)
 
-        with self.head.one_gradient():
+        with self.output_layer.one_gradient():
             hidden = self.features(inputs)  # [scored, width]
-            nll = self.head.nll(hidden, targets, guess if guessing else None)
+            nll = self.output_layer.nll(hidden, targets, guess if guessing else None)
         output = {"nll": nll, "hidden": hidden, "targets": targets}
         return output | ({"correct": (guesses == targets).sum()} if guessing else {})
 
     def _isolates(self, layout: str) -> bool:
         """Whether examples give in `layout` what they give alone, and would not if the masks let them mix."""
-        sides = ["input_ids", "labels"] + ["decoder_input_ids"] * (self.kind == "seq2seq")
+        sides = ["input_ids", "labels"] + ["decoder_input_ids"] * (self.lm_type == "seq2seq")
         examples = [dict.fromkeys(sides, ids) for ids in ([5, 6, 7], [8, 4, 9, 5, 6])]
 
         def run(inputs: Batch) -> Tensor:

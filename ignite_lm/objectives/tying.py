@@ -6,11 +6,14 @@ the matrix on to the next use, so that on the way back it can add its few rows t
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from ignite_lm.patches.model import replaced_forward
 
 
 class _Lookup(torch.autograd.Function):
@@ -44,13 +47,12 @@ class Relay:
         pays = self._weight.is_cpu and self._weight.requires_grad and torch.is_grad_enabled()
         plain = (m for m in model.modules() if type(m) is nn.Embedding and m.max_norm is None) if pays else ()
         tables: list[Any] = [table for table in plain if table.weight is self._weight]
-        for table in tables:
-            table.forward = lambda ids, padding=table.padding_idx: self._look_up(ids, padding)
-        try:
-            yield
-        finally:
+        with contextlib.ExitStack() as stack:
             for table in tables:
-                del table.forward
+                stack.enter_context(
+                    replaced_forward(table, partial(self._look_up, padding=table.padding_idx))
+                )
+            yield
 
     def _look_up(self, ids: Tensor, padding: int | None) -> Tensor:
         rows, self.matrix = _Lookup.apply(self.matrix, ids, padding)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ignite_lm.patches.fused_step import for_each, guards
+
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -39,9 +41,7 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if params := [param for param in group["params"] if param.grad is not None]:
-                one = torch.ones((), device=params[0].device)
-                scale, bad = getattr(self, "grad_scale", one), getattr(self, "found_inf", one - 1)
-                (self._muon if group["muon"] else self._adamw)(group, params, scale, bad)
+                (self._muon if group["muon"] else self._adamw)(group, params)
 
     def _slots(self, params: list[Any], name: str) -> list[Tensor]:
         for param in params:
@@ -49,7 +49,7 @@ class Muon(torch.optim.Optimizer):
                 self.state[param][name] = param.new_zeros(() if name == "step" else param.shape)
         return [self.state[param][name] for param in params]
 
-    def _adamw(self, group: dict[str, Any], params: list[Any], scale: Tensor, bad: Tensor) -> None:
+    def _adamw(self, group: dict[str, Any], params: list[Any]) -> None:
         adamw(
             params,
             [param.grad for param in params],
@@ -57,30 +57,31 @@ class Muon(torch.optim.Optimizer):
             self._slots(params, "exp_avg_sq"),
             [],
             self._slots(params, "step"),
-            fused=True,
-            grad_scale=scale,
-            found_inf=bad,
+            **guards(self),  # type: ignore[arg-type]
             amsgrad=False,
             maximize=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
-            **{name: group[name] for name in ("lr", "weight_decay", "eps")},
+            **{name: group[name] for name in ("lr", "weight_decay", "eps", "fused")},
         )
 
-    def _muon(self, group: dict[str, Any], params: list[Any], scale: Tensor, bad: Tensor) -> None:
+    def _muon(self, group: dict[str, Any], params: list[Any]) -> None:
         by_shape = defaultdict(list)
         for param in params:
             by_shape[param.shape].append(param)
+        scale, bad = guards(self).values()
+        if scale is None or bad is None:
+            scale, bad = params[0].new_ones(()), params[0].new_zeros(())
         good = 1 - bad
         for shape, alike in by_shape.items():
             slots = self._slots(alike, "momentum")
-            torch._foreach_div_([param.grad for param in alike], scale)
+            for_each("div_", [param.grad for param in alike], scale)
             gradients = torch.stack([param.grad for param in alike]).nan_to_num_(0, 0, 0)
             momenta = torch.stack(slots).lerp_(gradients, (1 - _MOMENTUM) * good)
-            torch._foreach_copy_(slots, momenta.unbind())
+            for_each("copy_", slots, momenta.unbind())
             updates = orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(self._dtype))
             if group["weight_decay"]:
-                torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"] * good)
-            # Sized like a typical AdamW update, so one rate suits both, whichever way a matrix is stored.
+                for_each("mul_", alike, 1 - group["lr"] * group["weight_decay"] * good)
+            # Sized like a typical AdamW update, so one learning rate suits both, however a matrix is stored.
             size = group["lr"] * 0.2 * math.sqrt(max(shape))
-            torch._foreach_sub_(alike, (updates.float() * (size * good)).unbind())
+            for_each("sub_", alike, (updates.float() * (size * good)).unbind())

@@ -1,4 +1,4 @@
-"""Parameter groups, the optimizer, and its state by parameter name."""
+"""Parameter groups, and the optimizer that the settings ask for."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.models.adapting import layer_stacks
 from ignite_lm.objectives.base import Objective
 from ignite_lm.optim.muon import Muon
+from ignite_lm.patches.fused_step import has_fused_step
 
 
 def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
@@ -34,28 +35,12 @@ def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
 
 def build_optimizer(objective: Objective, config: Config, dtype: torch.dtype) -> Optimizer:
     groups = _groups(objective, config)
-    settings: dict[str, Any] = {"lr": config.lr, "eps": config.adam_eps, "fused": True}
+    settings: dict[str, Any] = {
+        "lr": config.lr,
+        "eps": config.adam_eps,
+        "fused": has_fused_step(objective.model.device),
+    }
     settings["betas"] = (config.adam_beta1, config.adam_beta2)
     if config.optimizer == "muon":
         return Muon(groups, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, **settings)
     return torch.optim.AdamW(groups, **settings)
-
-
-class NamedState:
-    """An optimizer's state by parameter name. Rates are not in it: they follow from the step."""
-
-    def __init__(self, optimizer: Optimizer, module: nn.Module) -> None:
-        self._optimizer, self._module = optimizer, module
-
-    def _names(self) -> list[str]:
-        names = {id(param): name for name, param in self._module.named_parameters()}
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
-        return [names.get(id(param), f"added.{at}") for at, param in enumerate(params)]
-
-    def state_dict(self) -> dict[str, Any]:
-        names = self._names()
-        return {names[at]: slots for at, slots in self._optimizer.state_dict()["state"].items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        slots = {at: state[name] for at, name in enumerate(self._names()) if name in state}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": slots})

@@ -129,7 +129,7 @@ class Ranks:
     def wait(self) -> None:
         self.sum([0])
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Rank 0's `value`, which is sent as JSON."""
         if self.size == 1:
             return value

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import __version__
+from ignite_lm.models.loading import usable_positions
 from ignite_lm.workloads.base import Workload
 
 _CARD = """---
@@ -40,7 +41,7 @@ def _public(name: str) -> str:
 
 def export(workload: Workload, folder: Path, data: str, step: int, scores: Mapping[str, Any]) -> None:
     workload.tokenizer.model_max_length = min(
-        workload.tokenizer.model_max_length, workload.positions or 1 << 30
+        workload.tokenizer.model_max_length, usable_positions(workload.objective.model) or 1 << 30
     )
     workload.objective.export(folder, workload.tokenizer)
     start = workload.config.model or workload.config.weights

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from ignite_lm import console
 from ignite_lm.errors import InputError, RunError, first_line
@@ -19,6 +18,7 @@ from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, check_format
 
 _WEIGHTS, _STATE, _MANIFEST = "weights.safetensors", "state.pt", "manifest.json"
+Weights = dict[str, torch.Tensor]
 
 
 def _checksum(path: Path) -> int:
@@ -27,14 +27,6 @@ def _checksum(path: Path) -> int:
         while block := file.read(1 << 22):
             total = zlib.crc32(block, total)
     return total
-
-
-def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The state dict with each tied tensor once, under its first name."""
-    first: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor.detach()))
-    return dict(first.values())
 
 
 def listed(folder: Path) -> list[Path]:
@@ -59,9 +51,9 @@ def manifest(path: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def write(folder: Path, step: int, best_step: int | None, module: nn.Module, state: dict[str, Any]) -> None:
+def write(folder: Path, step: int, best_step: int | None, weights: Weights, state: dict[str, Any]) -> None:
     with atomic.new_folder(path_of(folder, step)) as aside:
-        save_file({name: t.cpu().contiguous() for name, t in _tensors(module).items()}, aside / _WEIGHTS)
+        save_file({name: t.cpu().contiguous() for name, t in weights.items()}, aside / _WEIGHTS)
         with (aside / _STATE).open("wb") as file:
             torch.save(state, file)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(aside / _STATE):
@@ -100,13 +92,13 @@ def newest_whole(folder: Path) -> Path | None:
     return None
 
 
-def load_weights(path: Path, module: nn.Module) -> None:
-    saved, tensors = load_file(path / _WEIGHTS), _tensors(module)
-    odd = [n for n in saved.keys() & tensors.keys() if saved[n].shape != tensors[n].shape]
-    if odd := odd + sorted(saved.keys() ^ tensors.keys()):
+def read_weights(path: Path, like: Weights) -> Weights:
+    """The saved tensors, once they are known to have the names and shapes of those in `like`."""
+    saved = load_file(path / _WEIGHTS)
+    odd = [name for name in saved.keys() & like.keys() if saved[name].shape != like[name].shape]
+    if odd := odd + sorted(saved.keys() ^ like.keys()):
         raise InputError(f"{path} does not fit the model at {console.some(odd)}. Has --model changed?")
-    for name, tensor in tensors.items():
-        tensor.copy_(saved[name])
+    return saved
 
 
 def load_state(path: Path) -> dict[str, Any]:

@@ -123,6 +123,11 @@ class RunFolder:
         if not keep_folder:
             self.path.rmdir()
 
+    def refuse_if_live(self) -> None:
+        if self.stored():
+            with self.locked():
+                pass
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops this lock with its process, so a dead run never holds it."""

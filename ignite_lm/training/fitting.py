@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ignite_lm import console
 from ignite_lm.data.loaders import TrainingLoader
+from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.errors import InputError, RunError, first_line
 from ignite_lm.handlers.evaluation import Result
@@ -15,30 +16,35 @@ from ignite_lm.handlers.losses import Diverged
 from ignite_lm.handlers.order import Handlers
 from ignite_lm.handlers.stopping import Interrupted
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.plugins import Plugin, blame
-from ignite_lm.reporting import plan, report
+from ignite_lm.patches import global_state
+from ignite_lm.plugins import blame
+from ignite_lm.reporting import report, summary
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
-from ignite_lm.training import identity
-from ignite_lm.workloads.base import Workload
+from ignite_lm.training.startup import Setup
 
 
 @dataclass(frozen=True)
 class Fitting:
-    _workload: Workload
+    _setup: Setup
     _trainer: Trainer
     _loader: TrainingLoader
     _handlers: Handlers
     _folder: RunFolder
     _ranks: Ranks
-    _precision: str
-    _launch: str | None
-    _plugins: Sequence[Plugin]
+    _precision: Precision
+    _record: dict[str, Any]  # for config.json
 
     def __call__(self) -> dict[str, Any]:
         stopping = self._handlers.stopping
         lock = self._folder.locked() if self._ranks.is_main else contextlib.nullcontext()
-        with lock, stopping.listening(), console.quiet_libraries():
+        with (
+            lock,
+            stopping.listening(),
+            console.quiet_libraries(),
+            global_state.preserved(self._ranks.device),
+            self._precision.backend_settings(),
+        ):
             metrics = self._earlier_result() or self._attempt()
             self._ranks.wait()
         if stopping.signal and metrics["status"] == "interrupted":
@@ -46,7 +52,7 @@ class Fitting:
         return metrics
 
     def _earlier_result(self) -> dict[str, Any] | None:
-        metrics = self._ranks.share(self._folder.result())
+        metrics = self._ranks.broadcast(self._folder.result())
         status = metrics.get("status")
         if not (
             status == "early_stopped" or (status == "finished" and metrics["step"] >= self._trainer.total)
@@ -55,8 +61,8 @@ class Fitting:
         console.say(f"The run in {self._folder.path} is over, so there is nothing to do.")
         self._trainer.seek(metrics["step"])
         if self._folder.best.is_dir():
-            self._workload.objective.load_export(self._folder.best)
-        plan.summarize(metrics, self._folder, [])
+            self._handlers.best.load()
+        summary.summarize(metrics, self._folder, [])
         return metrics
 
     def _attempt(self) -> dict[str, Any]:
@@ -71,7 +77,7 @@ class Fitting:
             )
             return self._close(status, results)
         except Exception as error:
-            blame(error, self._plugins)
+            blame(error, self._setup.plugins)
             self._fail(error)
             raise
         finally:
@@ -80,11 +86,11 @@ class Fitting:
 
     def _open(self) -> None:
         handlers, folder, ranks = self._handlers, self._folder, self._ranks
-        hardware = f"{ranks.device.type}, {self._precision}" + f", {ranks.size} ranks" * (ranks.size > 1)
-        console.table(plan.describe(self._workload) | {"Device": hardware, "Folder": str(self._folder.path)})
+        hardware = f"{ranks.device.type}, {self._precision.name}" + f", {ranks.size} ranks" * (ranks.size > 1)
+        console.table(self._setup.describe() | {"Device": hardware, "Folder": str(self._folder.path)})
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
-        elif (ended := ranks.share(folder.result())).get("step") and ended["status"] != "failed":
+        elif (ended := ranks.broadcast(folder.result())).get("step") and ended["status"] != "failed":
             raise InputError(
                 f"{folder.path} reached step {ended['step']}, but its checkpoints are gone. "
                 f"Restore them, or start a new run from --model {folder.best}."
@@ -94,10 +100,10 @@ class Fitting:
         if self._ranks.is_main:
             self._connect_trackers()
             folder.reopen()
-            atomic.write_json(folder.config, identity.record(self._workload, self._launch))
+            atomic.write_json(folder.config, self._record)
             if not folder.tokenizer.is_dir():
                 with atomic.new_folder(folder.tokenizer) as aside:
-                    self._workload.tokenizer.save_pretrained(aside)
+                    self._setup.workload.tokenizer.save_pretrained(aside)
         handlers.history.rewind()
         handlers.best.reconcile()
         if self._ranks.is_main:
@@ -116,20 +122,20 @@ class Fitting:
     def _train(self) -> None:
         if not self._handlers.stopping.ending:
             self._trainer.run(self._loader)
-        elif self._workload.config.trains:
+        elif self._setup.workload.config.trains:
             # An Engine at its end would start again from zero. Only an evaluation can be left to do.
-            self._handlers.reach_boundary()
+            self._handlers.end_step()
 
     def _score_best(self) -> dict[str, Result]:
         """The best model's results on each split."""
         best, evaluation, stopping = self._handlers.best, self._handlers.evaluation, self._handlers.stopping
         results = {}
-        if self._workload.config.trains and (self._trainer.update.completed or not stopping.early):
+        if self._setup.workload.config.trains and (self._trainer.update.completed or not stopping.early):
             if not stopping.ending or evaluation.last_step != self._trainer.update.completed:
                 raise Interrupted
             if best.step is None:
                 raise RunError("No evaluation gave a finite score. Lower --lr, or use --precision fp32.")
-            self._workload.objective.load_export(self._folder.best)
+            self._handlers.best.load()
             results["valid"] = best.result
         return results | {
             split: evaluation.score(split) for split in evaluation.loaders if split not in results
@@ -139,7 +145,7 @@ class Fitting:
         handlers = self._handlers
         return {
             "format": FORMAT,
-            "workload": self._workload.name,
+            "workload": self._setup.workload.name,
             "status": status,
             "step": self._trainer.update.completed,
             "best_step": handlers.best.step,
@@ -147,12 +153,12 @@ class Fitting:
             "test": {},
             **{split: result.scores for split, result in results.items()},
             "baseline": handlers.evaluation.baseline,
-            "scoring": self._workload.scoring() | {"precision": self._precision},
+            "scoring": self._setup.workload.scoring() | {"precision": self._precision.name},
             "speed": handlers.speed.summary(),
         }
 
     def _close(self, status: str, results: Mapping[str, Result]) -> dict[str, Any]:
-        metrics = self._ranks.share(atomic.strict(self._result(status, results)))
+        metrics = self._ranks.broadcast(atomic.strict(self._result(status, results)))
         if status != "interrupted":
             self._handlers.history.close()
         if self._ranks.is_main:
@@ -163,7 +169,7 @@ class Fitting:
             # Last, since this is what says that the run is over.
             atomic.write_json(self._folder.metrics, metrics)
         shown = results.get("test") or results.get("valid") or Result({}, [])
-        plan.summarize(metrics, self._folder, shown.predictions)
+        summary.summarize(metrics, self._folder, shown.predictions)
         return metrics
 
     def _fail(self, error: Exception) -> None:

@@ -16,8 +16,8 @@ from ignite_lm.config.resolve import values_of
 from ignite_lm.data.cache import digest
 from ignite_lm.errors import InputError
 from ignite_lm.parallel.ranks import restarts
-from ignite_lm.reporting.plan import Plan
 from ignite_lm.store.folder import FORMAT, RunFolder
+from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
 
 _LIBRARIES = ("torch", "pytorch-ignite", "transformers", "tokenizers")
@@ -43,31 +43,34 @@ def earlier_attempt(workload: str, launch: str | None) -> str | None:
     return None
 
 
-def record(workload: Workload, launch: str | None) -> dict[str, Any]:
+def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None) -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in _LIBRARIES}
     return {
         "format": FORMAT,
         "workload": workload.name,
         "settings": values_of(workload.config),
         "chosen": sorted(workload.config.chosen),
-        "data": {"name": workload.splits.name, "fingerprint": workload.fingerprint},
-        "plan": dataclasses.asdict(Plan.of(workload)),
+        "data": {"name": workload.splits.name, "fingerprint": fingerprint},
+        "plan": dataclasses.asdict(plan),
         "versions": {"ignite_lm": __version__, "python": platform.python_version(), **versions},
         "launch": launch,
     }
 
 
-def check_workload(stored: dict[str, Any], name: str, folder: RunFolder) -> None:
-    if stored["workload"] != name:
+def stored_run(folder: RunFolder, workload: str) -> dict[str, Any] | None:
+    """The config.json of the run to resume, if the folder holds one."""
+    stored = folder.stored()
+    if stored and stored["workload"] != workload:
         raise InputError(
-            f"{folder.path} holds a {stored['workload']} run, not {name}. Choose another --run-dir."
+            f"{folder.path} holds a {stored['workload']} run, not {workload}. Choose another --run-dir."
         )
+    return stored
 
 
-def check_data(stored: dict[str, Any], workload: Workload, folder: RunFolder) -> None:
-    if stored["data"]["fingerprint"] != workload.fingerprint:
+def check_data(stored: dict[str, Any], name: str, fingerprint: str, folder: RunFolder) -> None:
+    if stored["data"]["fingerprint"] != fingerprint:
         raise InputError(
-            f"The data in {workload.splits.name} is not what the run in {folder.path} started on "
+            f"The data in {name} is not what the run in {folder.path} started on "
             f"({stored['data']['name']}, as it was then). Restore it, or choose another --run-dir."
         )
 
@@ -87,5 +90,5 @@ def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
     if plan.updates > before.updates and folder.result().get("status") != "early_stopped":
         console.notice(
             f"The budget grows from {before.updates:,} to {plan.updates:,} updates. "
-            "The schedule is recomputed, so the rate may rise."
+            "The schedule is recomputed, so the learning rate may rise."
         )

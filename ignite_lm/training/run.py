@@ -11,58 +11,54 @@ from torch import Tensor
 from ignite_lm.config.resolve import seconds
 from ignite_lm.data.batches import Batch
 from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
+from ignite_lm.engines.acceleration import accelerate
 from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.engines.update import ExtraLoss, Update
-from ignite_lm.handlers.best import DIRECTIONS, BestModel, check_metric
+from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.checkpoints import Stateful
 from ignite_lm.handlers.order import Handlers
+from ignite_lm.metrics.directions import check_metric
 from ignite_lm.metrics.sums import count
-from ignite_lm.models import adapting
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.head import probing
+from ignite_lm.objectives.output_layer import probing
 from ignite_lm.optim.optimizers import build_optimizer
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.plugins import Plugin
+from ignite_lm.parallel.strategies import choose_strategy
 from ignite_lm.reporting import card
-from ignite_lm.reporting.plan import Plan
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training.fitting import Fitting
-from ignite_lm.workloads.base import Workload
+from ignite_lm.training.startup import Setup
 
 
 class Run:
     """Made by `build`."""
 
     def __init__(
-        self,
-        workload: Workload,
-        ranks: Ranks,
-        folder: RunFolder,
-        started: float,
-        launch: str | None,
-        plugins: Sequence[Plugin],
+        self, setup: Setup, ranks: Ranks, folder: RunFolder, record: dict[str, Any], started: float
     ) -> None:
-        self._workload, plan = workload, Plan.of(workload)
+        self._setup, self._workload = setup, setup.workload
+        workload, plan = setup.workload, setup.plan
         self.config = config = workload.config
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
-        self.objective = objective = workload.objective.to(ranks.device)
+        self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
-        adapting.trade_offs(objective, config)
+        strategy = choose_strategy(objective, ranks)
+        accelerate(objective, config)
 
         name = choose_precision(config.precision, ranks.device, self.model.config.model_type)
         self._precision = precision = Precision(name, ranks.device)
         self.optimizer = build_optimizer(objective, config, precision.dtype)
-        update = Update(objective, self.optimizer, precision, ranks, config)
+        update = Update(strategy, self.optimizer, precision, config)
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
-        self.evaluator = Evaluator(objective, workload.infer, precision, ranks.device)
+        self.evaluator = Evaluator(strategy, workload.infer, precision)
 
         loaders = {
-            split: EvaluationLoader(source, config.eval_batch_size, ranks.rank, ranks.size)
-            for split, source in workload.scored_sources().items()
+            split: EvaluationLoader(dataset, config.eval_batch_size, ranks.rank, ranks.size)
+            for split, dataset in setup.evaluated().items()
         }
-        best = BestModel(folder, self._export, ranks, config.best_metric)
+        best = BestModel(folder, self._export, strategy, config.best_metric)
         deadline = started + seconds(config.max_time) if config.max_time else None
         self._handlers = Handlers(
             self.trainer,
@@ -76,16 +72,16 @@ class Run:
             config,
             deadline,
         )
-        source = workload.sources["train" if config.trains else next(iter(loaders))]
+        dataset = setup.datasets["train" if config.trains else next(iter(loaders))]
         loader = TrainingLoader(
-            source, config.batch_size, config.seed, ranks.rank, ranks.size, config.num_workers
+            dataset, config.batch_size, config.seed, ranks.rank, ranks.size, config.num_workers
         )
         self._handlers.attach_first(loader)
         self._fitting: Fitting | None = Fitting(
-            workload, self.trainer, loader, self._handlers, folder, ranks, name, launch, plugins
+            setup, self.trainer, loader, self._handlers, folder, ranks, precision, record
         )
         self._metrics: dict[str, Metric] = {}
-        self._better = DIRECTIONS | dict(workload.better)
+        self._better = dict(workload.better)
         for key, metric in (workload.build_metrics() | {"examples": count("examples")}).items():
             self.add_metric(key, metric)
 

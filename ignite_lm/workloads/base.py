@@ -8,30 +8,27 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from ignite.metrics import Metric
 
 from ignite_lm.config.resolve import DATA, Values
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
-from ignite_lm.data.cache import Cache, digest
+from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
-from ignite_lm.data.loaders import Source
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer, train_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.handlers.best import DIRECTIONS, check_metric
 from ignite_lm.metrics.sums import mean
-from ignite_lm.models import loading, scratch
+from ignite_lm.models import loading
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 
 
 class Workload(ABC):
-    """Each part is built when it is first used, by its `build_` method."""
+    """What differs between workloads. `training/startup.py` calls these methods, and shows in which order."""
 
     name: ClassVar[str]
     schema: ClassVar[type[Config]] = Config
@@ -39,15 +36,18 @@ class Workload(ABC):
     best_metric = "loss"
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
-    kind = "masked"  # how a trained tokenizer frames text
+    lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     _sample: str | None = None
+    # Start-up sets these, in this order.
+    tokenizer: Any
+    codec: Codec
+    objective: Objective
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
-    def __init__(self, config: Any, saved_tokenizer: Path | None = None) -> None:
-        self.config, self._saved_tokenizer = config, saved_tokenizer
-        self.settle(best_metric=config.best_metric or self.best_metric)
+    def __init__(self, config: Any) -> None:
+        self.config = config
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
@@ -79,7 +79,7 @@ class Workload(ABC):
 
     def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
         """What the `generate` command answers to each text."""
-        raise InputError(f"The {self.name} workload writes nothing. Give it a respond() method.")
+        raise InputError(f"The {self.name} workload generates nothing. Give it a respond() method.")
 
     def facts(self) -> dict[str, dict[str, Any]]:
         """More for --dry-run to show, by split."""
@@ -90,8 +90,8 @@ class Workload(ABC):
         return {"max_length": self.max_length}
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a user's text, cut to --max-length and framed as the tokenizer frames text."""
-        return self.codec.frame(self.codec.encode(text), self.max_length)
+        """The ids of a user's text with the tokenizer's special tokens, cut to --max-length."""
+        return self.codec.with_special_tokens(self.codec.encode(text), self.max_length)
 
     @cached_property
     def rows(self) -> dict[str, list[dict[str, Any]]]:
@@ -114,113 +114,60 @@ class Workload(ABC):
 
     @cached_property
     def splits(self) -> Splits:
-        if not any(getattr(self.config, name) for name in DATA):
-            return self._default_splits()
-        return find_splits(self.config, self._sample_files)
+        """Start-up sets it. For `generate` and `export` the files are looked for only if `rows` is read."""
+        return self.find_data_files()
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest({split: self._contents(split) for split in self.splits.files})
+    def find_data_files(self) -> Splits:
+        named = any(getattr(self.config, name) for name in DATA)
+        return self._find(self.config.data) if named else self._default_splits()
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        if self._saved_tokenizer:
-            return load_tokenizer(str(self._saved_tokenizer))
-        tokenizer = self._build_tokenizer()
-        tokenizer.add_tokens(list(self.config.add_token))
-        return tokenizer
+    def find_tokenizer(self) -> Any:
+        """The tokenizer of a new run: the named one, the model's own, or one trained on the data."""
+        config = self.config
+        name = config.tokenizer or (config.model and loading.locate(config.model))
+        if not name and config.weights:
+            raise InputError(
+                "--weights comes with no tokenizer. Name the one it was trained with in --tokenizer."
+            )
+        if name and name != "train":
+            return load_tokenizer(name, "--tokenizer" if config.tokenizer else "--model")
+        if "train" not in self.splits.files:
+            raise InputError("There is no training split to train a tokenizer on. Name one with --tokenizer.")
+        size = config.vocab_size or 8192
 
-    @cached_property
-    def codec(self) -> Codec:
-        return Codec(self.tokenizer)
+        def train(folder: Path) -> None:
+            train_tokenizer(self._training_texts(), size, self.lm_type).save_pretrained(folder)
 
-    @cached_property
-    def objective(self) -> Objective:
-        torch.manual_seed(self.config.seed)
-        return self.build_objective()
+        reading = [getattr(config, name, None) for name in ("source", "target", "encoding", "documents")]
+        data = (self.splits.contents("train", self.cache), list(self.splits.files), reading)
+        key = ((self.name, *data, size, self.lm_type), config.valid_size, config.test_size)
+        return load_tokenizer(str(self.cache.entry("tokenizers", key, train)))
 
-    @property
-    def positions(self) -> int | None:
-        return loading.usable_positions(self.objective.model)
-
-    @cached_property
-    def max_length(self) -> int:
-        """--max-length. A preset's gives way to a model with fewer positions."""
-        asked, usable = self.config.max_length, self.positions
+    def fitted_lengths(self) -> Values:
+        """The length settings as the model allows them. A preset's give way, and the user's are refused."""
+        asked, usable = self.config.max_length, loading.usable_positions(self.objective.model)
         if usable is not None and asked > usable and "max_length" in self.config.chosen:
             raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
-        return min(asked, usable or asked)
+        return {"max_length": min(asked, usable or asked)}
 
-    @cached_property
-    def sources(self) -> dict[str, Source]:
-        limits = {"train": self.config.train_limit}
-        return {
-            split: Source(
-                sampling.limited(examples, limits.get(split, self.config.eval_limit)),
-                self.codec.pad_id,
-                self.corrupt,
-            )
-            for split, examples in sorted(self.build_datasets().items(), key=lambda item: item[0] == "test")
-        }
+    @property
+    def max_length(self) -> int:
+        return self.config.max_length
 
-    def find_data(self) -> Splits:
-        """Settles --data, where that was left to the default."""
-        return self.splits
+    def final_evaluations(self) -> Mapping[str, Sequence[Example]]:
+        """Examples to score at the end beside the test split, by name."""
+        return {}
 
-    def prepare(self, check_best: bool) -> None:
-        """Build every part, with the quick checks before the slow work."""
-        self.find_data()
-        if not (self.config.model or self.config.weights):
-            scratch.check_sizes(self.config)
-        self.settle(max_length=self.max_length)
-        if check_best:
-            check_metric(self.config.best_metric, self.build_metrics(), DIRECTIONS | dict(self.better))
-        for split in ("train", "valid") if self.config.trains else self.sources:
-            if split not in self.sources or not self.sources[split].examples:
-                raise InputError(f"The {split} split has no examples. Name some with --{split}.")
+    def _find(self, data: str | None) -> Splits:
+        return find_splits(dataclasses.replace(self.config, data=data), self._sample_files)
 
-    def scored_sources(self) -> dict[str, Source]:
-        """Those that are evaluated: `valid` as training goes, and the others once, at the end."""
-        return {split: source for split, source in self.sources.items() if split != "train"}
-
-    def settle(self, **values: Any) -> None:
-        """Record what a setting came to, once data or model have had their say."""
-        self.config = dataclasses.replace(self.config, **values)
+    def _default_splits(self) -> Splits:
+        return self._find("sample")
 
     def _sample_files(self) -> dict[str, list[Path]]:
         if self._sample is None:
             raise InputError(f"The {self.name} workload has no built-in sample. Name your files with --data.")
         return sample_files(self._sample, self.cache)
 
-    def _default_splits(self) -> Splits:
-        self.settle(data="sample")
-        return find_splits(self.config, self._sample_files)
-
-    def _contents(self, split: str) -> list[str]:
-        files = [side for path in self.splits.files[split] for side in (path, records.partner(path)) if side]
-        return [self.cache.content(path) for path in files]
-
     def _training_texts(self) -> Iterable[str]:
         return (value for row in self.rows["train"] for value in row.values() if isinstance(value, str))
-
-    def _build_tokenizer(self) -> Any:
-        config = self.config
-        name = config.tokenizer or (config.model and loading.model_name(config.model))
-        if not name and config.weights:
-            raise InputError(
-                "--weights comes with no tokenizer. Name the one it was trained with in --tokenizer."
-            )
-        if name and name != "train":
-            return load_tokenizer(name)
-        if "train" not in self.splits.files:
-            raise InputError("There is no training split to train a tokenizer on. Name one with --tokenizer.")
-        size = config.vocab_size or 8192
-
-        def train(folder: Path) -> None:
-            train_tokenizer(self._training_texts(), size, self.kind).save_pretrained(folder)
-
-        reading = [getattr(config, name, None) for name in ("source", "target", "encoding", "documents")]
-        key = (self.name, self._contents("train"), list(self.splits.files), reading, size, self.kind)
-        return load_tokenizer(
-            str(self.cache.entry("tokenizers", (key, config.valid_size, config.test_size), train))
-        )

@@ -2,7 +2,6 @@
 
 from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
-from ignite_lm.data.loaders import Source
 from ignite_lm.data.paired.encoded import EncodedPairs
 from ignite_lm.data.paired.formats import DialogueFormat, Format
 from ignite_lm.data.paired.pairs import by_source, one_by_one
@@ -36,13 +35,9 @@ class Dialogue(finetuning.Finetuning):
         template = self.tokenizer.chat_template
         return DialogueFormat(self.codec, self.max_length, prompt_length, self.config.loss_on, template)
 
-    def scored_sources(self) -> dict[str, Source]:
-        sources = super().scored_sources()
-        if self.config.eval_train and "train" in self.sources:
-            sources["train"] = Source(
-                self._evaluated("train", self._format_for()), self.codec.pad_id, self.corrupt
-            )
-        return sources
+    def final_evaluations(self) -> dict[str, EncodedPairs]:
+        wanted = self.config.eval_train and "train" in self._data.pairs
+        return {"train": self._evaluated("train", self._format_for())} if wanted else {}
 
     def _evaluated(self, split: str, format_: Format) -> EncodedPairs:
         """Every reply is scored. A source is generated for once, with all its replies as references."""

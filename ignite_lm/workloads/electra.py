@@ -11,11 +11,12 @@ from ignite.metrics import Metric
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.text.blocks import FramedBlocks, Masking
+from ignite_lm.data.text.blocks import EncoderBlocks, Masking
 from ignite_lm.metrics.detection import detection_scores
 from ignite_lm.metrics.sums import count, mean
+from ignite_lm.models.electra import load_pair
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.electra import ReplacedTokenDetection, load_pair
+from ignite_lm.objectives.replaced_token_detection import ReplacedTokenDetection
 from ignite_lm.workloads.pretraining import Pretraining
 
 QUICK = {
@@ -103,7 +104,7 @@ class Electra(Pretraining):
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
         length = self.max_length
-        return {split: FramedBlocks(stream, self.codec, length) for split, stream in self._streams.items()}
+        return {split: EncoderBlocks(stream, self.codec, length) for split, stream in self._streams.items()}
 
     def build_metrics(self) -> dict[str, Metric]:
         generator, discriminator = mean("generator_nll", "picked"), mean("discriminator_loss", "tokens")
@@ -134,7 +135,9 @@ class Electra(Pretraining):
         encoding = codec.encode_markup(escaped)
         room, odds = self.max_length - len(codec.prefix) - len(codec.suffix), []
         for block in (encoding.ids[start : start + room] for start in range(0, len(encoding.ids), room)):
-            ids = torch.tensor([codec.frame(block, self.max_length)], device=self.objective.model.device)
+            ids = torch.tensor(
+                [codec.with_special_tokens(block, self.max_length)], device=self.objective.model.device
+            )
             odds += self.objective.detect(ids)[0, len(codec.prefix) :][: len(block)].tolist()
         marked = {
             at for span, odd in zip(encoding.offsets, odds, strict=True) if odd > 0 for at in range(*span)

@@ -16,29 +16,29 @@ from ignite_lm.data.paired.encoded import EncodedPairs
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.pairs import Context, PairedData, Turn, by_source, joined, load_pairs, one_by_one
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.generated import written_scores
+from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores
 from ignite_lm.models import adapting, generation, loading
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.base import Workload
 
 QUICK = {"batch_size": 16, "schedule": "linear", "warmup_steps": 30, "max_warmup_share": 0.1, "patience": 2}
-# Fresh weights, whether a whole model's or an adapter's, need more than a fine-tuning rate.
-_FRESH_RATE = {"lr": 1e-3}
+# Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
+_FROM_SCRATCH_LR = {"lr": 1e-3}
 
 
 class Finetuning(Workload):
     config: FinetuningConfig
-    kind = "causal"
+    lm_type = "causal"
     _sample = "summaries"
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
-        values = super().defaults(given) | (_FRESH_RATE if "lora_rank" in given else {})
+        values = super().defaults(given) | (_FROM_SCRATCH_LR if "lora_rank" in given else {})
         sized = not given.keys().isdisjoint(SCRATCH)
         if "model" not in given and (sized or {"weights", "tokenizer"} <= given.keys()):
             del values["model"]
-            return values | ({} if "weights" in given else _FRESH_RATE)
+            return values | ({} if "weights" in given else _FROM_SCRATCH_LR)
         return values
 
     @abstractmethod
@@ -50,12 +50,12 @@ class Finetuning(Workload):
 
     def build_objective(self) -> TokenPrediction:
         config = self.config
-        model = loading.load_model(config, self.kind, self.tokenizer)
-        positions = loading.usable_positions(model)
-        if positions and config.max_new_tokens >= positions and "max_new_tokens" not in config.chosen:
-            self.settle(max_new_tokens=positions // 2)
-        generation.set_decoding(model, self.codec, config.beam_size, self.config.max_new_tokens)
-        objective = TokenPrediction(model, self.kind, ragged_up_to=config.max_length)
+        model = loading.load_model(config, self.lm_type, self.tokenizer)
+        positions, new_tokens = loading.usable_positions(model), config.max_new_tokens
+        if positions and new_tokens >= positions and "max_new_tokens" not in config.chosen:
+            new_tokens = positions // 2
+        generation.set_decoding(model, self.codec, config.beam_size, new_tokens)
+        objective = TokenPrediction(model, self.lm_type, ragged_up_to=config.max_length)
         if config.lora_rank:
             objective.adapters.append(adapting.add_adapters(model, config.lora_rank))
             if config.add_token:  # no adapter reaches their rows
@@ -63,6 +63,11 @@ class Finetuning(Workload):
                 model.get_output_embeddings().requires_grad_(True)
         adapting.freeze(model, config)
         return objective
+
+    def fitted_lengths(self) -> Values:
+        return super().fitted_lengths() | {
+            "max_new_tokens": self.objective.model.generation_config.max_new_tokens
+        }
 
     def _format_for(self, new_tokens: int | None = None) -> Format:
         return self._format(generation.prompt_room(self.objective.model, self.max_length, new_tokens))
@@ -105,13 +110,13 @@ class Finetuning(Workload):
         return self._encoded
 
     def build_metrics(self) -> dict[str, Metric]:
-        return (written_scores() if self._generates else {}) | token_scores()
+        return (generation_scores() if self._generates else {}) | token_scores()
 
     def infer(self, batch: Batch) -> dict[str, Any]:
         rows = [row for row, references in enumerate(batch.get("references", [])) if references]
-        written = generation.generate(self.objective.model, [batch["prompt"][row] for row in rows])
+        generated = generation.generate(self.objective.model, [batch["prompt"][row] for row in rows])
         return {
-            "written": [
+            "generated": [
                 {
                     "index": int(batch["index"][row]),
                     "source": batch["source"][row],
@@ -119,7 +124,7 @@ class Finetuning(Workload):
                     "references": list(batch["references"][row]),
                     "at_limit": at_limit,
                 }
-                for row, (ids, at_limit) in zip(rows, written, strict=True)
+                for row, (ids, at_limit) in zip(rows, generated, strict=True)
             ]
         }
 
@@ -141,9 +146,9 @@ class Finetuning(Workload):
         }
 
     def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
-        return self.write([(Turn("user", text.strip()),) for text in texts], decoding)
+        return self.generate([(Turn("user", text.strip()),) for text in texts], decoding)
 
-    def write(self, contexts: Sequence[Context], decoding: generation.Decoding) -> list[str]:
+    def generate(self, contexts: Sequence[Context], decoding: generation.Decoding) -> list[str]:
         prompts = list(map(self._format_for(decoding.max_new_tokens).prompt, contexts))
-        written = generation.generate(self.objective.model, prompts, **decoding.overrides())
-        return [self.codec.decode(ids).strip() for ids, _ in written]
+        generated = generation.generate(self.objective.model, prompts, **decoding.overrides())
+        return [self.codec.decode(ids).strip() for ids, _ in generated]

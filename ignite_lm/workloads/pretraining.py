@@ -1,6 +1,5 @@
-"""What the two pretraining workloads share: text as token streams, and the unigram model to beat."""
+"""What the two pretraining workloads fraction: text as token streams, and the unigram model to beat."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.batches import IGNORE, Batch
 from ignite_lm.data.files.hub import HubUnavailable
-from ignite_lm.data.files.splits import Splits, find_splits
+from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.text.corpus import TokenStream, load_streams
 from ignite_lm.data.text.passages import read_passages
 from ignite_lm.workloads.base import Workload
@@ -41,12 +40,10 @@ class Pretraining(Workload):
 
     def _default_splits(self) -> Splits:
         try:
-            splits = find_splits(dataclasses.replace(self.config, data="wikitext-2"), self._sample_files)
+            return self._find("wikitext-2")
         except HubUnavailable:
             console.notice("WikiText-2 cannot be had from the hub, so this run uses the built-in sample.")
             return super()._default_splits()
-        self.settle(data="wikitext-2")
-        return splits
 
     def _texts(self, split: str) -> Iterator[str]:
         return (
@@ -56,9 +53,9 @@ class Pretraining(Workload):
     def _training_texts(self) -> Iterable[str]:
         return self._texts("train")
 
-    def _build_tokenizer(self) -> Any:
-        tokenizer = super()._build_tokenizer()
-        if self.kind == "masked" and tokenizer.mask_token is None:
+    def find_tokenizer(self) -> Any:
+        tokenizer = super().find_tokenizer()
+        if self.lm_type == "masked" and tokenizer.mask_token is None:
             console.notice("The tokenizer has no mask token, so <mask> is added.")
             tokenizer.add_special_tokens({"mask_token": "<mask>"})
         return tokenizer
@@ -70,8 +67,8 @@ class Pretraining(Workload):
         losses = ["changes case"] * (self.codec.decode(self.codec.encode("A")).strip() == "a")
         if self.codec.unknown_id is not None:
             unknown = scored.counts(len(self.tokenizer))
-            if share := unknown[self.codec.unknown_id] / unknown.sum():
-                losses.append(f"gives {share:.2%} unknown tokens")
+            if fraction := unknown[self.codec.unknown_id] / unknown.sum():
+                losses.append(f"gives {fraction:.2%} unknown tokens")
         if losses:
             console.notice(f"The tokenizer {' and '.join(losses)}. Text that it loses flatters the scores.")
         return streams

@@ -37,7 +37,7 @@ class Seq2Seq(finetuning.Finetuning):
     schema = Seq2SeqConfig
     presets = {"quick": QUICK, "reference": REFERENCE}
     best_metric = "bleu_rouge"
-    kind = "seq2seq"
+    lm_type = "seq2seq"
 
     def _format(self, prompt_length: int) -> Seq2SeqFormat:
         start = decoder_start(self.objective.model)

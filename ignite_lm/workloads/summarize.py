@@ -1,10 +1,10 @@
-"""A decoder-only model writes summaries."""
+"""A decoder-only model generates summaries."""
 
 from ignite.metrics import Metric
 
 from ignite_lm.config.schema import SummarizeConfig
 from ignite_lm.data.paired.formats import SummaryFormat
-from ignite_lm.metrics.generated import written_scores
+from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores
 from ignite_lm.workloads import finetuning
 
@@ -42,4 +42,4 @@ class Summarize(finetuning.Finetuning):
         return SummaryFormat(self.codec, self.max_length, prompt_length, self.config.separator)
 
     def build_metrics(self) -> dict[str, Metric]:
-        return written_scores(first_sentence=True) | token_scores()
+        return generation_scores(first_sentence=True) | token_scores()

@@ -12,7 +12,7 @@ from ignite.metrics import Metric
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.text.blocks import CausalWindows, FramedBlocks, Masking
+from ignite_lm.data.text.blocks import CausalWindows, EncoderBlocks, Masking
 from ignite_lm.errors import InputError
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import generation, loading
@@ -40,7 +40,7 @@ QUICK = {
     "warmup_steps": 10,
 }
 SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 2, "weight_decay": 0.15}
-# Only 15% of the tokens teach, so it takes a lower rate, a smaller vocabulary and a narrow window.
+# Only 15% of the tokens teach, so it takes a lower learning rate, a smaller vocabulary and a narrow window.
 MASKED: Values = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
 MASKED |= {
     "lr": 0.0035,
@@ -49,7 +49,7 @@ MASKED |= {
     "adam_beta1": 0.8,
     "adam_beta2": 0.95,
 }
-# The quick rates suit Muon and the default architectures alone.
+# The quick learning rates suit Muon and the default architectures alone.
 GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
 REFERENCE = {
     "tokenizer": "google-bert/bert-base-cased",
@@ -89,15 +89,15 @@ class Wikitext(Pretraining):
         return shape | (MASKED if masked else {}) | ({} if tuned else GENTLE)
 
     @property
-    def kind(self) -> str:  # type: ignore[override]
+    def lm_type(self) -> str:  # type: ignore[override]
         return "masked" if self.config.mlm else "causal"
 
     def build_objective(self) -> TokenPrediction:
-        model = loading.load_model(self.config, self.kind, self.tokenizer)
+        model = loading.load_model(self.config, self.lm_type, self.tokenizer)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, 1, min(64, positions // 2))
-        return TokenPrediction(model, self.kind)
+        return TokenPrediction(model, self.lm_type)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
         length, stride = self.max_length, self.config.stride
@@ -105,7 +105,7 @@ class Wikitext(Pretraining):
             raise InputError(f"--stride is for causal windows, and at most their --max-length of {length}.")
         if self.config.mlm:
             return {
-                split: FramedBlocks(stream, self.codec, length) for split, stream in self._streams.items()
+                split: EncoderBlocks(stream, self.codec, length) for split, stream in self._streams.items()
             }
         return {
             split: CausalWindows(stream, self.codec.start_id, length, None if split == "train" else stride)
@@ -134,9 +134,9 @@ class Wikitext(Pretraining):
         model, codec = self.objective.model, self.codec
         room = generation.prompt_room(model, self.max_length, decoding.max_new_tokens)
         prompts = [(codec.prefix + codec.encode(text))[-room:] or [codec.start_id] for text in texts]
-        written = generation.generate(model, prompts, **decoding.overrides())
+        generated = generation.generate(model, prompts, **decoding.overrides())
         # Decoded with the prompt, since some tokenizers drop the space before a first word.
-        whole = [(codec.decode(p), codec.decode(p + w.ids)) for p, w in zip(prompts, written, strict=True)]
+        whole = [(codec.decode(p), codec.decode(p + w.ids)) for p, w in zip(prompts, generated, strict=True)]
         return [text + after[len(before) :] for text, (before, after) in zip(texts, whole, strict=True)]
 
     def _filled(self, text: str) -> str:
@@ -146,7 +146,7 @@ class Wikitext(Pretraining):
         if len(parts) == 1:
             raise InputError(f"A masked model fills in blanks. Put {mask} where one is in {text[:40]!r}.")
         inside = codec.encode_markup(mask.join(map(codec.escape, parts))).ids
-        ids = torch.tensor(codec.frame(inside, self.max_length, cut=False), device=model.device)
+        ids = torch.tensor(codec.with_special_tokens(inside, self.max_length, cut=False), device=model.device)
         logits = model(input_ids=ids[None]).logits[0, :, : len(self.tokenizer)]
         logits[:, codec.special_ids] = -torch.inf
         return codec.decode(ids.where(ids != self.tokenizer.mask_token_id, logits.argmax(-1)).tolist())

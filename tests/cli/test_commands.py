@@ -144,7 +144,9 @@ def test_generate_continues_samples_fills_and_marks(cli, monkeypatch):
         == "red fox " * 40 + "\n"
     )
     odds = torch.tensor([[9.0, -1, 1, -1, 9]])
-    monkeypatch.setattr("ignite_lm.objectives.electra.ReplacedTokenDetection.detect", lambda self, ids: odds)
+    monkeypatch.setattr(
+        "ignite_lm.objectives.replaced_token_detection.ReplacedTokenDetection.detect", lambda self, ids: odds
+    )
     assert cli("generate", electra, " red fox runs")[1] == " red [[fox]] runs\n"
 
 
@@ -155,7 +157,7 @@ def test_a_chat_remembers_its_turns(cli, monkeypatch):
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
     monkeypatch.setattr(
-        Dialogue, "write", lambda self, contexts, _: ["+".join(t.content for t in contexts[0])]
+        Dialogue, "generate", lambda self, contexts, _: ["+".join(t.content for t in contexts[0])]
     )
     assert "one+one+two\n" in cli("generate", folder)[1]
 

@@ -5,7 +5,7 @@ import pytest
 
 import tiny
 from ignite_lm import workloads
-from ignite_lm.config import resolve
+from ignite_lm.config.resolve import gather, resolve, values_of
 from ignite_lm.config.schema import SCHEMAS
 
 
@@ -30,13 +30,15 @@ def test_a_runs_config_repeats_it(cli):
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_printed_presets_read_back(name, cli):
-    kind = workloads.find(name)
-    for preset in kind.presets:
+    workload_class = workloads.find(name)
+    for preset in workload_class.presets:
         assert preset in cli("presets")[1]
         Path("preset.toml").write_text(cli("presets", name, preset)[1])
         direct, read = (
-            resolve.values_of(
-                resolve.resolve(kind.schema, resolve.gather(kind.schema, options), kind.defaults)
+            values_of(
+                resolve(
+                    workload_class.schema, gather(workload_class.schema, options), workload_class.defaults
+                )
             )
             for options in ({"preset": preset}, {"config": "preset.toml"})
         )

@@ -1,10 +1,10 @@
 import pytest
 
-from ignite_lm.data.loaders import EvaluationLoader, Source, TrainingLoader
+from ignite_lm.data.loaders import Dataset, EvaluationLoader, TrainingLoader
 
 
 def numbered(size):
-    return Source([{"input_ids": [n] * (1 + n % 3)} for n in range(size)], 0, lambda example, rng: example)
+    return Dataset([{"input_ids": [n] * (1 + n % 3)} for n in range(size)], 0, lambda example, rng: example)
 
 
 def test_each_epoch_has_its_own_order_on_any_number_of_ranks():

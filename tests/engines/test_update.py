@@ -13,6 +13,7 @@ import tiny
 from ignite_lm import RunError
 from ignite_lm.engines import precision
 from ignite_lm.metrics.sums import token_scores
+from ignite_lm.models.adapting import layer_stacks
 
 
 class Given(ignite_lm.Objective):
@@ -112,17 +113,10 @@ def test_recomputing_repeats_the_dropout_masks():
     torch.testing.assert_close(*(tiny.last_weights(run.dir) for run in runs), atol=1e-6, rtol=0)
 
 
-def poison(run, steps, value=math.nan):
-    def term(inputs, output):
-        return output["hidden"].float().sum() * 0 + (value if run.trainer.state.iteration in steps else 0)
-
-    run.add_loss("poison", term)
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_nan_loss_never_reaches_the_weights(optimizer, capsys):
     run, weights = tiny.build(optimizer=optimizer, weight_decay=0.1), []
-    poison(run, [3])
+    tiny.poison(run, [3])
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: weights.append(tiny.snapshot(run)))
     assert math.isfinite(run.fit()["valid"]["nll"])
     torch.testing.assert_close(weights[1], weights[2], rtol=0, atol=0)
@@ -136,7 +130,7 @@ def test_a_nan_loss_never_reaches_the_weights(optimizer, capsys):
 @pytest.mark.parametrize(("kind", "remedy"), [("fp32", "Lower --lr"), ("fp16", "bf16")])
 def test_overflows_in_a_row_end_the_run(kind, remedy):
     run = tiny.build(max_skipped=3, precision=kind)
-    poison(run, range(2, 7), math.inf)
+    tiny.poison(run, range(2, 7), math.inf)
     with pytest.raises(RunError, match=f"3 updates in a row, up to step [34].*{remedy}"):
         run.fit()
     assert tiny.metrics(run.dir)["status"] == "failed"
@@ -257,3 +251,19 @@ def test_out_of_memory_halves_the_micro_batch_and_retries(capsys):
     run.add_loss("tight", tight)
     assert run.fit()["valid"] == pytest.approx(tiny.metrics(tiny.fit().dir)["valid"], rel=1e-5)
     assert "--micro-batch-size 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", tiny.WORKLOADS)
+def test_activation_checkpointing_recomputes_each_layer_and_keeps_less(name):
+    def measured(on):
+        run, calls, kept = tiny.build(name, num_layers=3, activation_checkpointing=on, max_steps=1), [], []
+        for layers in layer_stacks(run.objective):
+            # On a layer's first linear map, since the recomputation does not go through the layer's hooks.
+            inner = next(m for m in layers[1].modules() if getattr(m, "weight", torch.zeros(())).ndim == 2)
+            inner.register_forward_hook(lambda module, *_: calls.append(module) if module.training else None)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+            run.fit()
+        return len(calls) / len(set(calls)), sum(kept)
+
+    (once, plain), (twice, checkpointed) = measured(False), measured(True)
+    assert (once, twice) == (1, 2) and checkpointed < plain / 3

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from families import MODELS, examples, stock
 from ignite_lm.data.batches import collate
-from ignite_lm.models import kernels
 from ignite_lm.objectives import cross_entropy
 from ignite_lm.objectives.token_prediction import TokenPrediction
+from ignite_lm.patches.model import apply_patches
 
 
 def one_by_one(model, rows, dtype):
@@ -34,23 +34,23 @@ def gradients(model):
 def test_loss_and_gradients_equal_the_stock_models(family, dtype, error, monkeypatch):
     monkeypatch.setattr(cross_entropy, "MIN_ROWS", 2)
     monkeypatch.setattr(cross_entropy, "CHUNK", {"cpu": 1})
-    kind, plain = stock(family)
-    fast, half, rows = copy.deepcopy(plain), copy.deepcopy(plain), examples(kind)
+    lm_type, plain = stock(family)
+    fast, half, rows = copy.deepcopy(plain), copy.deepcopy(plain), examples(lm_type)
     expected = one_by_one(plain, rows, torch.float32)
     one_by_one(half, rows, dtype)
     # Where half precision costs the stock model more than this, as in T5, it may cost us as much.
     error = max(error, 1.5 * float((gradients(half) - gradients(plain)).norm() / gradients(plain).norm()))
 
-    objective = TokenPrediction(fast, kind, ragged_up_to=None if kind == "masked" else 16)
-    kernels.speed_up(fast)
+    objective = TokenPrediction(fast, lm_type, ragged_up_to=None if lm_type == "masked" else 16)
+    apply_patches(fast)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         found = objective(objective.prepare(collate(rows, 0)))["nll"]
     (found * 64).backward()  # as the loss scaler does
     assert found.item() == pytest.approx(expected.item(), rel=error / 4)
     assert (gradients(fast) / 64 - gradients(plain)).norm() < error * gradients(plain).norm()
-    assert objective.head.lean == (family != "cohere")  # it scales its logits
-    layouts = {"gpt2": "packed", "llama": "packed", "t5": "packed", "bart": "rows", "gemma2": "padded"}
-    assert objective.layout == layouts.get(family, objective.layout)
+    assert objective.output_layer.chunked == (family != "cohere")  # it scales its logits
+    packs = {"gpt2": "packed", "llama": "packed", "nanochat": "packed", "cohere": "packed", "t5": "packed"}
+    assert objective.layout == (packs | {"bart": "rows"}).get(family, "padded")
 
 
 def test_no_targets_give_a_zero_loss():

@@ -108,8 +108,12 @@ def test_ranks_agree_with_one_process(ranks, nodes):
     own["wikitext"]["handler"] = [
         str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")
     ]
-    output = run_jobs(ranks, *((name, own[name] | {"run_dir": name}, None) for name in own), nodes=nodes)
-    assert output.count("Status ") == len(own)  # rank 0 alone speaks
+    jobs = [(name, own[name] | {"run_dir": name}, None) for name in own]
+    muon = options | {"optimizer": "muon", "arch": "llama"}
+    output = run_jobs(ranks, *jobs, ("wikitext", muon | {"run_dir": "muon"}, None), nodes=nodes)
+    assert output.count("Status ") == len(own) + 1  # rank 0 alone speaks
+    alone = tiny.last_weights(tiny.fit(**muon | {"micro_batch_size": None}).dir)
+    torch.testing.assert_close(tiny.last_weights("muon"), alone, atol=2e-5, rtol=0)
     for name in own:
         alone = tiny.fit(name, **own[name] | {"micro_batch_size": None}).dir
         torch.testing.assert_close(tiny.last_weights(name), tiny.last_weights(alone), atol=2e-6, rtol=0)

@@ -18,7 +18,7 @@ from ignite.engine import Events
 import ignite_lm
 import tiny
 from ignite_lm import InputError, RunEvents
-from ignite_lm.data.loaders import Source
+from ignite_lm.data.loaders import Dataset
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
 from tiny import interrupt
@@ -52,10 +52,10 @@ def test_a_signal_during_generation_loses_nothing(split):
 def test_a_resume_seeks_and_loads_no_skipped_batch(monkeypatch):
     run = tiny.build(run_dir="run")
     interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=4))
-    loaded, batch = [], Source.batch
-    monkeypatch.setattr(Source, "batch", lambda self, *more: loaded.append(self) or batch(self, *more))
+    loaded, batch = [], Dataset.batch
+    monkeypatch.setattr(Dataset, "batch", lambda self, *more: loaded.append(self) or batch(self, *more))
     run = tiny.fit(run_dir="run")
-    assert sum(source is run._workload.sources["train"] for source in loaded) == 2
+    assert sum(source is run._setup.datasets["train"] for source in loaded) == 2
 
 
 def test_patience_and_the_best_score_survive_restarts():

@@ -9,12 +9,12 @@ import transformers
 
 import tiny
 from ignite_lm.data.batches import IGNORE, collate
-from ignite_lm.objectives import electra
+from ignite_lm.objectives import replaced_token_detection
 
 
 def test_only_real_tokens_are_picked_and_none_is_swapped_at_random():
-    workload, rng = tiny.build("electra", max_length=128)._workload, np.random.default_rng(0)
-    long = workload.sources["train"].examples[0]
+    workload, rng = tiny.workload("electra", max_length=128), np.random.default_rng(0)
+    long = workload.datasets["train"].examples[0]
     short = long | {"input_ids": np.concatenate([long["input_ids"][:12], long["input_ids"][-1:]])}
     batch = collate(
         [workload.corrupt(example, rng) for example in [short, long] * 1000], workload.codec.pad_id
@@ -28,7 +28,7 @@ def test_only_real_tokens_are_picked_and_none_is_swapped_at_random():
 
 
 def first_inputs(run):
-    source = run._workload.sources["train"]
+    source = run._setup.datasets["train"]
     return run.objective.prepare(source.batch([0, 1, len(source.examples) - 1], 0))
 
 
@@ -37,7 +37,9 @@ def test_a_correct_guess_counts_as_original(right, monkeypatch):
     run = tiny.build("electra")
     inputs = first_inputs(run)
     monkeypatch.setattr(
-        electra, "sample", lambda probs, noise: inputs["targets"] if right else inputs["targets"] - 1
+        replaced_token_detection,
+        "sample",
+        lambda probs, noise: inputs["targets"] if right else inputs["targets"] - 1,
     )
     replaced = inputs["real"][run.objective(inputs)["replaced"]]
     assert replaced.tolist() == ([] if right else inputs["positions"].tolist())
@@ -48,10 +50,10 @@ def test_samples_follow_the_probabilities(dtype):
     logits, places = torch.full((300,), -60000.0), [3, 150, 299]
     logits[places] = torch.tensor([0.7, 0.2, 0.1]).log()
     probs = logits.to(dtype).softmax(-1, dtype=torch.float32).expand(20_000, -1)
-    noise = torch.empty(20_000, *electra.noise_shape(300)).exponential_(
+    noise = torch.empty(20_000, *replaced_token_detection.noise_shape(300)).exponential_(
         generator=torch.Generator().manual_seed(0)
     )
-    shares = electra.sample(probs, noise).bincount() / 20_000
+    shares = replaced_token_detection.sample(probs, noise).bincount() / 20_000
     assert shares[places].tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.015)
     assert float(shares[places].sum()) == pytest.approx(1)
 
@@ -103,7 +105,7 @@ def test_embeddings_stay_shared_and_both_halves_load(arch, auto):
 
 def test_padding_is_not_labelled():
     run = tiny.fit("electra", max_length=31)
-    examples = run._workload.sources["valid"].examples
+    examples = run._setup.datasets["valid"].examples
     assert (
         tiny.metrics(run.dir)["valid"]["tokens"]
         == sum(len(e["input_ids"]) for e in examples)
@@ -117,7 +119,7 @@ def test_it_learns_a_language_where_neighbours_give_a_replacement_away():
     Path("toy.txt").write_text("".join(f" {rng.choice(tiny.WORDS[:8])}" * 300 + "\n" for _ in range(120)))
     options = {"embed_dim": 32, "hidden_dim": 64, "num_layers": 2, "max_length": 16, "batch_size": 32}
     run = tiny.build("electra", data="toy.txt", max_steps=300, log_every=50, eval_every=300, **options)
-    nll = run.objective.head.nll
+    nll = run.objective.output_layer.nll
 
     def at_chance(hidden, targets, draw):
         probs = torch.zeros(len(targets), len(run.tokenizer))
@@ -125,7 +127,7 @@ def test_it_learns_a_language_where_neighbours_give_a_replacement_away():
         draw(slice(None), probs)
         return nll(hidden, targets)
 
-    run.objective.head.nll = at_chance
+    run.objective.output_layer.nll = at_chance
     valid = run.fit()["valid"]
     assert valid["replaced_share"] > 0.1 and valid["auc"] > 0.98 and valid["recall"] > 0.8
 
@@ -135,6 +137,6 @@ def test_a_folder_of_documents_always_holds_out_the_same_part():
     Path("books").mkdir()
     for name in [*range(40), "train-station", "driving-test"]:
         Path(f"books/{name}.txt").write_text(tiny.sentence(rng, 30, 40) + "\n")
-    runs = [tiny.build("electra", data="books", seed=seed)._workload for seed in (0, 1)]
-    held = [[e["input_ids"].tolist() for e in workload.sources["valid"].examples] for workload in runs]
+    runs = [tiny.workload("electra", data="books", seed=seed) for seed in (0, 1)]
+    held = [[e["input_ids"].tolist() for e in workload.datasets["valid"].examples] for workload in runs]
     assert held[0] == held[1] != [] and len(runs[0].splits.files["train"]) == 42

@@ -12,8 +12,8 @@ from tiny import pairs, scored
 @pytest.mark.parametrize("name", ["summarize", "seq2seq", "dialogue"])
 def test_the_source_is_cut_and_never_the_target(name, capsys):
     long = pairs("long.jsonl", (" fox" * 100, "fox fox fox fox fox"), ("fox", "fox " * 40), ("red", "fox"))
-    workload = tiny.build(name, train=long, tokenizer=tiny.fit(name).dir / "best")._workload
-    example = workload.sources["train"].examples[0]
+    workload = tiny.workload(name, train=long, tokenizer=tiny.fit(name).dir / "best")
+    example = workload.datasets["train"].examples[0]
     assert scored(workload, example).strip() == "fox fox fox fox fox</s>" and len(example["input_ids"]) <= 32
     assert "1 of 3 sources are cut and 1 targets are left out" in capsys.readouterr().err
     with pytest.raises(InputError, match="No target of the train split fits"):
@@ -57,6 +57,11 @@ def test_outside_tools_give_the_reported_scores(size):
     )
     scorer = rouge_scorer.RougeScorer(["rouge1"], use_stemmer=True)
     best = [scorer.score_multi(row["references"], row["prediction"])["rouge1"].fmeasure for row in written]
+    longest = rouge_scorer.RougeScorer(["rougeL"], use_stemmer=True)
+    rouge_l = 100 * statistics.fmean(
+        longest.score_multi(row["references"], row["prediction"])["rougeL"].fmeasure for row in written
+    )
+    assert test["bleu_rouge"] == pytest.approx(2 * test["bleu"] * rouge_l / (test["bleu"] + rouge_l)) != 0
     assert test["rouge1"] == pytest.approx(100 * statistics.fmean(best)) != 0
 
 

@@ -29,7 +29,7 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 )
 def test_tokenizers_give_their_own_ids_and_lookalikes_stay_text(name):
     codec = Codec(load_tokenizer(name))
-    assert codec.frame(codec.encode("A red fox, running."), 99) == codec.tokenizer.encode(
+    assert codec.with_special_tokens(codec.encode("A red fox, running."), 99) == codec.tokenizer.encode(
         "A red fox, running."
     )
     assert set(codec.encode(LOOKALIKES + " <|im_end|>")) & set(codec.special_ids) <= {codec.unknown_id}
@@ -50,8 +50,8 @@ def test_a_real_chat_template():
 
 def test_wordpiece_has_its_separator_for_line_ends_and_its_unknown_for_unk():
     Path("text.txt").write_text("a <unk> b\nc\n")
-    workload = tiny.build(tokenizer="google-bert/bert-base-cased", valid="text.txt")._workload
-    tokens = workload.tokenizer.convert_ids_to_tokens(workload.sources["valid"].examples[0]["labels"])
+    workload = tiny.workload(tokenizer="google-bert/bert-base-cased", valid="text.txt")
+    tokens = workload.tokenizer.convert_ids_to_tokens(workload.datasets["valid"].examples[0]["labels"])
     assert tokens == ["a", "[UNK]", "b", "[SEP]", "c", "[SEP]"]
 
 

@@ -34,7 +34,10 @@ def test_a_masked_model_loads_whole_and_can_be_continued(arch):
     _, report = transformers.AutoModelForMaskedLM.from_pretrained(run.dir / "best", output_loading_info=True)
     assert not report["missing_keys"]
     valid = tiny.metrics(run.dir)["valid"]
-    assert "word_ppl" not in valid and valid["pseudo_word_ppl"] > 1
+    text = (tiny.DATA["text"] / "valid.txt").read_text()
+    tokens, words = len(run.tokenizer.encode(text, add_special_tokens=False)), len(text.split()) + 25
+    assert "word_ppl" not in valid
+    assert valid["pseudo_word_ppl"] == pytest.approx(math.exp(valid["nll"] * tokens / words))
     again = tiny.build("mlm", model=run.dir / "best", eval_only=True, seed=5, eval_batch_size=3).fit()
     assert again["valid"]["nll"] == pytest.approx(valid["nll"], abs=1e-5)
     continued = ignite_lm.build("wikitext", mlm=True, model=run.dir / "best", data=tiny.DATA["text"]).config
@@ -137,3 +140,11 @@ def test_the_classic_scripts_options():
     )
     result = tiny.build(max_steps=None, n_epochs=0).fit()
     assert result["step"] == 0 and result["valid"]["nll"] == pytest.approx(math.log(320), abs=0.1)
+
+
+def test_the_unigram_baseline_is_the_training_counts_plus_one():
+    Path("train.txt").write_text("aaab\n")
+    Path("valid.txt").write_text("ac\n")
+    result = ignite_lm.build("wikitext", model=uniform_model(), train="train.txt", valid="valid.txt").fit()
+    # Five tokens and ten ids: `a` has 4 of 15, `c` has 1, and the line end 2.
+    assert result["valid"]["unigram_nll"] == pytest.approx(-math.log(4 * 1 * 2 / 15**3) / 3)

@@ -153,10 +153,9 @@ class _MissingField(Exception):
 
 
 class _Undefined(jinja2.Undefined):
-    def __str__(self) -> str:
-        if self._undefined_exception is not jinja2.UndefinedError:
-            self._fail_with_undefined_error()  # the sandbox refused something
-        raise _MissingField
+    """False in a condition, and an error where it would be written out."""
+
+    __str__ = jinja2.StrictUndefined.__str__
 
 
 class Field:

@@ -41,8 +41,8 @@ def _docstrings() -> Iterator[tuple[str, str, str]]:
                     yield f"{path.stem}.{node.name}", parts[0], parts[1]
 
 
-def _write_pairs(folder: Path, kind: str) -> None:
-    if kind == "summaries":
+def _write_pairs(folder: Path, genre: str) -> None:
+    if genre == "summaries":
         found = {head: body for _, head, body in _docstrings() if re.fullmatch(r"[A-Z].{80,260}\.", body)}
     else:
         found = {head: f"What does {name} do?" for name, head, _ in _docstrings()}
@@ -50,17 +50,17 @@ def _write_pairs(folder: Path, kind: str) -> None:
         {source: target for target, source in found.items()}.items(),
         key=lambda row: hashlib.sha256(row[0].encode()).digest(),
     )
-    for split, size in zip(("test", "valid", "train"), reversed(_PAIRS[kind]), strict=True):
+    for split, size in zip(("test", "valid", "train"), reversed(_PAIRS[genre]), strict=True):
         text = "".join(json_line({"source": source, "target": target}) for source, target in rows[:size])
         (folder / f"{split}.jsonl").write_text(text, encoding="utf-8")
         rows = rows[size:]
 
 
-def sample_files(kind: str, cache: Cache) -> dict[str, list[Path]]:
-    """`kind` is text, summaries or dialogues."""
+def sample_files(genre: str, cache: Cache) -> dict[str, list[Path]]:
+    """`genre` is text, summaries or dialogues."""
 
     def build(folder: Path) -> None:
-        _write_text(folder) if kind == "text" else _write_pairs(folder, kind)
+        _write_text(folder) if genre == "text" else _write_pairs(folder, genre)
 
-    folder = cache.entry("sample", (kind, sys.version), build)
+    folder = cache.entry("sample", (genre, sys.version), build)
     return {path.stem: [path] for path in folder.iterdir() if path.suffix in (".txt", ".jsonl")}

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
+from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.files import hub, records, text_encoding
 from ignite_lm.errors import InputError
 
@@ -40,6 +41,14 @@ class Splits:
     @property
     def is_wikitext(self) -> bool:
         return self.name in WIKITEXT or self.name in WIKITEXT.values()
+
+    def contents(self, split: str, cache: Cache) -> list[str]:
+        """A hash of each of the split's files."""
+        files = [side for path in self.files[split] for side in (path, records.partner(path)) if side]
+        return [cache.content(path) for path in files]
+
+    def fingerprint(self, cache: Cache) -> str:
+        return digest({split: self.contents(split, cache) for split in self.files})
 
 
 def _words(name: str) -> list[str]:

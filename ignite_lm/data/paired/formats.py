@@ -66,17 +66,18 @@ class Seq2SeqFormat(Format):
     prefix: str
     decoder_start_id: int
 
-    def _framed(self, ids: list[int], room: int) -> tuple[list[int], bool]:
-        suffix = self.codec.suffix or [self.codec.end_id]
-        room = max(1, room - len(self.codec.prefix) - len(suffix))
-        return self.codec.prefix + ids[:room] + suffix, len(ids) > room
+    def _with_special_tokens(self, ids: list[int]) -> tuple[list[int], bool]:
+        """And whether they were cut. A target must end, even if the tokenizer adds nothing after a text."""
+        end = [] if self.codec.suffix else [self.codec.end_id]
+        whole = self.codec.with_special_tokens(ids, self.max_length - len(end))
+        return whole + end, len(whole) < len(self.codec.prefix + ids + self.codec.suffix)
 
     def _source(self, context: Context) -> tuple[list[int], bool]:
         markup = self.prefix + self.codec.escape(joined(context))
-        return self._framed(self.codec.encode_markup(markup).ids, self.max_length)
+        return self._with_special_tokens(self.codec.encode_markup(markup).ids)
 
     def example(self, context: Context, target: str) -> Example | None:
-        labels, too_long = self._framed(self.codec.encode(target), self.max_length)
+        labels, too_long = self._with_special_tokens(self.codec.encode(target))
         if too_long:
             return None
         source, cut = self._source(context)

@@ -1,4 +1,4 @@
-"""Records to pairs: what the model reads, and what it should write."""
+"""Records to pairs: what the model reads, and what it should generate."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field

@@ -13,10 +13,10 @@ from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 
 
-def _share(stream: TokenStream, tokens: int) -> dict[str, float]:
+def _totals(stream: TokenStream, tokens: int) -> dict[str, float]:
     """An example's part of the stream's totals: exact over all examples, an estimate over a sample."""
-    share = tokens / len(stream)
-    return {"words": stream.words * share, "bytes": stream.bytes * share, "text_tokens": float(tokens)}
+    fraction = tokens / len(stream)
+    return {"words": stream.words * fraction, "bytes": stream.bytes * fraction, "text_tokens": float(tokens)}
 
 
 class CausalWindows(Sequence[Example]):
@@ -39,12 +39,12 @@ class CausalWindows(Sequence[Example]):
         return {
             "input_ids": tokens[:-1],
             "labels": labels,
-            **_share(self._stream, len(labels) - scored_before),
+            **_totals(self._stream, len(labels) - scored_before),
         }
 
 
-class FramedBlocks(Sequence[Example]):
-    """Blocks framed as the tokenizer frames text, such as `[CLS] ... [SEP]`."""
+class EncoderBlocks(Sequence[Example]):
+    """Blocks with the special tokens that the tokenizer puts around a text, such as `[CLS] ... [SEP]`."""
 
     def __init__(self, stream: TokenStream, codec: Codec, length: int) -> None:
         self._stream, self._room = stream, length - len(codec.prefix) - len(codec.suffix)
@@ -58,36 +58,38 @@ class FramedBlocks(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         start = range(len(self))[index] * self._room
         tokens = self._stream.read(start, start + self._room)
-        framed = np.concatenate([self._prefix, tokens, self._suffix])
-        return {"input_ids": framed, **_share(self._stream, len(tokens))}
+        ids = np.concatenate([self._prefix, tokens, self._suffix])
+        return {"input_ids": ids, **_totals(self._stream, len(tokens))}
 
 
 @dataclass(frozen=True)
 class Masking:
-    """Picks a share of the ordinary tokens, and masks some of them, swaps some and keeps the rest."""
+    """Chooses the masked positions among the ordinary tokens: some get the mask token, some a random one."""
 
     special: np.ndarray  # [vocabulary], true for a special token
     ordinary: np.ndarray  # the other ids
     mask_id: int
-    picked_share: float
-    masked_share: float
-    random_share: float
+    probability: float
+    mask_fraction: float
+    random_fraction: float
 
     @classmethod
-    def of(cls, codec: Codec, picked: float, masked: float, random: float) -> "Masking":
+    def of(cls, codec: Codec, probability: float, masked: float, random: float) -> "Masking":
         special = np.isin(np.arange(len(codec.tokenizer)), codec.special_ids)
-        return cls(special, np.flatnonzero(~special), codec.tokenizer.mask_token_id, picked, masked, random)
+        return cls(
+            special, np.flatnonzero(~special), codec.tokenizer.mask_token_id, probability, masked, random
+        )
 
     def __call__(self, example: Example, rng: np.random.Generator) -> Example:
         ids = np.array(example["input_ids"])
         candidates = np.flatnonzero(~self.special[ids])
-        # Rounded at random, so that the share is right on average.
-        count = max(1, int(self.picked_share * len(candidates) + rng.random()))
-        picked = rng.permutation(candidates)[:count]
+        # Rounded at random, so that the fraction is right on average.
+        count = max(1, int(self.probability * len(candidates) + rng.random()))
+        positions = rng.permutation(candidates)[:count]
         labels = np.full_like(ids, IGNORE)
-        labels[picked] = ids[picked]
-        fate = rng.random(len(picked))
-        ids[picked[fate < self.masked_share]] = self.mask_id
-        swapped = picked[fate >= 1 - self.random_share]
+        labels[positions] = ids[positions]
+        fate = rng.random(len(positions))
+        ids[positions[fate < self.mask_fraction]] = self.mask_id
+        swapped = positions[fate >= 1 - self.random_fraction]
         ids[swapped] = self.ordinary[rng.integers(len(self.ordinary), size=len(swapped))]
         return example | {"input_ids": ids, "labels": labels}

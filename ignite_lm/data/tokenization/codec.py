@@ -19,6 +19,12 @@ def _first(*ids: int | None) -> int | None:
     return next((id_ for id_ in ids if id_ is not None), None)
 
 
+def boundary_ids(tokenizer: Any) -> tuple[int | None, int | None]:
+    """The tokens that start and end a text, by whichever name the tokenizer knows them."""
+    start = _first(tokenizer.bos_token_id, tokenizer.cls_token_id)
+    return start, _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
+
+
 class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -32,16 +38,16 @@ class Codec:
         self._backend = Tokenizer.from_str(json.dumps(self._with_breaks(spec)))
 
         self.pad_id: int = _first(tokenizer.pad_token_id, tokenizer.eos_token_id, 0) or 0
-        self._end = _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
-        self._start = _first(tokenizer.bos_token_id, tokenizer.cls_token_id, self._end)
+        start, self._end = boundary_ids(tokenizer)
+        self._start = _first(start, self._end)
         # GPT-2's unknown token is its end token.
         own = tokenizer.unk_token_id not in (self._start, self._end, tokenizer.pad_token_id)
         self.unknown_id: int | None = tokenizer.unk_token_id if own else None
 
-        framed = self._backend.encode("a")
-        inside = [at for at, added in enumerate(framed.special_tokens_mask) if not added] or [0]
-        self.prefix: list[int] = framed.ids[: inside[0]]
-        self.suffix: list[int] = framed.ids[inside[-1] + 1 :]
+        probe = self._backend.encode("a")
+        inside = [at for at, added in enumerate(probe.special_tokens_mask) if not added] or [0]
+        self.prefix: list[int] = probe.ids[: inside[0]]
+        self.suffix: list[int] = probe.ids[inside[-1] + 1 :]
 
     def _with_breaks(self, spec: dict[str, Any]) -> dict[str, Any]:
         for token in spec["added_tokens"]:
@@ -78,9 +84,9 @@ class Codec:
     def unescape(text: str) -> str:
         return text.replace(_BREAK, "")
 
-    def frame(self, ids: list[int], length: int, cut: bool = True) -> list[int]:
+    def with_special_tokens(self, ids: list[int], length: int, cut: bool = True) -> list[int]:
         """`ids` between the tokenizer's special tokens, such as `[CLS] ... [SEP]`, in at most `length`."""
-        room = length - len(self.prefix) - len(self.suffix)
+        room = max(1, length - len(self.prefix) - len(self.suffix))
         if len(ids) > room and not cut:
             raise InputError(f"The text has {len(ids):,} tokens, and this run takes {room}. Split it.")
         return self.prefix + ids[:room] + self.suffix
@@ -101,5 +107,5 @@ class Codec:
         return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """Ids beyond the vocabulary, which a larger model can write, are left out."""
+        """Ids beyond the vocabulary, which a larger model can generate, are left out."""
         return self._backend.decode(list(map(int, ids)), skip_special_tokens=not special)

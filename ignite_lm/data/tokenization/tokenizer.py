@@ -18,7 +18,10 @@ _SAMPLE = 32 << 20  # characters to train on, at most
 _WORDS = (
     r" ?<unk>| ?\n| ?'?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|[^\S\n]{1,64}(?!\S)|\s"
 )
-_FRAMES = {"masked": ("<s> $A </s>", "<s> $A </s> $B </s>"), "seq2seq": ("$A </s>", "$A </s> $B </s>")}
+_SPECIAL_TOKEN_TEMPLATES = {
+    "masked": ("<s> $A </s>", "<s> $A </s> $B </s>"),
+    "seq2seq": ("$A </s>", "$A </s> $B </s>"),
+}
 
 
 def _from_sentencepiece(path: Path) -> Any:
@@ -40,7 +43,8 @@ def _from_sentencepiece(path: Path) -> Any:
     return TokenizersBackend(tokenizer_object=converted.backend_tokenizer, **special)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, option: str = "--tokenizer") -> Any:
+    """`option` is the one that named it."""
     path = Path(name).expanduser()
     if path.is_file() and path.name != "tokenizer.json":
         return _from_sentencepiece(path)
@@ -50,9 +54,10 @@ def load_tokenizer(name: str) -> Any:
             folder if folder.is_dir() else name, trust_remote_code=False
         )
     except Exception as error:  # the hub's client lets its transport's errors through
+        what = "the model" if option == "--model" else "a tokenizer from"
         raise InputError(
-            f"Cannot load a tokenizer from {name}: {first_line(error)}. "
-            "Check the name and the network, or give --tokenizer a folder or a SentencePiece file."
+            f"Cannot load {what} {name}: {first_line(error)}. Check the name, the network and "
+            "`hf auth login`, or give --tokenizer a folder or a SentencePiece file."
         ) from None
     # A folder with only a model's config loads as a tokenizer that has no words.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -76,7 +81,7 @@ def _thinned(texts: Iterable[str]) -> list[str]:
     return kept
 
 
-def train_tokenizer(texts: Iterable[str], size: int, kind: str) -> Any:
+def train_tokenizer(texts: Iterable[str], size: int, lm_type: str) -> Any:
     """Byte-level BPE: it has no unknown token, and gives any text back unchanged."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -97,9 +102,9 @@ def train_tokenizer(texts: Iterable[str], size: int, kind: str) -> Any:
     backend.train_from_iterator(_thinned(texts), trainer)
     if backend.get_vocab_size() < size:
         console.notice(f"The text gives a vocabulary of {backend.get_vocab_size():,}, not {size:,}.")
-    if kind in _FRAMES:
-        single, pair = _FRAMES[kind]
+    if lm_type in _SPECIAL_TOKEN_TEMPLATES:
+        single, pair = _SPECIAL_TOKEN_TEMPLATES[lm_type]
         backend.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 1)])
-    if kind == "masked":
+    if lm_type == "masked":
         special |= {"cls_token": "<s>", "sep_token": "</s>"}
     return TokenizersBackend(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special)

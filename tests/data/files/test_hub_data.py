@@ -97,7 +97,7 @@ def test_without_the_hub_only_the_default_falls_back(hub, capsys):
 
 
 def test_repositories_and_their_configs(hub):
-    assert len(tiny.build("dialogue", data="hf:some/pairs")._workload.sources["train"].examples) == 3
+    assert len(tiny.build("dialogue", data="hf:some/pairs")._setup.datasets["train"].examples) == 3
     raw = tiny.build(data="hf:Salesforce/wikitext:wikitext-2-raw-v1", epochs=0).fit()
     assert raw["test"]["words"] == 20 * (7 + 4)
     with pytest.raises(InputError, match="wikitext-2-raw-v1, wikitext-2-v1"):

@@ -45,10 +45,10 @@ def test_other_files_are_named_and_two_candidates_refused(capsys):
 
 def test_a_sorted_file_gives_fair_samples():
     rows = [{"source": f"{n // 500} {n}", "target": "x"} for n in range(1000)]
-    workload = tiny.build(
+    workload = tiny.workload(
         "summarize", data=tiny.write_rows("sorted.jsonl", rows), valid_size=400, eval_limit=100
-    )._workload
-    labels = [example["source"][0] for example in workload.sources["valid"].examples]
+    )
+    labels = [example["source"][0] for example in workload.datasets["valid"].examples]
     assert len(labels) == 100 and 35 < labels.count("0") < 65
 
 

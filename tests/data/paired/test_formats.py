@@ -38,7 +38,7 @@ CHAT += "{{ '<s>assistant\n' if add_generation_prompt }}"
     ],
 )
 def test_the_turns_that_are_scored(template, loss_on, expected):
-    workload = tiny.build("dialogue")._workload
+    workload = tiny.workload("dialogue")
     workload.tokenizer.chat_template = template
     format_ = DialogueFormat(workload.codec, 99, 99, loss_on, template)
     example = format_.example(turns("a", "b", "c"), "d")
@@ -48,7 +48,7 @@ def test_the_turns_that_are_scored(template, loss_on, expected):
 
 
 def test_the_oldest_turns_make_room_for_the_reply():
-    workload = tiny.build("dialogue", max_new_tokens=8)._workload
+    workload = tiny.workload("dialogue", max_new_tokens=8)
     prompt = workload._format_for().prompt(
         turns(*(f" {word}" * 7 for word in ("red", "fox", "old", "man", "sun")))
     )

@@ -31,8 +31,8 @@ def test_windows_score_every_token_once(size, stride):
 
 
 def test_masking_shares():
-    workload = tiny.build("mlm", max_length=200)._workload
-    example, rng = workload.sources["train"].examples[0], np.random.default_rng(0)
+    workload = tiny.workload("mlm", max_length=200)
+    example, rng = workload.datasets["train"].examples[0], np.random.default_rng(0)
     drawn = [workload.corrupt(example, rng) for _ in range(1000)]
     ids, labels = (np.stack([draw[key] for draw in drawn]) for key in ("input_ids", "labels"))
     picked = labels != IGNORE
@@ -45,6 +45,6 @@ def test_masking_shares():
 @pytest.mark.parametrize(("documents", "ends"), [("file", 0), ("blank-line", 1), ("line", 2)])
 def test_documents_are_parted_by_the_end_token(documents, ends):
     Path("text.txt").write_text("red fox\nblue bird\n\nold man\n")
-    workload = tiny.build(valid="text.txt", documents=documents)._workload
-    labels = workload.sources["valid"].examples[0]["labels"]
+    workload = tiny.workload(valid="text.txt", documents=documents)
+    labels = workload.datasets["valid"].examples[0]["labels"]
     assert (labels == workload.tokenizer.eos_token_id).sum() == ends

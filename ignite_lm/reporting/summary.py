@@ -1,8 +1,6 @@
-"""How long a run is, and what it says before and after."""
+"""What a run prints before it starts and when it ends."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ignite_lm import console
@@ -10,22 +8,6 @@ from ignite_lm.handlers.evaluation import examples_of
 from ignite_lm.handlers.progress import show_scores
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
-
-
-@dataclass(frozen=True)
-class Plan:
-    updates_per_epoch: int
-    updates: int
-
-    @classmethod
-    def of(cls, workload: Workload) -> "Plan":
-        config = workload.config
-        if not config.trains:
-            return cls(1, 0)
-        per_epoch = math.ceil(len(workload.sources["train"].examples) / config.batch_size)
-        epochs = max(config.epochs or 0, math.ceil((config.min_steps or 0) / per_epoch))
-        budgets = [config.epochs and epochs * per_epoch, config.max_steps]
-        return cls(per_epoch, min(budget for budget in budgets if budget))
 
 
 def _model(workload: Workload) -> str:
@@ -37,18 +19,19 @@ def _model(workload: Workload) -> str:
     return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
 
 
-def describe(workload: Workload) -> dict[str, str]:
-    config, plan = workload.config, Plan.of(workload)
-    held = {split: "" if split in workload.splits.files else " (held out)" for split in workload.sources}
-    counts = [f"{len(source.examples):,} {split}{held[split]}" for split, source in workload.sources.items()]
+def describe(workload: Workload, examples: Mapping[str, int], updates: int, per_epoch: int) -> dict[str, str]:
+    config = workload.config
+    held = {split: "" if split in workload.splits.files else " (held out)" for split in examples}
+    counts = [f"{count:,} {split}{held[split]}" for split, count in examples.items()]
     rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples", "Model": _model(workload)}
-    if plan.updates:
-        epochs = plan.updates / plan.updates_per_epoch
+    if updates:
+        epochs = updates / per_epoch
         others = ", ".join(name for name in workload.presets if name != config.preset)
         rows["Training"] = (
-            f"{plan.updates:,} updates of {config.batch_size} examples "
+            f"{updates:,} updates of {config.batch_size} examples "
             f"({epochs:.3g} epoch{'' if epochs == 1 else 's'}), "
-            f"{config.optimizer} at {config.lr:g}, {config.schedule}; best by {config.best_metric}"
+            f"{config.optimizer} at learning rate {config.lr:g}, {config.schedule}; "
+            f"best by {config.best_metric}"
         )
         rows["Preset"] = f"{config.preset} (also: {others})" if others else config.preset
     return rows

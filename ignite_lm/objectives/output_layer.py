@@ -1,7 +1,7 @@
 """Scoring a stock model at chosen positions, without its full table of logits."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ignite_lm import console
-from ignite_lm.objectives.cross_entropy import Peek, chunked_nll
+from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.tying import Relay
+from ignite_lm.patches.model import replaced_forward
 
 
 @contextlib.contextmanager
@@ -24,54 +25,50 @@ def probing(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-class Head:
-    """The lean path takes the output layer's input and applies that layer itself.
+class OutputLayer:
+    """The chunked cross-entropy takes the output layer's input and applies that layer itself.
 
-    A model that does more to its logits than a bias and a soft cap takes the plain path.
+    A model that does more to its logits than a bias and a soft cap gets the full-logits cross-entropy.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self._relay: Relay | None = None
         self._cap = getattr(model.config, "final_logit_softcapping", None)
-        self.lean = type(model.get_output_embeddings()) is nn.Linear and self._probe()
-        if not self.lean:
-            console.notice("This model computes its logits in its own way, so the slower plain loss is used.")
+        self.chunked = type(model.get_output_embeddings()) is nn.Linear and self._probe()
+        if not self.chunked:
+            console.notice(
+                "This model computes its logits in its own way, so its loss is not chunked, and is slower."
+            )
 
     @contextlib.contextmanager
     def one_gradient(self) -> Iterator[None]:
         """Around `features` and `nll`: the output layer and a tied embedding then share their gradient."""
         self._relay = Relay(self.model.get_output_embeddings().weight)
         try:
-            with self._relay.lookups(self.model) if self.lean else contextlib.nullcontext():
+            with self._relay.lookups(self.model) if self.chunked else contextlib.nullcontext():
                 yield
         finally:
             self._relay = None
 
-    @contextlib.contextmanager
-    def _replaced(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        layer = self.model.get_output_embeddings()
-        layer.forward = forward
-        try:
-            yield
-        finally:
-            del layer.forward
-
     def _probe(self) -> bool:
-        """Hand the model large made-up logits, and see whether it returns what the lean path would."""
+        """Hand the model large made-up logits, and see whether it returns what the chunked loss assumes."""
         vocabulary = self.model.get_output_embeddings().out_features
         ids = torch.tensor([[5, 6, 7]], device=self.model.device) % vocabulary
         made_up = torch.linspace(-60, 60, 3 * vocabulary, device=ids.device).view(1, 3, vocabulary)
         decoder = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
-        with probing(self.model), self._replaced(lambda hidden: made_up.clone()):
+        with (
+            probing(self.model),
+            replaced_forward(self.model.get_output_embeddings(), lambda hidden: made_up.clone()),
+        ):
             logits = self.model(input_ids=ids, **decoder).logits
         expected = made_up + getattr(self.model, "final_logits_bias", 0)
         expected = torch.tanh(expected / self._cap) * self._cap if self._cap else expected
         return logits.shape == expected.shape and torch.allclose(logits, expected, atol=1e-4)
 
     def features(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        """[positions, width] at flat `positions`; on the plain path, the logits there."""
-        if not self.lean:
+        """[positions, width] at flat `positions`; where the loss is not chunked, the logits there."""
+        if not self.chunked:
             return self.model(**inputs).logits.flatten(0, 1).index_select(0, positions)
         seen = []
 
@@ -79,19 +76,19 @@ class Head:
             seen.append(hidden)
             return hidden.new_empty(len(hidden), 0, self.model.get_output_embeddings().out_features)
 
-        with self._replaced(keep):
+        with replaced_forward(self.model.get_output_embeddings(), keep):
             self.model(**inputs)
         return seen[0].flatten(0, 1).index_select(0, positions)
 
-    def nll(self, features: Tensor, targets: Tensor, peek: Peek | None = None) -> Tensor:
-        if not self.lean:
+    def nll(self, features: Tensor, targets: Tensor, on_chunk: ChunkCallback | None = None) -> Tensor:
+        if not self.chunked:
             log_probs = features.float().log_softmax(-1)
-            if peek:
-                peek(slice(None), log_probs.detach().exp())
+            if on_chunk:
+                on_chunk(slice(None), log_probs.detach().exp())
             return functional.nll_loss(log_probs, targets, reduction="sum")
         layer = self.model.get_output_embeddings()
         bias = layer.bias
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
         weight = self._relay.matrix if self._relay else layer.weight
-        return chunked_nll(features, weight, bias, targets, self._cap, peek)
+        return chunked_nll(features, weight, bias, targets, self._cap, on_chunk)

@@ -1,0 +1,25 @@
+"""Whether a score is better when lower or when higher."""
+
+from collections.abc import Iterable, Mapping
+
+from ignite_lm.errors import InputError
+
+DIRECTIONS = dict.fromkeys(
+    ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
+    + ("generator_nll", "discriminator_loss"),
+    "lower",
+) | dict.fromkeys(
+    ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
+    + ("rouge1", "rouge2", "rougeL", "rougeLsum"),
+    "higher",
+)
+
+
+def check_metric(name: str, metrics: Iterable[str], better: Mapping[str, str]) -> str:
+    """The direction of `name`, "lower" or "higher". `better` adds to the known ones."""
+    better = DIRECTIONS | dict(better)
+    if name not in (usable := [metric for metric in metrics if metric in better]):
+        raise InputError(
+            f"--best-metric {name} is no score whose direction is known. Choose from {', '.join(usable)}."
+        )
+    return better[name]

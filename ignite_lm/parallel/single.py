@@ -1,0 +1,78 @@
+"""One process, which also says what every way to spread a model must do."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ignite_lm.objectives.base import Objective
+from ignite_lm.parallel.ranks import Ranks
+
+
+class SingleProcess:
+    """The update, the evaluator, checkpoints and exports reach the model through this class alone.
+
+    Every rank calls each method at the same point, so a form that shards can communicate in any of them.
+    """
+
+    gradient_scale = 1  # what a loss is multiplied by, so that the ranks' gradients end as their sum
+
+    def __init__(self, objective: Objective, ranks: Ranks) -> None:
+        self.objective, self.ranks = objective.to(ranks.device), ranks
+
+    def wrap(self, loss: nn.Module) -> nn.Module:
+        """The module to call in training, around the one that holds the objective."""
+        return loss
+
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Around a forward and backward pass. It is enabled for the last micro-batch of an update."""
+        return contextlib.nullcontext()
+
+    def sum_losses(self, losses: Tensor) -> Tensor:
+        return losses
+
+    def clipping(self, gradients: Sequence[Tensor], max_norm: float) -> tuple[Tensor, Tensor]:
+        """The norm of the whole gradient, and the divisor that brings it down to `max_norm`."""
+        norm = nn.utils.get_total_norm(gradients)
+        return norm, (norm / max_norm).nan_to_num(1, 1).clamp(min=1) if max_norm else norm.new_ones(())
+
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[Objective]:
+        """Inside this, each rank may call the objective and its model as often as it likes."""
+        self.objective.eval()
+        yield self.objective
+
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds, whole on rank 0."""
+        return self.objective.saved_tensors()
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.objective.saved_tensors().items():
+            tensor.copy_(weights[name])
+
+    def _parameter_names(self, optimizer: Optimizer) -> list[str]:
+        names = {id(param): name for name, param in self.objective.named_parameters()}
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        return [names.get(id(param), f"added.{at}") for at, param in enumerate(params)]
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """By parameter name, whole on rank 0. Learning rates are not in it: they follow from the step."""
+        names = self._parameter_names(optimizer)
+        return {names[at]: slots for at, slots in optimizer.state_dict()["state"].items()}
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+        slots = {at: state[name] for at, name in enumerate(self._parameter_names(optimizer)) if name in state}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
+
+    def export(self, write: Callable[[], None]) -> None:
+        """Call `write` on rank 0, while the objective there has its whole weights."""
+        if self.ranks.is_main:
+            write()
+        self.ranks.wait()
+
+    def load_export(self, folder: Path) -> None:
+        self.objective.load_export(folder)

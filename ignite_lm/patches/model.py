@@ -1,0 +1,48 @@
+"""The patches of a whole transformers model, and the replacing of a module's `forward`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ignite_lm.patches.attention import replace_attention
+from ignite_lm.patches.layers import replace_layers
+
+
+def _no_warning(*arguments: Any, **options: Any) -> None: ...
+
+
+def _reorder_beams(cache: Any, beams: Tensor) -> Any:
+    """The beams of one example share their source, so its keys and values can stay where they are."""
+    getattr(cache, "self_attention_cache", cache).reorder_cache(beams)
+    return cache
+
+
+def apply_patches(model: Any) -> None:
+    # A release that no longer looks for these two ignores them.
+    if model.config.is_encoder_decoder and not hasattr(model, "_reorder_cache"):
+        model._reorder_cache = _reorder_beams
+    # It reads the ids back from the device at each step, to warn of padding that our batches account for.
+    model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
+    replace_layers(model)
+    replace_attention(model)
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The caller checks that the model does call `module`, and what it makes of the result."""
+    before = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if before:
+            module.forward = before
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    # The second is its name in older releases.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()

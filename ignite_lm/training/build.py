@@ -1,0 +1,87 @@
+"""From options to a Run in its folder. Everything that can be refused is, before a folder is made."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ignite_lm import console, workloads
+from ignite_lm.config.resolve import gather
+from ignite_lm.errors import InputError, first_line
+from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.patches import global_state
+from ignite_lm.plugins import blame
+from ignite_lm.store import atomic
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.training import identity
+from ignite_lm.training.run import Run
+from ignite_lm.training.startup import Setup, amend, start_up
+from ignite_lm.workloads.base import Workload
+
+
+def build(workload: str | type[Workload], **options: Any) -> Run:
+    """A Run that is ready for handlers and `fit()`. `options` are the command line's, as keywords."""
+    return build_run(workloads.find(workload), options, time.monotonic())
+
+
+def set_up_only(workload_class: type[Workload], options: Mapping[str, Any]) -> Setup:
+    """Start-up alone, with no folder, device or ranks."""
+    with console.quiet_libraries():
+        return start_up(workload_class, gather(workload_class.schema, options), Ranks(torch.device("cpu")))
+
+
+def build_run(
+    workload_class: type[Workload], options: Mapping[str, Any], started: float, final: bool = False
+) -> Run:
+    """`final` says that no handler will come but those in `options`."""
+    given, launch = gather(workload_class.schema, options), identity.launch_id()
+    ranks = Ranks.join(given.get("device", "auto"))
+    if "run_dir" not in given:
+        earlier = ranks.broadcast(ranks.is_main and identity.earlier_attempt(workload_class.name, launch))
+        given |= {"run_dir": earlier} if earlier else {}
+    elif ranks.is_main:
+        RunFolder(Path(given["run_dir"]).expanduser()).refuse_if_live()  # now, and not after the tokenizing
+    with console.quiet_libraries(), global_state.preserved(ranks.device):
+        setup = start_up(workload_class, given, ranks, final)
+        record = identity.record(setup.workload, setup.fingerprint, setup.plan, launch)
+        with _claimed(setup, ranks, record) as folder:
+            run = Run(setup, ranks, folder, record, started)
+            for plugin in setup.plugins:
+                try:
+                    plugin.attach(run, **plugin.arguments)
+                except Exception as error:
+                    blame(error, [plugin])
+                    raise
+            if final:
+                run.choose_metric()
+    return run
+
+
+@contextlib.contextmanager
+def _claimed(setup: Setup, ranks: Ranks, record: dict[str, Any]) -> Iterator[RunFolder]:
+    """The run's folder. If it is new and the block fails, it is taken away again."""
+    named = setup.workload.config.run_dir
+    existed = named is not None and Path(named).expanduser().exists()
+    try:
+        path = named or ranks.broadcast(ranks.is_main and str(RunFolder.new(setup.workload.name).path))
+    except OSError as error:
+        raise InputError(f"Cannot make a folder in runs/: {first_line(error)}. Set --run-dir.") from None
+    folder = RunFolder(Path(path).expanduser())
+    record["settings"]["run_dir"] = str(folder.path)
+    amend(setup.workload, run_dir=str(folder.path))
+    owned = ranks.is_main and not setup.resumes
+    if owned:
+        with folder.locked():
+            if folder.stored():
+                raise InputError(f"Another run has just taken {folder.path}. Choose another --run-dir.")
+            atomic.write_json(folder.config, record)
+    ranks.wait()
+    try:
+        yield folder
+    except Exception:
+        if owned:
+            folder.discard(keep_folder=existed)
+        raise

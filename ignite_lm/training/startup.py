@@ -1,0 +1,157 @@
+"""Start-up: settings, data, tokenizer, model, lengths and data sets, in that order. It writes only caches."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ignite_lm import workloads
+from ignite_lm.config.resolve import DATA, Values, as_stored, resolve
+from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.data import sampling
+from ignite_lm.data.batches import Example
+from ignite_lm.data.loaders import Dataset
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.data.tokenization.tokenizer import load_tokenizer
+from ignite_lm.errors import InputError
+from ignite_lm.handlers import trackers
+from ignite_lm.metrics.directions import check_metric
+from ignite_lm.models import scratch
+from ignite_lm.parallel.ranks import Ranks, world_size
+from ignite_lm.plugins import Plugin, load_handler
+from ignite_lm.reporting import summary
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.training import identity
+from ignite_lm.training.budget import Plan
+from ignite_lm.workloads.base import Workload
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a Run is made from."""
+
+    workload: Workload
+    datasets: dict[str, Dataset]
+    fingerprint: str
+    plan: Plan
+    plugins: list[Plugin]
+    resumes: bool
+
+    def evaluated(self) -> dict[str, Dataset]:
+        """`valid` is scored as training goes, and the others once, at the end."""
+        more = {
+            name: _dataset(self.workload, rows) for name, rows in self.workload.final_evaluations().items()
+        }
+        return {split: dataset for split, dataset in self.datasets.items() if split != "train"} | more
+
+    def describe(self) -> dict[str, str]:
+        examples = {split: len(dataset.examples) for split, dataset in self.datasets.items()}
+        return summary.describe(self.workload, examples, self.plan.updates, self.plan.updates_per_epoch)
+
+
+def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool = True) -> Setup:
+    """`final` says that no handler will come but those in `given`. Quick checks come before slow work."""
+    # 1. Settings. A folder that holds a run has its say in them.
+    folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
+    stored = identity.stored_run(folder, workload_class.name) if folder else None
+    workload = workload_class(
+        resolve(workload_class.schema, given, workload_class.defaults, world_size(), stored)
+    )
+    amend(workload, best_metric=workload.config.best_metric or workload.best_metric)
+    plugins = [load_handler(spec) for spec in workload.config.handler]
+    trackers.check_installed(workload.config)
+    if not (workload.config.model or workload.config.weights):
+        scratch.check_sizes(workload.config)
+
+    # 2. Data.
+    _find_data(workload, ranks)
+    with ranks.main_first():
+        fingerprint = workload.splits.fingerprint(workload.cache)
+        if folder and stored:
+            identity.check_data(stored, workload.splits.name, fingerprint, folder)
+
+        # 3. Tokenizer. 4. Model. 5. Lengths.
+        _load_tokenizer(workload, folder)
+        _build_model(workload)
+        amend(workload, **workload.fitted_lengths())
+        if final and not plugins:
+            check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
+
+        # 6. Data sets, and with them the number of updates.
+        datasets = _build_datasets(workload)
+    plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
+    if folder and stored:
+        identity.check_plan(stored, plan, folder)
+    return Setup(workload, datasets, fingerprint, plan, plugins, resumes=bool(stored))
+
+
+def reopen(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
+    """A stored run's workload without its data, for the commands that use its model.
+
+    `spec` names a user's own workload. A run's files never do, so opening a run executes nothing.
+    """
+    stored = folder.require()
+    if not spec and stored["workload"] not in SCHEMAS:
+        raise InputError(
+            f"{folder.path} is a {stored['workload']} run. Name that workload's file with --workload."
+        )
+    workload_class = workloads.find(spec or stored["workload"])
+    if workload_class.name != stored["workload"]:
+        raise InputError(
+            f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
+        )
+    workload = workload_class(as_stored(workload_class.schema, stored, changes))
+    _load_tokenizer(workload, folder)
+    _build_model(workload)
+    amend(workload, **workload.fitted_lengths())
+    return workload
+
+
+def amend(workload: Workload, **values: Any) -> None:
+    """Record what a setting came to, once the data, the model or the folder has had its say."""
+    workload.config = dataclasses.replace(workload.config, **values)
+
+
+def _find_data(workload: Workload, ranks: Ranks) -> None:
+    """Rank 0 goes first: it finds out whether the hub answers, and the others take the data that it took."""
+    if ranks.is_main:
+        workload.splits = workload.find_data_files()
+    name = ranks.broadcast(ranks.is_main and workload.splits.name)
+    if not any(getattr(workload.config, option) for option in DATA):
+        amend(workload, data=name)
+    if not ranks.is_main:
+        workload.splits = workload.find_data_files()
+
+
+def _load_tokenizer(workload: Workload, folder: RunFolder | None) -> None:
+    if folder and folder.tokenizer.is_dir():
+        workload.tokenizer = load_tokenizer(str(folder.tokenizer))
+    else:
+        workload.tokenizer = workload.find_tokenizer()
+        workload.tokenizer.add_tokens(list(workload.config.add_token))
+    workload.codec = Codec(workload.tokenizer)
+
+
+def _build_model(workload: Workload) -> None:
+    torch.manual_seed(workload.config.seed)
+    workload.objective = workload.build_objective()
+
+
+def _dataset(workload: Workload, examples: Sequence[Example]) -> Dataset:
+    return Dataset(examples, workload.codec.pad_id, workload.corrupt)
+
+
+def _build_datasets(workload: Workload) -> dict[str, Dataset]:
+    config = workload.config
+    built: Mapping[str, Sequence[Example]] = workload.build_datasets()
+    for split in ("train", "valid") if config.trains else built:
+        if not len(built.get(split, ())):
+            raise InputError(f"The {split} split has no examples. Name some with --{split}.")
+    limits = {"train": config.train_limit}
+    return {
+        split: _dataset(workload, sampling.limited(built[split], limits.get(split, config.eval_limit)))
+        for split in sorted(built, key=lambda split: split == "test")
+    }
