@@ -9,10 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE
+from ignite_lm.diagnostics.throughput import clock
 from ignite_lm.training.startup import Setup
 from ignite_lm.workloads.base import Workload
-
-WARM_UP = 3  # updates that neither side times
 
 
 class Electra(nn.Module):
@@ -66,31 +65,39 @@ def _arguments(workload: Workload, folder: str, precision: str) -> dict[str, Any
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, warm_up: int) -> None:
+        self.warm_up = warm_up
         self.times: list[float] = []
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step in (WARM_UP, args.max_steps):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
+        if state.global_step in (self.warm_up, args.max_steps):
+            self.times.append(clock(args.device))
 
 
-def train(setup: Setup, folder: str, precision: str, grouped: bool) -> float:
-    """Examples a second."""
+def train(setup: Setup, folder: str, precision: str, grouped: bool, warm_up: int) -> float:
+    """Tokens a second, without padding. Examples would not do, since grouping starts with the longest."""
     workload = setup.workload
     config, parts = workload.config, list(workload.objective.parts().values())
     examples = [_example(example, workload.lm_type) for example in setup.datasets["train"].examples]
+    collator, tokens = _collator(workload), []
+
+    def collate(rows: list[dict[str, list[int]]]) -> Any:
+        sides = ("input_ids", "labels") if workload.lm_type == "seq2seq" else ("input_ids",)
+        tokens.append(sum(len(row[side]) for row in rows for side in sides))
+        return collator(rows)
+
     arguments = transformers.TrainingArguments(
         **_arguments(workload, folder, precision),
         max_steps=config.max_steps,
         learning_rate=config.lr,
         optim="adamw_torch_fused",
         train_sampling_strategy="group_by_length" if grouped else "random",
+        torch_compile=config.compile,
+        logging_nan_inf_filter=False,  # it reads the loss back at each step
     )
-    model, clock = Electra(*parts) if len(parts) > 1 else parts[0], Clock()
-    transformers.Trainer(model, arguments, _collator(workload), examples, callbacks=[clock]).train()
-    return (config.max_steps - WARM_UP) * config.batch_size / (clock.times[1] - clock.times[0])
+    model, timer = Electra(*parts) if len(parts) > 1 else parts[0], Clock(warm_up)
+    transformers.Trainer(model, arguments, collate, examples, callbacks=[timer]).train()
+    return sum(tokens[warm_up : config.max_steps]) / (timer.times[1] - timer.times[0])
 
 
 def generate(setup: Setup, folder: str, precision: str) -> float:

@@ -1,6 +1,7 @@
 """ignite_lm against transformers' Trainer, each in a process of its own, in turn.
 
 python benchmarks/speed.py --text WIKITEXT_2 --dialogues SGD_DIALOGUE --pairs E2E/devset.csv
+python benchmarks/speed.py --suite gpu
 """
 
 import argparse
@@ -11,41 +12,51 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from ignite_lm.cli.allocator import TUNABLES
 
-SIZE = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
-SIZE |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
-# The workload, the option that names its data, and its settings.
-WORK: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "causal": ("wikitext", "text", SIZE | {"arch": "gpt2"}),
-    "masked": ("wikitext", "text", SIZE | {"arch": "bert", "mlm": True}),
-    "electra": ("electra", "text", SIZE | {"generator_size": 0.25}),
-    "dialogue": ("dialogue", "dialogues", {"model": "distilbert/distilgpt2"}),
-    "seq2seq": ("seq2seq", "pairs", {"model": "google-t5/t5-small", "eval_first": False}),
-    "generate": ("seq2seq", "pairs", {"model": "google-t5/t5-small", "valid_size": 96, "beam_size": 4}),
+SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
+SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
+BASE = {"embed_dim": 768, "hidden_dim": 3072, "num_layers": 12, "num_heads": 12, "optimizer": "adamw"}
+GPT2 = BASE | {"arch": "gpt2", "tokenizer": "{made}/gpt2", "dropout": 0.0}
+BERT = BASE | {"arch": "bert", "mlm": True, "tokenizer": "{made}/bert", "dropout": 0.1}
+T5 = {"model": "google-t5/t5-small", "eval_first": False}
+# The workload, its data, and its settings. Names in braces are this script's options.
+SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
+    "cpu": {
+        "causal": ("wikitext", "{text}", SMALL | {"arch": "gpt2"}),
+        "masked": ("wikitext", "{text}", SMALL | {"arch": "bert", "mlm": True}),
+        "electra": ("electra", "{text}", SMALL | {"generator_size": 0.25}),
+        "dialogue": ("dialogue", "{dialogues}", {"model": "distilbert/distilgpt2"}),
+        "seq2seq": ("seq2seq", "{pairs}", T5),
+        "generate": ("seq2seq", "{pairs}", T5 | {"valid_size": 96, "beam_size": 4}),
+    },
+    "gpu": {
+        "causal-124M": ("wikitext", "{made}/text.txt", GPT2 | {"max_length": 1024}),
+        "masked-110M": ("wikitext", "{made}/text.txt", BERT | {"max_length": 512, "batch_size": 32}),
+        "electra-small": (
+            "electra",
+            "{made}/text.txt",
+            {"preset": "small", "tokenizer": "{made}/bert", "batch_size": 128},
+        ),
+        "uneven-rows": ("dialogue", "{made}/pairs.jsonl", GPT2 | {"max_length": 512, "batch_size": 32}),
+    },
 }
-SIDES = ("ignite_lm", "Trainer", "Trainer+allocator", "Trainer+allocator+grouping")
+# A tuned Trainer has our allocator settings and, for rows of uneven length, length grouping.
+SIDES = ("ignite_lm", "ignite_lm+compile", "Trainer", "tuned-Trainer", "tuned-Trainer+compile")
+DEFAULTS = {
+    "cpu": {"sides": ["ignite_lm", "tuned-Trainer", "Trainer"], "steps": 23, "warm_up": 3, "repeats": 5},
+    "gpu": {"sides": [side for side in SIDES if side != "Trainer"], "steps": 60, "warm_up": 10, "repeats": 1},
+}
 
 
-def matmul_peak(device: Any, dtype: Any) -> float:
-    import torch
-
-    size = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(size, size, device=device).to(dtype), []
-    for _ in range(8):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
-
-
-def ours(name: str, options: dict[str, Any], generates: bool) -> dict[str, float]:
+def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> dict[str, float]:
     from ignite.engine import Events
-    from torch.utils.flop_counter import FlopCounterMode
 
     import ignite_lm
+    from ignite_lm.diagnostics import throughput, trials
     from ignite_lm.handlers.speed import peak_memory_mb
 
     run = ignite_lm.build(name, **options)
@@ -53,32 +64,26 @@ def ours(name: str, options: dict[str, Any], generates: bool) -> dict[str, float
         started = time.perf_counter()
         examples = run._handlers.evaluation.score("valid").scores["examples"]
         return {"speed": examples / (time.perf_counter() - started)}
-    update, speed, found, inside = run.trainer.update, run._handlers.speed, {}, []
+    update, found, times, tokens = run.trainer.update, {}, [], []
 
-    def timed(*arguments: Any) -> Any:
-        started = time.perf_counter()
-        output = update(*arguments)
-        inside.append(time.perf_counter() - started)
-        return output
+    def finish() -> None:
+        speed = sum(tokens[warm_up:]) / (throughput.clock(run.device) - times[0])
+        found.update(speed=speed, memory=peak_memory_mb(run.device))
+        if options["compile"] and not update.compilation.enabled:
+            sys.exit("--compile fell back to eager mode.")
+        flops = throughput.flops_per_token(run) * speed
+        found.update(flops=flops, of_peak=flops / throughput.matmul_peak(run.device, update.precision.dtype))
+        raise trials.Enough  # evaluation and saving are not what is measured
 
-    run.trainer._process_function = timed
-
-    @run.trainer.on(Events.ITERATION_COMPLETED(once=options["max_steps"]))
-    def finish(trainer: Any) -> None:
-        with speed.paused():
-            found.update(speed=speed.per_second("examples"), memory=peak_memory_mb(run.device))
-        found["overhead"] = (
-            1 - sum(inside[3:]) / speed.summary()["train_seconds"]
-        )  # loading the data is in it
-        with FlopCounterMode(display=False) as counter:
-            update(trainer, trainer.state.batch)
-        per_token = counter.get_total_flops() / trainer.state.output["input_tokens"]
-        found["share"] = (
-            per_token * speed.per_second("tokens") / matmul_peak(run.device, run._precision.dtype)
-        )
-        raise SystemExit(print(json.dumps(found)))  # evaluation and saving are not what is measured
-
-    return run.fit()
+    run.trainer.add_event_handler(
+        Events.ITERATION_COMPLETED, lambda e: tokens.append(e.state.output["input_tokens"])
+    )
+    trials.at_update(run, warm_up, lambda: times.append(throughput.clock(run.device)))
+    trials.at_update(run, options["max_steps"], finish)
+    try:
+        return run.fit()
+    except trials.Enough:
+        return found
 
 
 def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, float]:
@@ -88,75 +93,113 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
     from ignite_lm.parallel.ranks import choose_device
     from ignite_lm.training.build import set_up_only
 
-    (name, data, options), device = WORK[work], choose_device(arguments.device)
+    (name, data, own), device = SUITES[arguments.suite][work], choose_device(arguments.device)
     precision = choose_precision(arguments.precision, device, "t5" if name == "seq2seq" else "")
-    options = options | {"data": getattr(arguments, data), "device": device.type, "precision": precision}
-    options |= {"batch_size": 16, "max_steps": arguments.steps, "lr": 1e-4}
+    options = {"data": data, "batch_size": 16, "lr": 1e-4, "eval_every": 10_000} | own
+    options = {key: v.format(**vars(arguments)) if isinstance(v, str) else v for key, v in options.items()}
+    options |= {"device": device.type, "precision": precision, "max_steps": arguments.steps}
+    options |= {"compile": "compile" in side} | (
+        {"batch_size": arguments.batch_size} if arguments.batch_size else {}
+    )
     with tempfile.TemporaryDirectory() as folder:
-        if side == "ignite_lm":
-            found = ours(
-                name, options | {"run_dir": folder, "compile": arguments.compile}, work == "generate"
-            )
+        if side.startswith("ignite_lm"):
+            found = ours(name, options | {"run_dir": folder}, arguments.warm_up, work == "generate")
         else:
             import peer
 
             setup = set_up_only(workloads.find(name), options)
-            if work == "generate":
+            if side == "prepare":
+                found = {}
+            elif work == "generate":
                 found = {"speed": peer.generate(setup, folder, precision)}
             else:
-                found = {"speed": peer.train(setup, folder, precision, "grouping" in side)}
-    return found | {"memory": peak_memory_mb(device) or 0.0}
+                grouped = "tuned" in side and name in ("dialogue", "seq2seq")
+                found = {"speed": peer.train(setup, folder, precision, grouped, arguments.warm_up)}
+    return {"memory": peak_memory_mb(device) or 0.0} | found
 
 
-def compare(work: str, repeats: int) -> None:
-    sides = SIDES if work in ("dialogue", "seq2seq") else SIDES[:3]  # blocks are all of one length
+def start(work: str, side: str, made: str, *more: str) -> subprocess.Popen:
+    command = [sys.executable, *sys.argv, "--made", made, "--one", work, side, *more]
+    environment = os.environ | {"GLIBC_TUNABLES": "" if side == "Trainer" else TUNABLES}
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def spread(values: list[float], form: str) -> str:
+    middle = format(statistics.median(values), form)
+    return f"{middle} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else middle
+
+
+def compare(work: str, sides: list[str], repeats: int, made: str) -> None:
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
-    # The first process fills the token cache, which is then no part of anyone's memory.
-    for side in ["prepare", *sides * repeats]:
-        command = [sys.executable, *sys.argv, "--one", work, side]
-        environment = os.environ | {"GLIBC_TUNABLES": "" if side == "Trainer" else TUNABLES}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{work}, {side} failed:\n{done.stderr}")
-        if side in runs:
-            runs[side].append(json.loads(done.stdout.splitlines()[-1]))
-    median = {s: {key: statistics.median(run[key] for run in runs[s]) for key in runs[s][0]} for s in sides}
-    own = median["ignite_lm"]
-    for side, found in median.items():
-        line = f"{work:9}{side:28}{found['speed']:7.1f} examples/s {found['memory']:7,.0f} MB   "
-        if side != "ignite_lm":
-            speed, memory = (own[key] / found[key] for key in ("speed", "memory"))
-            line += f"ours: {speed:.2f}x the speed, {memory:.2f}x the memory"
-        elif "share" in own:
-            line += f"{own['share']:.0%} of the matmul peak, {own['overhead']:.1%} outside the update"
+    for side in sides * repeats:
+        process = start(work, side, made)
+        output, errors = process.communicate()
+        if process.returncode:
+            print(f"{work}, {side} failed:\n{errors[-2000:]}", flush=True)
+        else:
+            runs[side].append(json.loads(output.splitlines()[-1]))
+    speeds = {side: [run["speed"] for run in own] for side, own in runs.items() if len(own) == repeats}
+    best = max((s for s in speeds if "ignite" in s), key=lambda s: statistics.median(speeds[s]), default=None)
+    unit, form = ("examples/s", ".1f") if work == "generate" else ("tokens/s", ",.0f")
+    for side, own in speeds.items():
+        middle = {key: statistics.median(run[key] for run in runs[side]) for key in runs[side][0]}
+        line = f"{work:14}{side:23}{spread(own, form)} {unit}, {middle['memory']:,.0f} MB"
+        if "of_peak" in middle:
+            line += f", {middle['flops'] / 1e12:.3g} TFLOP/s, {middle['of_peak']:.0%} of the matmul peak"
+        elif best and "Trainer" in side:
+            ratios = [ours / theirs for ours, theirs in zip(speeds[best], own, strict=True)]
+            line += f"; {best} is {spread(ratios, '.2f')} times as fast"
         print(line, flush=True)
+    if len(speeds) < len(sides):
+        raise ChildProcessError
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=list(SUITES), default="cpu", help="gpu needs no network")
     for name in ("text", "dialogues", "pairs"):
-        parser.add_argument(f"--{name}", default="sample", help="data; default: the built-in sample")
-    parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
-    parser.add_argument(
-        "--steps", type=int, default=23, help="updates, of which the first three are not timed"
-    )
-    parser.add_argument("--repeats", type=int, default=1, help="the median is shown")
+        parser.add_argument(
+            f"--{name}", default="sample", help="the cpu suite's data; default: the built-in sample"
+        )
+    parser.add_argument("--work", nargs="+", choices=[work for suite in SUITES.values() for work in suite])
+    parser.add_argument("--sides", nargs="+", choices=SIDES)
+    parser.add_argument("--steps", type=int, help="updates, with those of the warm-up")
+    parser.add_argument("--warm-up", type=int, help="updates that are not timed")
+    parser.add_argument("--repeats", type=int, help="the median and the range are shown")
+    parser.add_argument("--batch-size", type=int, help="in place of each row's own, for a smaller device")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--compile", action="store_true", help="for ignite_lm")
+    parser.add_argument("--compile", action="store_true", help="add ignite_lm+compile to the sides")
+    parser.add_argument("--made", help=argparse.SUPPRESS)
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.set_defaults(**DEFAULTS[parser.parse_args().suite])
     arguments = parser.parse_args()
-    if not arguments.one:
-        for work in arguments.work:
-            compare(work, arguments.repeats)
-    elif arguments.one[1] == "prepare":
-        from ignite_lm import workloads
-        from ignite_lm.training.build import set_up_only
-
-        name, data, options = WORK[arguments.one[0]]
-        print(len(set_up_only(workloads.find(name), options | {"data": getattr(arguments, data)}).datasets))
-    else:
+    if arguments.one:
         print(json.dumps(measure(*arguments.one, arguments)))
+        return
+    works, failed = arguments.work or list(SUITES[arguments.suite]), False
+    sides = list(dict.fromkeys(arguments.sides + ["ignite_lm+compile"] * arguments.compile))
+    if not set(works) <= set(SUITES[arguments.suite]):
+        parser.error(f"the {arguments.suite} suite has {', '.join(SUITES[arguments.suite])}")
+    with tempfile.TemporaryDirectory() as made:
+        if arguments.suite == "gpu":
+            import synthetic
+
+            synthetic.write(Path(made))
+        # Untimed and all at once, these fill the caches of tokens and of compiled kernels.
+        early = ["prepare", *(side for side in sides if "compile" in side and (os.cpu_count() or 1) >= 8)]
+        for process in [
+            start(w, side, made, "--steps", "3", "--warm-up", "1") for w in works for side in early
+        ]:
+            process.communicate()
+        for work in works:
+            try:
+                compare(work, sides, arguments.repeats, made)
+            except ChildProcessError:
+                failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

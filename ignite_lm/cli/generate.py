@@ -41,7 +41,7 @@ class TextGenerator:
         )
 
     def _batch(self, contexts: Sequence[Context]) -> list[str]:
-        with probing(self.workload.objective), self._precision.autocast():
+        with probing(self.workload.objective), self._precision.autocast(), self._precision.backend_settings():
             if isinstance(self.workload, Finetuning):
                 return self.workload.generate(contexts, self._decoding)
             return self.workload.respond([joined(context) for context in contexts], self._decoding)

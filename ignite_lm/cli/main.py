@@ -120,6 +120,17 @@ def export(checkpoint: Path, output: Path, workload: str | None) -> None:
 
 
 @cli.command()
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def check(device: str, as_json: bool) -> None:
+    """Try every workload on this machine, offline, and measure its speed."""
+    from ignite_lm.cli import check as command
+
+    if not command.check(device, as_json):
+        sys.exit(1)
+
+
+@cli.command()
 @click.argument("workload", required=False)
 @click.argument("preset", required=False)
 @click.option("--mlm", is_flag=True, help="As it is for wikitext --mlm.")
@@ -189,7 +200,9 @@ def invoke(arguments: list[str]) -> None:
 def main() -> None:
     if "--help" not in sys.argv:
         allocator.restart_tuned()
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its warnings are about choices that are ours
+    # Its warnings are about choices that are ours, but between nodes they may be the only clue to a fault.
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     invoke(sys.argv[1:])

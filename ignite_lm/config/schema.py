@@ -43,7 +43,7 @@ class Config:
     test_size: float = option(0.0, "What to hold out where there is no test split.", low=0)
     train_limit: int | None = option(None, "Train on a fixed sample of this many examples.", low=1)
     cache_dir: str | None = option(None, "Where tokens are cached. Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.", also=("dataset_cache",), free=True)
-    num_workers: int = option(0, "Threads that prepare batches ahead of the step.", low=0, free=True)
+    num_workers: int | None = option(None, "Threads that prepare batches ahead of the step. Default: 1 on a GPU, 0 on a CPU.", low=0, free=True)
 
     model: str | None = option(None, "Hub name or folder of the model to start from.")
     weights: str | None = option(None, "A bare state dict to load into the model.")
@@ -85,7 +85,7 @@ class Config:
     seed: int = option(0, "Decides the initialisation, data order, masks and dropout.", low=0, high=2**32 - 1)
     precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True)
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True)
-    compile: bool = option(False, "torch.compile the model's layers.", free=True)
+    compile: bool = option(False, "torch.compile the layers, the loss and Muon.", free=True)
     activation_checkpointing: bool = option(False, "Recompute activations in the backward pass, to save memory.", free=True)
 
     eval_every: int | None = option(None, "Updates between evaluations. Default: each epoch. Always at the end too.", low=1)

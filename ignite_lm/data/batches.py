@@ -1,10 +1,11 @@
 """Examples to padded batches, and batches to micro-batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 Example = dict[str, Any]
 Batch = dict[str, Any]
@@ -35,6 +36,20 @@ def collate(examples: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
         elif key not in _MASKS.values():
             batch[key] = values
     return batch
+
+
+def sides(batch: Batch) -> list[str]:
+    return ["", "decoder_"] if "decoder_input_ids" in batch else [""]
+
+
+def widened(batch: Batch, width: Callable[[int], int]) -> Batch:
+    """The token sequences with more padding. `width` rounds the width that they have."""
+    fills = {f"{side}{key}": 0 for side in sides(batch) for key in ("input_ids", "attention_mask")}
+    more = {key: width(batch[key].shape[1]) - batch[key].shape[1] for key in (*fills, "labels")}
+    return {
+        key: functional.pad(batch[key], (0, more[key]), value=fill) if more[key] else batch[key]
+        for key, fill in (fills | {"labels": IGNORE}).items()
+    }
 
 
 def lengths(batch: Batch, side: str = "") -> np.ndarray:
@@ -69,10 +84,16 @@ def micro_batches(batch: Batch, size: int | None) -> list[Batch]:
     return [_select(batch, order[start : start + size]) for start in range(0, len(order), size)]
 
 
-def to_device(inputs: Batch, device: torch.device) -> Batch:
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "cuda" and tensor.is_cpu:
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+def _each_tensor(inputs: Batch, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+    return {key: change(value) if isinstance(value, torch.Tensor) else value for key, value in inputs.items()}
 
-    return {key: move(value) if isinstance(value, torch.Tensor) else value for key, value in inputs.items()}
+
+def pinned(inputs: Batch, device: torch.device) -> Batch:
+    """In the memory that a GPU copies from while the host goes on."""
+    if device.type != "cuda":
+        return inputs
+    return _each_tensor(inputs, lambda tensor: tensor.contiguous().pin_memory() if tensor.is_cpu else tensor)
+
+
+def to_device(inputs: Batch, device: torch.device) -> Batch:
+    return _each_tensor(pinned(inputs, device), lambda t: t.to(device, non_blocking=device.type == "cuda"))

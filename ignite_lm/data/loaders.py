@@ -6,7 +6,7 @@ random stream, and they even out ranks with repeated examples.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -39,6 +39,7 @@ class TrainingLoader:
     ) -> None:
         self.dataset, self._batch_size, self._seed = dataset, batch_size, seed
         self._rank, self._ranks, self._workers = rank, ranks, workers
+        self.ahead: Callable[[Batch], Batch] = lambda batch: batch  # more work for the threads
         self.seek(1, 0)
 
     def __len__(self) -> int:
@@ -54,7 +55,11 @@ class TrainingLoader:
         """Go on in `epoch`, after its first `done` batches."""
         self._batches = self._epoch(epoch, done)
 
-    def _epoch(self, epoch: int, done: int) -> Iterator[Batch]:
+    def close(self) -> None:
+        """End the threads."""
+        self._batches.close()
+
+    def _epoch(self, epoch: int, done: int) -> Generator[Batch, None, None]:
         order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(self.dataset.examples))
 
         def load(number: int) -> Batch:
@@ -70,7 +75,7 @@ class TrainingLoader:
         with ThreadPoolExecutor(self._workers) as pool:
             ahead: deque[Future[Batch]] = deque()
             for number in range(done, len(self)):
-                ahead.append(pool.submit(load, number))
+                ahead.append(pool.submit(lambda number: self.ahead(load(number)), number))
                 if len(ahead) > 2 * self._workers:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)

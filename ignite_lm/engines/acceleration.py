@@ -1,14 +1,29 @@
-"""What changes a step's time and memory, and not its result: patches, activation checkpointing, compiling."""
+"""What changes a step's time and memory, and not its result."""
+
+import torch
 
 from ignite_lm.config.schema import Config
+from ignite_lm.data import sampling
+from ignite_lm.data.loaders import Dataset
+from ignite_lm.engines.compilation import Compilation
 from ignite_lm.errors import InputError
-from ignite_lm.models.adapting import layer_stacks
-from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.base import Objective, StepSettings
+from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches.model import apply_patches, enable_activation_checkpointing
 
+_SAMPLE = 256  # examples that the shapes are chosen from
 
-def accelerate(objective: Objective, config: Config) -> None:
-    objective.avoids_cache = config.activation_checkpointing or config.compile
+
+def rounds_shapes(config: Config, device: torch.device) -> bool:
+    """Padding costs an eager CPU time, and saves it none."""
+    return device.type != "cpu" or config.compile
+
+
+def accelerate(
+    objective: Objective, config: Config, ranks: Ranks, dtype: torch.dtype, train: Dataset
+) -> Compilation:
+    """Patch the models, and set up activation checkpointing, rounded shapes and compilation."""
     for model in objective.parts().values():
         apply_patches(model)
         if config.activation_checkpointing:
@@ -17,8 +32,8 @@ def accelerate(objective: Objective, config: Config) -> None:
                     f"{type(model).__name__} has no --activation-checkpointing. Drop the option."
                 )
             enable_activation_checkpointing(model)
-    if config.compile:
-        # Layer by layer: they share their code, and parameter names stay as they are.
-        for layers in layer_stacks(objective):
-            for layer in layers:
-                layer.compile()
+    rounds = rounds_shapes(config, ranks.device)
+    shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
+    objective.configure_step(StepSettings(shapes, dtype, config.compile or config.activation_checkpointing))
+    full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
+    return Compilation(objective, shapes if config.compile else None, full_batch)

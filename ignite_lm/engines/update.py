@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
-from ignite_lm.data.batches import Batch, micro_batches, to_device, total_lengths
+from ignite_lm.data.batches import Batch, to_device, total_lengths
+from ignite_lm.engines.compilation import Compilation
 from ignite_lm.engines.precision import Precision
+from ignite_lm.engines.prefetch import PreparedBatch, split
 from ignite_lm.errors import RunError
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.strategies import Strategy
@@ -70,10 +72,18 @@ class Loss(nn.Module):
 class Update:
     """The trainer's process function. In steady state it reads nothing back from the device."""
 
-    def __init__(self, strategy: Strategy, optimizer: Any, precision: Precision, config: Config) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        optimizer: Any,
+        precision: Precision,
+        compilation: Compilation,
+        config: Config,
+    ) -> None:
         self.strategy, self.loss, self._ranks = strategy, Loss(strategy.objective), strategy.ranks
-        self._optimizer, self._precision = optimizer, precision
+        self._optimizer, self.precision, self.compilation = optimizer, precision, compilation
         self._config, self._micro_batch_size = config, config.micro_batch_size
+        self._tried_compiling = False
         self.transforms: list[Callable[[Batch], Batch | None]] = []
         self.completed = 0  # the update that the weights stand at
         self.whole = True  # false while the weights are being changed
@@ -95,27 +105,53 @@ class Update:
         # A term may be called `loss` too, and the total takes that name.
         return counts | named | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
 
+    def prepare_ahead(self, batch: Batch) -> Batch:
+        """For the loader's threads. With transforms the batch is not yet what the step will see."""
+        objective = self.loss.objective
+        if self.transforms or not objective.prepares_ahead:
+            return batch
+        return PreparedBatch(batch, objective, self._micro_batch_size, self._ranks.device)
+
     def _backward(self, batch: Batch, counts: dict[str, int], step: int, filler: bool) -> Tensor:
-        ranks, module = self._ranks, self._module
-        if not self.loss.objective.training or not self.loss.objective.model.training:
-            module.train()
+        ranks, objective = self._ranks, self.loss.objective
+        if not objective.training or not objective.model.training:
+            self.loss.train()
         self._optimizer.zero_grad()
-        parts, losses = micro_batches(batch, self._micro_batch_size), []
-        for number, part in enumerate(parts):
+        parts, losses = split(batch, self._micro_batch_size), []
+        for number, (part, inputs) in enumerate(parts):
+            compiled = self.compilation.covers(part, self._micro_batch_size)
+            if compiled and not self._tried_compiling:
+                self._try_compiling(part)
             seed_torch(ranks.device, sampling.DROPOUT, self._config.seed, step, ranks.rank, number)
-            inputs = to_device(self.loss.objective.prepare(part), ranks.device)
-            with self.strategy.gradient_sync(number == len(parts) - 1):
-                with self._precision.autocast():
+            inputs = to_device(inputs or objective.prepare(part), ranks.device)
+            module = self._module
+            with self.strategy.gradient_sync(number == len(parts) - 1), self.compilation.active(compiled):
+                with self.precision.autocast():
                     total, terms = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
                 # A loss that is not finite makes every gradient NaN, so that all ranks skip the update
                 # without a word between them.
                 weight = (0 if filler else self.strategy.gradient_scale) + 0 * total.detach()
-                self._precision.scaler.scale(total * weight).backward()
+                self.precision.scaler.scale(total * weight).backward()
             losses.append(terms * (not filler))
         return torch.stack(losses).sum(0)
 
+    def _try_compiling(self, part: Batch) -> None:
+        """One pass that leaves no gradient and involves no other rank, so that a failure spoils nothing."""
+        objective = self.loss.objective
+
+        def trial() -> None:
+            with self.compilation.active():
+                with self.precision.autocast():
+                    output = objective(to_device(objective.prepare(part), self._ranks.device))
+                trained = [param for param in objective.parameters() if param.requires_grad]
+                total = torch.stack([output[name].float() for name in objective.terms]).sum()
+                torch.autograd.grad(total, trained, allow_unused=True)
+
+        self.compilation.attempt(trial)
+        self._tried_compiling = True
+
     def _apply(self) -> tuple[Tensor, Tensor]:
-        optimizer, scaler = self._optimizer, self._precision.scaler
+        optimizer, scaler = self._optimizer, self.precision.scaler
         scaler.unscale_(optimizer)
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
@@ -123,7 +159,8 @@ class Update:
         norm, divisor = self.strategy.clipping(gradients, self._config.max_grad_norm)
         skipped = (~norm.isfinite()).float()
         # A fused step clips and skips in the pass over the gradients that it makes anyway.
-        guarded_step(optimizer, gradients, divisor, skipped)
+        with self.compilation.active(layers=False):
+            guarded_step(optimizer, gradients, divisor, skipped)
         scaler.update()
         return norm, skipped
 

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import EvaluationLoader
@@ -52,9 +50,7 @@ class Evaluation:
 
     def score(self, split: str) -> Result:
         self._stopping.check()
-        # Generation changes shape at every token, and would compile without end.
-        with torch.compiler.set_stance("force_eager") if self._config.compile else contextlib.nullcontext():
-            metrics = self._evaluator.score(split, self.loaders[split])
+        metrics = self._evaluator.score(split, self.loaders[split])
         predictions = metrics.pop("predictions", [])
         scores = {name: value for name, value in metrics.items() if isinstance(value, int | float | str)}
         # A user's metric may differ between ranks, and all must take the same decisions.

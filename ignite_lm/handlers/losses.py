@@ -32,6 +32,7 @@ class Losses:
         self._unread: list[tuple[int, list[str], torch.Tensor]] = []
         self._window: list[dict[str, float]] = []
         self._in_a_row = 0
+        self.latest: float | None = None  # the last loss that was read
 
     def __call__(self, trainer: Trainer) -> None:
         step, output = trainer.state.iteration, trainer.state.output
@@ -44,8 +45,11 @@ class Losses:
             self._log(names[:-1], step, step == trainer.total)
 
     def _read(self) -> None:
-        for step, names, values in self._unread:
-            self._window.append(dict(zip(names, values.tolist(), strict=True), step=step))
+        if self._unread:  # in one read
+            values = iter(torch.cat([row for _, _, row in self._unread]).tolist())
+            for step, names, _ in self._unread:
+                self._window.append(dict(zip(names, values, strict=False), step=step))
+            self.latest = self._window[-1]["loss"]
         self._unread = []
 
     def _log(self, names: list[str], step: int, last: bool) -> None:

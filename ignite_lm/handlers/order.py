@@ -54,7 +54,7 @@ class Handlers:
         self.stopping = stopping = Stopping(trainer, ranks, deadline)
         self.history = history = History(trainer, folder, ranks.is_main)
         self.losses = Losses(history, speed, optimizer, config, precision.name == "fp16")
-        self.progress = Progress(speed, optimizer)
+        self.progress = Progress(speed, self.losses, optimizer)
         self.trackers = Trackers(folder, config)
         self.evaluation = Evaluation(trainer, evaluator, loaders, stopping, history, speed, ranks, config)
         self.checkpoints = Checkpoints(

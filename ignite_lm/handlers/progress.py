@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ignite_lm import console
 from ignite_lm.engines.trainer import Trainer
+from ignite_lm.handlers.losses import Losses
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.store.folder import TOTALS
 
@@ -52,8 +53,8 @@ class _Meter:
 
 
 class Progress:
-    def __init__(self, speed: Speed, optimizer: Any) -> None:
-        self._speed, self._optimizer = speed, optimizer
+    def __init__(self, speed: Speed, losses: Losses, optimizer: Any) -> None:
+        self._speed, self._losses, self._optimizer = speed, losses, optimizer
         self._meters: dict[str, _Meter] = {}
         self._started = 0.0
 
@@ -63,10 +64,11 @@ class Progress:
     def trained(self, trainer: Trainer) -> None:
         if (meter := self._meters["train"]).due():
             output: Any = trainer.state.output
+            loss = float(output["loss"]) if output["loss"].is_cpu else self._losses.latest  # a GPU would wait
             meter.show(
                 trainer.state.iteration,
                 self._speed.per_second("updates"),
-                f"loss {float(output['loss']):.3f}",
+                *([] if loss is None else [f"loss {loss:.3f}"]),
                 f"lr {self._optimizer.param_groups[0]['lr']:.2e}",
                 f"{self._speed.per_second('tokens'):,.0f} tokens/s",
             )

@@ -2,19 +2,10 @@
 
 from typing import Any
 
-from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
-
 from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.errors import InputError
 from ignite_lm.models.scratch import position_tables
-
-
-def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
-    """The lists of transformer layers: one, or an encoder's and a decoder's."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
-    return [layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)]
+from ignite_lm.patches.model import layer_stacks
 
 
 def add_adapters(model: Any, rank: int) -> Any:
@@ -23,7 +14,7 @@ def add_adapters(model: Any, rank: int) -> Any:
         import peft
     except ImportError:
         raise InputError("--lora-rank needs peft. Run `pip install peft`.") from None
-    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     settings = peft.LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
     )

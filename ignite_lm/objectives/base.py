@@ -2,14 +2,21 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
 
 from ignite_lm.data.batches import Batch
+from ignite_lm.objectives.shapes import Shapes
 
 M = TypeVar("M", bound=nn.Module)
+
+
+class StepSettings(NamedTuple):
+    shapes: Shapes | None  # what to round batches to, if anything
+    dtype: torch.dtype
+    replays_layers: bool  # they are recomputed or compiled, so a hook on them would not always run
 
 
 class Objective(nn.Module):
@@ -21,7 +28,7 @@ class Objective(nn.Module):
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
     adapters: list[Any]
-    avoids_cache = False  # under activation checkpointing or compilation, layers must not fill a cache
+    prepares_ahead = False  # `prepare` depends on its batch alone, and so may run early, on another thread
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -50,6 +57,9 @@ class Objective(nn.Module):
                 seen.add(id(tensor))
                 tensors[name] = tensor.detach()
         return tensors
+
+    def configure_step(self, settings: StepSettings) -> None:
+        """Called once, when the model is on its device."""
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""

@@ -9,9 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ignite_lm import console
+from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.tying import Relay
 from ignite_lm.patches.model import replaced_forward
+from ignite_lm.patches.scored_only import ScoredOnly
+
+_FEW = 0.8  # of the positions; with more, picking them out early saves nothing
 
 
 @contextlib.contextmanager
@@ -34,12 +38,39 @@ class OutputLayer:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._relay: Relay | None = None
+        self._aligned = False
+        self._scored_only: ScoredOnly | None = None
         self._cap = getattr(model.config, "final_logit_softcapping", None)
         self.chunked = type(model.get_output_embeddings()) is nn.Linear and self._probe()
         if not self.chunked:
             console.notice(
                 "This model computes its logits in its own way, so its loss is not chunked, and is slower."
             )
+
+    def configure_step(self, settings: StepSettings) -> None:
+        self._aligned = settings.shapes is not None
+        # It gives the last layer a new shape at each step, and changes what a router's own loss sees.
+        steady = (
+            self._aligned
+            or settings.replays_layers
+            or getattr(self.model.config, "output_router_logits", False)
+        )
+        if self.chunked and not steady and (candidate := ScoredOnly(self.model)).found:
+            self._scored_only = candidate if self._same_with(candidate) else None
+
+    def _same_with(self, scored_only: ScoredOnly) -> bool:
+        ids = torch.tensor([[5, 6, 7, 8], [9, 4, 6, 5]], device=self.model.device)
+        inputs = {"input_ids": ids} | (
+            {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
+        )
+        positions = ids.new_tensor([1, 3, 6])
+        with probing(self.model):
+            try:
+                found = self._hidden(inputs, positions, scored_only)
+            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+                return False
+            expected = self._hidden(inputs, positions, None)
+        return found.shape == expected.shape and bool((found - expected).norm() <= 1e-5 * expected.norm())
 
     @contextlib.contextmanager
     def one_gradient(self) -> Iterator[None]:
@@ -70,15 +101,22 @@ class OutputLayer:
         """[positions, width] at flat `positions`; where the loss is not chunked, the logits there."""
         if not self.chunked:
             return self.model(**inputs).logits.flatten(0, 1).index_select(0, positions)
-        seen = []
+        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        few = self._scored_only and ids is not None and 0 < len(positions) < _FEW * ids.numel()
+        pays = few and self._scored_only and not self._scored_only.is_watched()
+        return self._hidden(inputs, positions, self._scored_only if pays else None)
+
+    def _hidden(self, inputs: dict[str, Any], positions: Tensor, scored_only: ScoredOnly | None) -> Tensor:
+        layer, seen = self.model.get_output_embeddings(), []
 
         def keep(hidden: Tensor) -> Tensor:
-            seen.append(hidden)
-            return hidden.new_empty(len(hidden), 0, self.model.get_output_embeddings().out_features)
+            seen.append(hidden.flatten(0, 1))
+            return hidden.new_empty(len(hidden), 0, layer.out_features)
 
-        with replaced_forward(self.model.get_output_embeddings(), keep):
+        narrowing = scored_only.at(positions) if scored_only else contextlib.nullcontext(False)
+        with replaced_forward(layer, keep), narrowing as narrowed:
             self.model(**inputs)
-        return seen[0].flatten(0, 1).index_select(0, positions)
+        return seen[0] if narrowed else seen[0].index_select(0, positions)
 
     def nll(self, features: Tensor, targets: Tensor, on_chunk: ChunkCallback | None = None) -> Tensor:
         if not self.chunked:
@@ -91,4 +129,4 @@ class OutputLayer:
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
         weight = self._relay.matrix if self._relay else layer.weight
-        return chunked_nll(features, weight, bias, targets, self._cap, on_chunk)
+        return chunked_nll(features, weight, bias, targets, self._cap, on_chunk, self._aligned)

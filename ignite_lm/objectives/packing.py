@@ -1,18 +1,16 @@
 """Several examples in one row, each seeing only itself, so that next to no padding is computed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_lm.data.batches import IGNORE, Batch, lengths
+from ignite_lm.data.batches import IGNORE, Batch, lengths, sides
+from ignite_lm.patches.varlen import BOUNDARIES
 
 _ATTENTION_COST = 2048  # the row width at which attention costs about as much as the rest of a layer
-
-
-def _sides(batch: Batch) -> list[str]:
-    return ["", "decoder_"] if "decoder_input_ids" in batch else [""]
 
 
 def _deal(sizes: np.ndarray, count: int) -> tuple[float, list[list[int]]]:
@@ -27,20 +25,23 @@ def _deal(sizes: np.ndarray, count: int) -> tuple[float, list[list[int]]]:
     return len(rows) * float((widths * (1 + widths / _ATTENTION_COST)).sum()), rows
 
 
-def choose_rows(batch: Batch) -> list[list[int]]:
-    """The cheapest of a few ways to fill rows."""
-    sizes = np.stack([lengths(batch, side) for side in _sides(batch)], axis=1)
+def choose_rows(batch: Batch, count: int | None = None) -> list[list[int]]:
+    """The examples of each row: in `count` rows, or in the cheapest of a few numbers of them."""
+    sizes = np.stack([lengths(batch, side) for side in sides(batch)], axis=1)
     most = int(np.ceil(sizes.sum() / sizes.max(0).sum()))
-    counts = {max(1, count) for count in (most, most - 1, most * 2 // 3, most // 2, most // 3)}
-    return min((_deal(sizes, count) for count in sorted(counts)), key=lambda found: found[0])[1]
+    counts = {count} if count else {max(1, n) for n in (most, most - 1, most * 2 // 3, most // 2, most // 3)}
+    return min((_deal(sizes, n) for n in sorted(counts)), key=lambda found: found[0])[1]
 
 
-def pack(batch: Batch, rows: list[list[int]]) -> Batch:
-    """Ids, positions and labels in `rows`, with `segments` numbering the examples and -1 for padding."""
+def pack(batch: Batch, rows: list[list[int]], width: Callable[[int], int] = int) -> Batch:
+    """Ids, positions and labels in `rows`, with `segments` numbering the examples and -1 for padding.
+
+    `width` rounds the width that the rows need.
+    """
     packed: dict[str, np.ndarray] = {}
-    for side in _sides(batch):
+    for side in sides(batch):
         sizes, ids = lengths(batch, side), batch[f"{side}input_ids"].numpy()
-        shape = (len(rows), max(sizes[row].sum() for row in rows))
+        shape = (len(rows), width(int(max(sizes[row].sum() for row in rows))))
         segments, positions = np.full(shape, -1), np.zeros(shape, dtype=np.int64)
         for number, row in enumerate(rows):
             used = sizes[row].sum()
@@ -50,6 +51,12 @@ def pack(batch: Batch, rows: list[list[int]]) -> Batch:
     packed["labels"] = np.where(segments >= 0, batch["labels"].numpy()[segments, positions], IGNORE)
     packed["position_ids"] = positions
     return {name: torch.from_numpy(array) for name, array in packed.items()}
+
+
+def boundaries(segments: Tensor) -> Tensor:
+    """Where each example, and each row's padding, starts in the flattened rows, and where the last ends."""
+    starts = np.diff(segments.numpy(), axis=1, prepend=-2) != 0
+    return torch.from_numpy(np.append(np.flatnonzero(starts), starts.size).astype(np.int32))
 
 
 def _mask(queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
@@ -66,7 +73,7 @@ def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
             "input_ids": packed["input_ids"],
             "position_ids": packed["position_ids"],
             "attention_mask": mask,
-        }
+        } | ({BOUNDARIES: packed["boundaries"]} if "boundaries" in packed else {})
     decoder = packed["decoder_segments"]
     # The stock forward has one mask for the encoder and for cross-attention, so the encoder runs first.
     encoded = model.get_encoder()(input_ids=packed["input_ids"], attention_mask=_mask(segments, segments))

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE, Batch
-from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.output_layer import OutputLayer
-from ignite_lm.objectives.token_prediction import padding_mask, scored_positions
+from ignite_lm.objectives.token_prediction import padded_rows, scored_positions
+from ignite_lm.patches.attention import known_padding
 
 _LEVELS = 3
 
@@ -27,18 +28,27 @@ def sample(probs: Tensor, noise: Tensor) -> Tensor:
     they can come with the example, and unlike an inverted CDF it hardly ever flips with rounding.
     """
     rows, levels, fan = noise.shape
-    vocabulary = probs.shape[1]
-    probs = functional.pad(probs.float(), (0, fan**levels - vocabulary))
+    vocabulary, span = probs.shape[1], fan ** (levels - 1)
+    # The first level reads `probs` where they lie, and only the chosen branch is copied.
+    whole = vocabulary // span
+    sums = [
+        probs[:, : whole * span].unflatten(1, (whole, span)).sum(-1),
+        probs[:, whole * span :].sum(-1, True),
+    ]
+    tokens = (torch.cat(sums, 1) / noise[:, 0, : whole + 1]).argmax(-1)
+    leaves = tokens[:, None] * span + torch.arange(span, device=probs.device)
+    probs = probs.gather(1, leaves.clamp(max=vocabulary - 1)) * (leaves < vocabulary)
     every_row = torch.arange(rows, device=probs.device)
-    tokens = torch.zeros_like(every_row)
-    for level in range(levels):
+    for level in range(1, levels):
         probs = probs.view(rows, fan, fan ** (levels - level - 1))
         branch = (probs.sum(-1) / noise[:, level]).argmax(-1)
         probs, tokens = probs[every_row, branch], tokens * fan + branch
-    return tokens.clamp_(max=vocabulary - 1)  # NaN logits could point into the padding
+    return tokens.clamp_(max=vocabulary - 1)  # NaN logits could point past the end
 
 
 class ReplacedTokenDetection(Objective):
+    prepares_ahead = True
+
     def __init__(self, discriminator: Any, generator: Any, weight: float) -> None:
         super().__init__(discriminator)
         self.generator = generator
@@ -49,6 +59,9 @@ class ReplacedTokenDetection(Objective):
 
     def parts(self) -> dict[str, Any]:
         return {".": self.model, "generator": self.generator}
+
+    def configure_step(self, settings: StepSettings) -> None:
+        self.output_layer.configure_step(settings)
 
     def count(self, batch: Batch) -> dict[str, int]:
         masked, real = batch["labels"].numpy() != IGNORE, batch["attention_mask"].numpy()
@@ -61,12 +74,11 @@ class ReplacedTokenDetection(Objective):
             np.random.default_rng(seed).standard_exponential((count, *shape), dtype=np.float32)
             for seed, count in zip(batch["noise_seed"].numpy(), counts, strict=True)
         ]
-        return {
-            "input_ids": batch["input_ids"],
+        inputs = padded_rows(batch, None)  # blocks are of one length already
+        return inputs | {
             "real": batch["attention_mask"].flatten().nonzero()[:, 0],
             "noise": torch.from_numpy(np.concatenate(noise)).clamp_(min=1e-20),
-            **scored_positions(batch["labels"]),
-            **padding_mask(batch),
+            **scored_positions(inputs.pop("labels")),
         }
 
     def detect(self, input_ids: Tensor, **mask: Tensor) -> Tensor:
@@ -84,13 +96,14 @@ class ReplacedTokenDetection(Objective):
             if not self.training:
                 guesses[rows] = probs.argmax(-1)
 
-        with self.output_layer.one_gradient():
+        with self.output_layer.one_gradient(), known_padding(bool(mask)):
             hidden = self.output_layer.features({"input_ids": ids, **mask}, masked)
             generator_nll = self.output_layer.nll(hidden, targets, draw)
 
         corrupted = ids.flatten().scatter(0, masked, samples)
         replaced = torch.zeros_like(corrupted, dtype=torch.bool).scatter(0, masked, samples != targets)
-        logits = self.detect(corrupted.view_as(ids), **mask).flatten()
+        with known_padding(bool(mask)):
+            logits = self.detect(corrupted.view_as(ids), **mask).flatten()
         logits, replaced = logits.index_select(0, inputs["real"]), replaced.index_select(0, inputs["real"])
         loss = functional.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="sum")
         output = {"generator_nll": generator_nll, "discriminator_loss": loss, "logits": logits}

@@ -1,14 +1,18 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ignite_lm.data.batches import IGNORE, Batch, collate, lengths
+from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, widened
 from ignite_lm.objectives import packing
-from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.output_layer import OutputLayer, probing
+from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.patches import varlen
+from ignite_lm.patches.attention import known_padding
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -17,49 +21,71 @@ def scored_positions(labels: Tensor) -> Batch:
     return {"positions": positions, "targets": flat[positions]}
 
 
-def padding_mask(batch: Batch) -> Batch:
-    """The mask only if there is padding: transformers would read it back from the device to find out."""
-    padded = lengths(batch).min() < batch["input_ids"].shape[1]
-    return {"attention_mask": batch["attention_mask"]} if padded else {}
+def padded_rows(batch: Batch, shapes: Shapes | None) -> Batch:
+    """One example a row, with the mask only where the model will need one."""
+    rounds = shapes is not None and not shapes.uniform
+    inputs = widened(batch, shapes.padded_width if shapes and rounds else int)
+    inputs.pop("decoder_attention_mask", None)  # there, no token sees the padding after it
+    # With rounded shapes always, since a batch without a mask would need graphs of its own.
+    if not (rounds or lengths(batch).min() < batch["input_ids"].shape[1]):
+        del inputs["attention_mask"]
+    return inputs
 
 
 class TokenPrediction(Objective):
     terms = {"nll": (1.0, "tokens")}
+    prepares_ahead = True
 
     def __init__(self, model: Any, lm_type: str, ragged_up_to: int | None = None) -> None:
         """`ragged_up_to` says that examples vary in length, up to that, and so are worth packing."""
         super().__init__(model)
         self.lm_type, self.output_layer = lm_type, OutputLayer(model)
-        self.layout = "padded"
+        self.layout, self._varlen = "padded", False
+        self._shapes: Shapes | None = None
         # Our masks would override a model's sliding window.
         if ragged_up_to and (getattr(model.config, "sliding_window", None) or ragged_up_to) >= ragged_up_to:
             self.layout = next((layout for layout in ("packed", "rows") if self._isolates(layout)), "padded")
+
+    def configure_step(self, settings: StepSettings) -> None:
+        self._shapes = settings.shapes
+        self.output_layer.configure_step(settings)
+        if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
+            config = self.model.config.get_text_config()
+            head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            self._varlen = varlen.agrees(self.model.device, settings.dtype, head_size)
 
     def count(self, batch: Batch) -> dict[str, int]:
         return {"tokens": int((batch["labels"].numpy() != IGNORE).sum())}
 
     def prepare(self, batch: Batch) -> Batch:
+        shapes, examples = self._shapes, len(batch["input_ids"])
         if self.layout == "packed":
-            inputs = packing.pack(batch, packing.choose_rows(batch))
+            rows = packing.choose_rows(batch, shapes.packed_rows(examples) if shapes else None)
+            width = functools.partial(shapes.packed_width, examples=examples) if shapes else int
+            inputs = packing.pack(batch, rows, width)
+            inputs |= {"boundaries": packing.boundaries(inputs["segments"])} if self._varlen else {}
         elif self.layout == "rows":
-            inputs = packing.pack(batch, [[row] for row in range(len(batch["input_ids"]))])
+            rows = [[row] for row in range(examples)]
+            inputs = packing.pack(batch, rows, shapes.padded_width if shapes else int)
         else:
-            inputs = {key: batch[key] for key in ("input_ids", "decoder_input_ids", "labels") if key in batch}
-            if self.lm_type != "causal":  # there, no token sees the padding after it
-                inputs |= padding_mask(batch)
+            inputs = padded_rows(batch, shapes)
+            if self.lm_type == "causal":  # there, no token sees the padding after it
+                inputs.pop("attention_mask", None)
         return inputs | scored_positions(inputs.pop("labels"))
 
     def features(self, inputs: Batch) -> Tensor:
         if "segments" in inputs:
-            arguments = packing.model_inputs(self.model, inputs) | {"use_cache": False}
+            arguments = packing.model_inputs(self.model, inputs)
         else:
             arguments = {
                 k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs
             }
-            if self.lm_type != "masked":
-                # Without a cache, causal models read their positions back to look for packed rows.
-                arguments["use_cache"] = self.lm_type == "causal" and self.training and not self.avoids_cache
-        return self.output_layer.features(arguments, inputs["positions"])
+            if self.lm_type == "causal":
+                # Without a mask, transformers reads the positions back to look for packed rows.
+                arguments["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        arguments |= {} if self.lm_type == "masked" else {"use_cache": False}
+        with known_padding("attention_mask" in inputs):
+            return self.output_layer.features(arguments, inputs["positions"])
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         targets, guessing = inputs["targets"], self.lm_type == "masked" and not self.training

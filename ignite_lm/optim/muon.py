@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ignite_lm.patches.compiling import compilable
 from ignite_lm.patches.fused_step import for_each, guards
 
 _MOMENTUM = 0.95
@@ -28,6 +29,16 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+@compilable()
+def _directions(
+    gradients: Tensor, momenta: Tensor, good: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The new momenta and the updates, for stacks of matrices. `good` is 0 in a skipped update."""
+    gradients = gradients.nan_to_num(0, 0, 0)
+    momenta = momenta.lerp(gradients, (1 - _MOMENTUM) * good)
+    return momenta, orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(dtype)).float()
 
 
 class Muon(torch.optim.Optimizer):
@@ -76,12 +87,11 @@ class Muon(torch.optim.Optimizer):
         for shape, alike in by_shape.items():
             slots = self._slots(alike, "momentum")
             for_each("div_", [param.grad for param in alike], scale)
-            gradients = torch.stack([param.grad for param in alike]).nan_to_num_(0, 0, 0)
-            momenta = torch.stack(slots).lerp_(gradients, (1 - _MOMENTUM) * good)
+            gradients = torch.stack([param.grad for param in alike])
+            momenta, updates = _directions(gradients, torch.stack(slots), good, self._dtype)
             for_each("copy_", slots, momenta.unbind())
-            updates = orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(self._dtype))
             if group["weight_decay"]:
                 for_each("mul_", alike, 1 - group["lr"] * group["weight_decay"] * good)
             # Sized like a typical AdamW update, so one learning rate suits both, however a matrix is stored.
             size = group["lr"] * 0.2 * math.sqrt(max(shape))
-            for_each("sub_", alike, (updates.float() * (size * good)).unbind())
+            for_each("sub_", alike, (updates * (size * good)).unbind())

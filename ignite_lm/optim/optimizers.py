@@ -8,10 +8,10 @@ from torch.optim import Optimizer
 
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
-from ignite_lm.models.adapting import layer_stacks
 from ignite_lm.objectives.base import Objective
 from ignite_lm.optim.muon import Muon
 from ignite_lm.patches.fused_step import has_fused_step
+from ignite_lm.patches.model import layer_stacks
 
 
 def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ignite_lm.errors import InputError, RunError
+from ignite_lm.errors import InputError, RunError, first_line
 
 STEP_TIMEOUT = timedelta(minutes=30)
 # Ranks wait this long for one that tokenizes or saves. A dead rank is noticed at once, by its socket.
@@ -71,14 +71,27 @@ def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(f"ignite_lm/{attempt}", store)
 
 
+@contextlib.contextmanager
+def _naming_the_interface() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(
+            f"The ranks cannot reach each other: {first_line(error)}. Set GLOO_SOCKET_IFNAME to the network "
+            "interface between the nodes, such as eth0."
+        ) from None
+
+
 def _join(device: torch.device) -> None:
     if not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
         _joined["store"] = store = _attempt_store(store, rank, size)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
+        with _naming_the_interface():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    _joined["control"] = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    with _naming_the_interface():
+        _joined["control"] = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     # Under SLURM ignite would overwrite torchrun's LOCAL_RANK.
     job = os.environ.pop("SLURM_JOB_ID", None)
     idist.utils.sync()  # it talks to all ranks, which a handler on one of them could not

@@ -1,18 +1,22 @@
 """Our attention function, which models reach through transformers' attention interface."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ignite_lm.patches import layers
+from ignite_lm.patches import layers, varlen
 
 ATTENTION = "ignite_lm_sdpa"
 _MOST_SCORES = 1 << 25  # beyond this, torch's kernel is worth its time for the memory that it saves
 _stock_attention, _stock_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
+_padded: ContextVar[bool | None] = ContextVar("padded", default=None)
 # What the stock function acts on and ours does not.
 _FOREIGN_OPTIONS = sorted(
     {"softcap", *list(inspect.signature(_stock_attention).parameters)[5:]}
@@ -32,29 +36,67 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Attention as two batched products. torch's CPU kernels are slower in bf16, and with dropout."""
-    rows, heads, queries, width = query.shape
-    keys, p = key.shape[2], options.get("dropout", 0.0)
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-    pays = p or (dtype == torch.bfloat16 and rows * heads * queries * keys <= _MOST_SCORES)
-    if not (query.is_cpu and pays and dtype != torch.float16 and _understands(options)):
+    device, p = query.device.type, options.get("dropout", 0.0)
+    casts = device != "meta" and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if casts else query.dtype
+    boundaries = options.get(varlen.BOUNDARIES)
+    packed = boundaries is not None and not p and options.get("position_bias") is None
+    # torch's CPU kernels are slower than two products in bf16, and with dropout.
+    by_products = query.is_cpu and dtype != torch.float16
+    small = (
+        query.shape[:3].numel() * key.shape[2] <= _MOST_SCORES if not torch.compiler.is_compiling() else False
+    )
+    by_products = by_products and (p or (dtype == torch.bfloat16 and small))
+    if not ((packed or by_products) and _understands(options)):
         return _stock_attention(module, query, key, value, attention_mask, **options)
+    if key.shape[1] != query.shape[1]:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    if packed and boundaries is not None:
+        query, key, value = (x.to(dtype) for x in (query, key, value))
+        return varlen.attend(query, key, value, boundaries, options.get("scaling")), None
+    query, key, value = (x.to(dtype, memory_format=torch.contiguous_format) for x in (query, key, value))
+    return _by_products(module, query, key, value, attention_mask, options), None
 
+
+def _by_products(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    queries, width, keys, dtype, p = *query.shape[2:], key.shape[2], query.dtype, options.get("dropout", 0.0)
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     if attention_mask is None and causal and queries > 1:
         attention_mask = torch.ones(queries, keys, dtype=torch.bool).tril()
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         attention_mask = attention_mask.to(dtype).sub_(1).mul_(1e30)
-    if key.shape[1] != heads:
-        key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
-    query, key, value = (x.to(dtype, memory_format=torch.contiguous_format) for x in (query, key, value))
     scale = options.get("scaling") or width**-0.5
     scores = (query if scale == 1 else query * scale) @ key.mT
     for term in (options.get("position_bias"), attention_mask):
         if term is not None:
             scores += term.to(dtype)
     weights = scores.softmax(-1)
-    return ((layers.dropout(weights, p) if p else weights) @ value).transpose(1, 2).contiguous(), None
+    return ((layers.dropout(weights, p) if p else weights) @ value).transpose(1, 2).contiguous()
+
+
+@contextlib.contextmanager
+def known_padding(padded: bool) -> Iterator[None]:
+    """Say whether the model's 2-D masks hide anything, which transformers would read from the device."""
+    token = _padded.set(padded)
+    try:
+        yield
+    finally:
+        _padded.reset(token)
+
+
+def _mask(*arguments: Any, **options: Any) -> Tensor | None:
+    padded = _padded.get()
+    if padded is not None and options.get("attention_mask") is not None:
+        skips = dict.fromkeys(("allow_is_causal_skip", "allow_is_bidirectional_skip"), False)
+        options |= skips if padded else {"attention_mask": None}
+    return _stock_mask(*arguments, **options)
 
 
 @functools.cache
@@ -73,13 +115,13 @@ def _registered() -> bool:
     except (AttributeError, TypeError, RuntimeError):
         return False
     AttentionInterface.register(ATTENTION, _attention)
-    AttentionMaskInterface.register(ATTENTION, _stock_mask)
+    AttentionMaskInterface.register(ATTENTION, _mask)
     return True
 
 
 def replace_attention(model: Any) -> None:
     stock = getattr(model.config, "_attn_implementation", None)
-    if model.device.type == "cpu" and stock == "sdpa" and _registered():
+    if stock == "sdpa" and _registered():
         for module in model.modules():  # an encoder and a decoder can each have a config
             if (
                 isinstance(module, PreTrainedModel)

@@ -61,7 +61,10 @@ class RMSNorm(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _Normalized.apply(x.float(), self.eps)
+        if torch.compiler.is_compiling():
+            y = functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
+        else:
+            y = _Normalized.apply(x.float(), self.eps)
         return y.type_as(x) if self.weight is None else y * self.weight
 
 

@@ -10,6 +10,18 @@ from ignite_lm.patches.attention import replace_attention
 from ignite_lm.patches.layers import replace_layers
 
 
+def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
+    """The lists of transformer layers: one, or an encoder's and a decoder's.
+
+    They are the outermost lists whose first member is made of several modules, one of them with a matrix.
+    """
+    if not isinstance(model, nn.ModuleList):
+        return [stack for child in model.children() for stack in layer_stacks(child)]
+    parts = list(model[0].modules()) if len(model) else []
+    has_matrix = any(param.ndim > 1 for part in parts[1:] for param in part.parameters(recurse=False))
+    return [model] if has_matrix and len(parts) > 3 else []
+
+
 def _no_warning(*arguments: Any, **options: Any) -> None: ...
 
 

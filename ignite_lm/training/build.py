@@ -34,11 +34,15 @@ def set_up_only(workload_class: type[Workload], options: Mapping[str, Any]) -> S
 
 
 def build_run(
-    workload_class: type[Workload], options: Mapping[str, Any], started: float, final: bool = False
+    workload_class: type[Workload],
+    options: Mapping[str, Any],
+    started: float,
+    final: bool = False,
+    ranks: Ranks | None = None,
 ) -> Run:
     """`final` says that no handler will come but those in `options`."""
     given, launch = gather(workload_class.schema, options), identity.launch_id()
-    ranks = Ranks.join(given.get("device", "auto"))
+    ranks = ranks or Ranks.join(given.get("device", "auto"))
     if "run_dir" not in given:
         earlier = ranks.broadcast(ranks.is_main and identity.earlier_attempt(workload_class.name, launch))
         given |= {"run_dir": earlier} if earlier else {}

@@ -81,6 +81,7 @@ class Fitting:
             self._fail(error)
             raise
         finally:
+            self._loader.close()
             handlers.progress.close()
             handlers.trackers.close()
 

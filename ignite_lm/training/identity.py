@@ -43,8 +43,12 @@ def earlier_attempt(workload: str, launch: str | None) -> str | None:
     return None
 
 
+def versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in _LIBRARIES}
+    return {"ignite_lm": __version__, "python": platform.python_version(), **libraries}
+
+
 def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None) -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in _LIBRARIES}
     return {
         "format": FORMAT,
         "workload": workload.name,
@@ -52,7 +56,7 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
         "chosen": sorted(workload.config.chosen),
         "data": {"name": workload.splits.name, "fingerprint": fingerprint},
         "plan": dataclasses.asdict(plan),
-        "versions": {"ignite_lm": __version__, "python": platform.python_version(), **versions},
+        "versions": versions(),
         "launch": launch,
     }
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from ignite.metrics import Metric
 from torch import Tensor
 
@@ -45,12 +44,13 @@ class Run:
         self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
         strategy = choose_strategy(objective, ranks)
-        accelerate(objective, config)
 
         name = choose_precision(config.precision, ranks.device, self.model.config.model_type)
         self._precision = precision = Precision(name, ranks.device)
+        dataset = setup.datasets.get("train") or next(iter(setup.datasets.values()))
+        compilation = accelerate(objective, config, ranks, precision.dtype, dataset)
         self.optimizer = build_optimizer(objective, config, precision.dtype)
-        update = Update(strategy, self.optimizer, precision, config)
+        update = Update(strategy, self.optimizer, precision, compilation, config)
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
         self.evaluator = Evaluator(strategy, workload.infer, precision)
 
@@ -72,10 +72,10 @@ class Run:
             config,
             deadline,
         )
-        dataset = setup.datasets["train" if config.trains else next(iter(loaders))]
-        loader = TrainingLoader(
-            dataset, config.batch_size, config.seed, ranks.rank, ranks.size, config.num_workers
-        )
+        # On a CPU the threads would take their time from the step.
+        workers = int(ranks.device.type != "cpu") if config.num_workers is None else config.num_workers
+        loader = TrainingLoader(dataset, config.batch_size, config.seed, ranks.rank, ranks.size, workers)
+        loader.ahead = update.prepare_ahead
         self._handlers.attach_first(loader)
         self._fitting: Fitting | None = Fitting(
             setup, self.trainer, loader, self._handlers, folder, ranks, precision, record
@@ -135,7 +135,7 @@ class Run:
 
     def generate(self, texts: Sequence[str], **decoding: Any) -> list[str]:
         """What the `generate` command would answer, from the weights as they are now."""
-        with probing(self.objective), self._precision.autocast(), torch.compiler.set_stance("force_eager"):
+        with probing(self.objective), self._precision.autocast(), self._precision.backend_settings():
             return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding(**decoding))
 
     def fit(self) -> dict[str, Any]:

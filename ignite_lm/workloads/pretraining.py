@@ -1,4 +1,4 @@
-"""What the two pretraining workloads fraction: text as token streams, and the unigram model to beat."""
+"""What the two pretraining workloads share: text as token streams, and the unigram model to beat."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny
+from ignite_lm.patches import varlen
 
 pytestmark = pytest.mark.cuda
 
@@ -11,7 +12,12 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
 @pytest.mark.parametrize("name", tiny.WORKLOADS)
 def test_a_gpu_run_equals_the_cpus(name, precision, error):
-    gpu, cpu = tiny.fit(name, device="cuda", precision=precision, max_steps=12), tiny.fit(name, max_steps=12)
+    gpu, cpu = (
+        tiny.build(name, device="cuda", precision=precision, max_steps=12),
+        tiny.fit(name, max_steps=12),
+    )
+    gpu.trainer.update.precision.start_low()  # skipped updates would leave it behind
+    gpu.fit()
     assert gpu.model.device.type == "cuda"
     assert tiny.curve(gpu.dir, "train/loss")[-1] == pytest.approx(
         tiny.curve(cpu.dir, "train/loss")[-1], rel=error
@@ -50,3 +56,9 @@ def test_a_run_moves_from_gpu_to_cpu():
 def test_compiling_changes_nothing():
     compiled, plain = (tiny.build(device="cuda", compile=on).fit() for on in (True, False))
     assert compiled["valid"] == pytest.approx(plain["valid"], rel=1e-3)
+
+
+def test_packed_rows_reach_the_variable_length_kernel():
+    if varlen._kernel is None or torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs torch 2.10 and a GPU with flash attention")
+    assert varlen.agrees(torch.device("cuda"), torch.bfloat16, 64)

@@ -6,14 +6,13 @@ import math
 import pytest
 import torch
 from ignite.engine import Events
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ignite_lm
 import tiny
 from ignite_lm import RunError
 from ignite_lm.engines import precision
 from ignite_lm.metrics.sums import token_scores
-from ignite_lm.models.adapting import layer_stacks
+from ignite_lm.patches.model import layer_stacks
 
 
 class Given(ignite_lm.Objective):
@@ -174,70 +173,6 @@ def test_t5_never_gets_fp16_unasked(monkeypatch, capsys):
     assert chosen == ["fp16", "fp32", "fp32"]
     tiny.build("seq2seq", precision="fp16")
     assert "overflow in fp16" in capsys.readouterr().err
-
-
-class HostReads(TorchDispatchMode):
-    """The operations that would make a GPU's host wait."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        masks = name.startswith("index") and isinstance(args[1], list | tuple)
-        if name in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero") or (
-            masks and any(index is not None and index.dtype == torch.bool for index in args[1])
-        ):
-            self.seen.append(name)
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [(name, {}) for name in tiny.WORKLOADS]
-    + [("wikitext", {"arch": "nanochat", "optimizer": "muon"}), ("mlm", {"arch": "modernbert"})]
-    + [("wikitext", {"precision": "fp16"}), ("wikitext", {"precision": "bf16", "dropout": 0.1})],
-)
-def test_a_steady_step_reads_nothing_back(name, changes, monkeypatch):
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    run, reads = tiny.build(name, log_every=100, train_limit=32, **changes), HostReads()
-    prepare, tolist = run.objective.prepare, torch.Tensor.tolist
-
-    def on_the_host(batch):
-        with _disable_current_modes():
-            return prepare(batch)
-
-    def start():
-        monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.seen.append("tolist") or tolist(t))
-        reads.__enter__()
-
-    def stop():
-        torch.ones(()).item()  # so the counter is seen to count
-        reads.__exit__(None, None, None)
-        monkeypatch.setattr(torch.Tensor, "tolist", tolist)
-
-    run.objective.prepare = on_the_host
-    tiny.at_step(run, 2, start)
-    tiny.at_step(run, 3, stop)
-    run.fit()
-    assert reads.seen == ["_local_scalar_dense"]
-
-
-def test_compiled_layers_share_one_graph(monkeypatch):
-    graphs, compile_ = [], torch.nn.Module.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda module: compile_(module, backend=backend))
-    options = {"num_layers": 3, "max_steps": 2, "train_limit": 16}
-    assert tiny.numbers(tiny.fit(compile=True, **options).dir) == pytest.approx(
-        tiny.numbers(tiny.fit(**options).dir)
-    )
-    assert len(graphs) == 1
 
 
 def test_out_of_memory_halves_the_micro_batch_and_retries(capsys):

@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from families import MODELS, examples, stock
 from ignite_lm.data.batches import collate
-from ignite_lm.objectives import cross_entropy
+from ignite_lm.objectives import cross_entropy, tiled_cross_entropy
+from ignite_lm.objectives.base import StepSettings
+from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.patches.model import apply_patches
 
@@ -30,8 +32,11 @@ def gradients(model):
 @pytest.mark.parametrize(
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04), (torch.float16, 0.01)]
 )
+@pytest.mark.parametrize("rounded", [False, True])
 @pytest.mark.parametrize("family", MODELS)
-def test_loss_and_gradients_equal_the_stock_models(family, dtype, error, monkeypatch):
+def test_loss_and_gradients_equal_the_stock_models(family, rounded, dtype, error, monkeypatch):
+    monkeypatch.setattr(tiled_cross_entropy, "ROWS", 5)
+    monkeypatch.setattr(tiled_cross_entropy, "TILE", 16)
     monkeypatch.setattr(cross_entropy, "MIN_ROWS", 2)
     monkeypatch.setattr(cross_entropy, "CHUNK", {"cpu": 1})
     lm_type, plain = stock(family)
@@ -43,6 +48,7 @@ def test_loss_and_gradients_equal_the_stock_models(family, dtype, error, monkeyp
 
     objective = TokenPrediction(fast, lm_type, ragged_up_to=None if lm_type == "masked" else 16)
     apply_patches(fast)
+    objective.configure_step(StepSettings(Shapes.of(rows, 16) if rounded else None, dtype, False))
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         found = objective(objective.prepare(collate(rows, 0)))["nll"]
     (found * 64).backward()  # as the loss scaler does
@@ -58,3 +64,33 @@ def test_no_targets_give_a_zero_loss():
     loss = cross_entropy.chunked_nll(hidden, weight, None, torch.zeros(0, dtype=torch.long))
     loss.backward()
     assert loss == 0 and not weight.grad.any()
+
+
+@pytest.mark.parametrize("scale", [1, 30, 300])
+def test_logits_far_above_the_targets_give_the_right_gradient(scale):
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape).requires_grad_() for shape in ((7, 4), (9, 4), 9))
+    tensors, targets = (hidden, weight, bias), torch.arange(7)
+    found = cross_entropy.chunked_nll(hidden * scale, weight, bias, targets)
+    expected = functional.cross_entropy(
+        functional.linear(hidden * scale, weight, bias), targets, reduction="sum"
+    )
+    for ours, theirs in zip(*(torch.autograd.grad(loss, tensors) for loss in (found, expected)), strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "modernbert"])
+def test_the_last_layer_ends_at_the_scored_positions_unless_a_hook_may_look(family, monkeypatch):
+    lm_type, model = stock(family)
+    objective, rows, linear, addmm = TokenPrediction(model, lm_type), [], functional.linear, torch.addmm
+    objective.configure_step(StepSettings(None, torch.float32, False))
+    inputs = objective.prepare(collate(examples(lm_type), 0))
+    monkeypatch.setattr(
+        functional, "linear", lambda x, *more: rows.append(x.shape[:-1].numel()) or linear(x, *more)
+    )
+    monkeypatch.setattr(torch, "addmm", lambda bias, x, weight: rows.append(len(x)) or addmm(bias, x, weight))
+    narrow = objective.features(inputs)
+    assert rows[-1] == len(inputs["targets"])
+    model.base_model.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(objective.features(inputs), narrow)
+    assert rows[-1] == inputs["input_ids"].numel()

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, TokenizersBackend
 
 from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
 
+_SPACED = ("a b", " a  b ")
 _SAMPLE = 32 << 20  # characters to train on, at most
 # Words keep their combining marks, a line end is a token, and WikiText's <unk> can become one.
 _WORDS = (
@@ -22,6 +23,21 @@ _SPECIAL_TOKEN_TEMPLATES = {
     "masked": ("<s> $A </s>", "<s> $A </s> $B </s>"),
     "seq2seq": ("$A </s>", "$A </s> $B </s>"),
 }
+
+
+def _follow_whitespace_rules(backend: Tokenizer, pieces: Any) -> None:
+    """Older releases of transformers leave out the file's rules for leading and repeated spaces."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    rules = ModelProto.FromString(pieces.serialized_model_proto()).normalizer_spec
+    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
 
 
 def _from_sentencepiece(path: Path) -> Any:
@@ -40,7 +56,18 @@ def _from_sentencepiece(path: Path) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copy(path, Path(folder, "tokenizer.model"))
         converted = TokenizersBackend.from_pretrained(str(copy), **special)
-    return TokenizersBackend(tokenizer_object=converted.backend_tokenizer, **special)
+    backend = converted.backend_tokenizer
+
+    def agrees() -> bool:
+        return all(
+            backend.encode(text, add_special_tokens=False).ids == pieces.encode(text) for text in _SPACED
+        )
+
+    if not agrees():
+        _follow_whitespace_rules(backend, pieces)
+    if not agrees():
+        console.notice(f"{path} is converted for transformers, and then splits some text in another way.")
+    return TokenizersBackend(tokenizer_object=backend, **special)
 
 
 def load_tokenizer(name: str, option: str = "--tokenizer") -> Any:

@@ -1,0 +1,24 @@
+"""What the processor can do. torch has a public way to ask only since version 2.11."""
+
+import contextlib
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+
+def cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        abilities = torch.cpu.get_capabilities()
+        return any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return any(getattr(torch.cpu, f"_is_{name}_supported", bool)() for name in ("avx512_bf16", "amx_tile"))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, TypeError):
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]  # type: ignore[index]
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else f"the GPU of {name}"

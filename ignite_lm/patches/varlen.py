@@ -1,0 +1,56 @@
+"""Attention over packed rows by torch's variable-length kernel, which computes nothing between examples."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+BOUNDARIES = "cu_seq_lens_q"  # the keyword that transformers hands on to an attention function
+
+
+def _causal_kernel() -> Callable[..., Any] | None:
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:  # it came with torch 2.10
+        return None
+    windowed = "window_size" in inspect.signature(varlen_attn).parameters
+    causal: dict[str, Any] = {"window_size": (-1, 0)} if windowed else {"is_causal": True}
+    return functools.partial(varlen_attn, **causal)
+
+
+_kernel: Any = _causal_kernel()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, scale: float | None) -> Tensor:
+    """Causal attention inside each example. In: [rows, heads, width, size]. Out: heads and width swapped."""
+    rows, heads, width, size = query.shape
+    if scale and abs(scale * size**0.5 - 1) > 1e-6:  # not every version of the kernel takes a scale
+        query = query * (scale * size**0.5)
+    flat = (x.transpose(1, 2).reshape(rows * width, heads, size) for x in (query, key, value))
+    return _kernel(*flat, boundaries, boundaries, width, width).view(rows, width, heads, size)
+
+
+def agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the kernel runs here, and gives the output and gradients of the masked form."""
+    if _kernel is None or dtype == torch.float32:
+        return False
+    segments = torch.tensor([[0] * 5 + [1] * 11, [2] * 16], device=device)
+    mask = (segments[:, None, :, None] == segments[:, None, None, :]).tril()
+    boundaries = torch.tensor([0, 5, 16, 32], dtype=torch.int32, device=device)
+    values = torch.arange(4.0 * 2 * 2 * 16 * head_size, device=device).square().sin().to(dtype)
+    query, key, value, upstream = (x.clone().requires_grad_() for x in values.view(4, 2, 2, 16, head_size))
+    results = []
+    try:
+        for output in (
+            attend(query, key, value, boundaries, 0.3).transpose(1, 2),
+            functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=0.3),
+        ):
+            gradients = torch.autograd.grad(output, (query, key, value), upstream)
+            results.append(torch.stack([output, *gradients]).float())
+    except Exception:  # each GPU, type and head size that the kernel lacks has its own error
+        return False
+    return bool((results[0] - results[1]).norm() < 0.03 * results[1].norm())

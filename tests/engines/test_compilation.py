@@ -1,0 +1,60 @@
+"""--compile: the same results from a few graphs, all made in the first updates."""
+
+import shutil
+
+import pytest
+from ignite.engine import Events
+
+import tiny
+from ignite_lm.patches import compiling
+
+READS = {"item", "tolist", "nonzero"}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [(name, {}) for name in tiny.WORKLOADS if name != "summarize"]
+    + [("mlm", {"arch": "modernbert", "optimizer": "muon", "micro_batch_size": 3})]
+    + [("dialogue", {"arch": "llama", "activation_checkpointing": True})],
+)
+def test_graphs_are_few_and_none_is_new_in_steady_state(name, changes):
+    graphs, counts = [], []
+    options = {"num_layers": 3, "epochs": 2, "train_limit": 28, "adam_eps": 1e-4, "eval_limit": 2} | changes
+    with compiling.using(lambda graph, inputs: graphs.append(graph) or graph):
+        run = tiny.build(name, compile=True, **options)
+        run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: counts.append(len(graphs)))
+        run.fit()
+    assert 2 <= counts[2] == len(graphs) <= (12 if changes or name == "seq2seq" else 3)
+    called = {
+        str(getattr(node.target, "__name__", node.target)) for graph in graphs for node in graph.graph.nodes
+    }
+    assert "log_softmax" in called and ("baddbmm" in called) == ("optimizer" in changes)
+    assert not called & READS
+    eager = tiny.fit(name, **options)
+    assert tiny.curve(run.dir, "train/loss") == pytest.approx(tiny.curve(eager.dir, "train/loss"), rel=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductor_trains_as_eager_mode_does(capsys):
+    options = {"arch": "llama", "optimizer": "muon", "hidden_dim": 16, "adam_eps": 1e-4}
+    with compiling.using("inductor"):
+        compiled = tiny.fit("dialogue", compile=True, **options)
+    assert "--compile" not in capsys.readouterr().err and compiled.trainer.update.compilation.enabled
+    eager = tiny.fit("dialogue", **options)
+    assert tiny.curve(compiled.dir, "train/loss") == pytest.approx(
+        tiny.curve(eager.dir, "train/loss"), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("part", ["layer_norm", "log_softmax", "baddbmm"])
+def test_a_part_that_fails_to_compile_runs_eagerly_with_a_notice(part, capsys):
+    def backend(graph, inputs):
+        if part in graph.code:
+            raise RuntimeError("no compiler")
+        return graph
+
+    options = {"optimizer": "muon", "adam_eps": 1e-4}
+    with compiling.using(backend):
+        run = tiny.fit(compile=True, **options)
+    assert capsys.readouterr().err.count("Note: --compile") == 1
+    assert tiny.numbers(run.dir) == pytest.approx(tiny.numbers(tiny.fit(**options).dir), rel=1e-4)
