@@ -10,7 +10,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["ignite_lm", "ignite_lm.*"]),
-    package_data={"ignite_lm": ["py.typed"], "ignite_lm.reporting": ["*.html"]},
+    package_data={
+        "ignite_lm": ["py.typed"],
+        "ignite_lm.reporting": ["*.html"],
+        "ignite_lm.data.paired": ["*.jinja"],
+    },
     install_requires=[
         # .ci/run tries the lowest versions that these allow.
         "torch>=2.8.0,<3",

@@ -13,15 +13,19 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # threads do not survive a fork
 
-from ignite.engine import Events  # noqa: E402
-
 import ignite_lm  # noqa: E402
 from ignite_lm import workloads  # noqa: E402
+from ignite_lm.data.cache import Cache  # noqa: E402
+from ignite_lm.engines.update import Update  # noqa: E402
+from ignite_lm.handlers.best import BestModel  # noqa: E402
+from ignite_lm.objectives.base import Objective  # noqa: E402
+from ignite_lm.training import build  # noqa: E402
 
 SMALL = {
     "data": "sample",
@@ -33,6 +37,7 @@ SMALL = {
 }
 SMALL |= {"max_length": 64, "dropout": 0.1, "batch_size": 8, "micro_batch_size": 4, "train_limit": 50}
 SMALL |= {"eval_limit": 6, "eval_every": 4, "save_every": 3, "log_every": 2, "patience": 0, "device": "cpu"}
+SMALL |= {"test_size": 6}
 WORK: dict[str, tuple[str, dict[str, Any]]] = {
     "wikitext": ("wikitext", {"arch": "gpt2"}),
     "mlm": ("wikitext", {"mlm": True}),
@@ -43,20 +48,37 @@ WORK: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def attempt(name: str, options: dict[str, Any], kill: tuple[int, float] | None = None) -> bool:
-    """Run in a child process. `kill` is a step and a delay after its start. True if the kill came first."""
+# Where a kill is aimed: the function whose call starts its delay, and the longest delay in seconds.
+PHASES: dict[str, tuple[Any, str, float]] = {
+    "start-up": (build, "start_up", 0.4),
+    "tokenizing": (Cache, "entry", 0.2),
+    "training": (Update, "__call__", 0.1),  # saving and evaluating take most of a run this small
+    "export": (Objective, "export", 0.02),
+    "the final test": (BestModel, "load", 0.08),
+}
+
+
+def attempt(name: str, options: dict[str, Any], kill: tuple[str, int, float] | None = None) -> bool:
+    """Run in a child process. `kill` is a phase, a step and a delay. True if the kill came before the end."""
     reached, tell = os.pipe()
     if not (child := os.fork()):
         sys.stdout = sys.stderr = Path(f"{options['run_dir']}.log").open("a", buffering=1)  # noqa: SIM115
-        run = ignite_lm.build(name, **options)
-        due = Events.ITERATION_STARTED(event_filter=lambda _, step: bool(kill) and step >= kill[0])
-        run.trainer.add_event_handler(due, lambda: os.write(tell, b"."))
-        run.fit()
+        if kill:
+            owner, function, _ = PHASES[kill[0]]
+            original = getattr(owner, function)
+
+            def telling(*arguments: Any) -> Any:
+                if kill[0] != "training" or arguments[1].state.iteration >= kill[1]:
+                    os.write(tell, b".")
+                return original(*arguments)
+
+            setattr(owner, function, telling)
+        ignite_lm.build(name, **options).fit()
         os._exit(0)
     os.close(tell)
     select.select([reached], [], [])
     if kill:
-        time.sleep(kill[1])
+        time.sleep(kill[2])
         os.kill(child, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     os.close(reached)
@@ -77,27 +99,36 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 def soak(work: str, kills: int, seed: int, home: Path) -> bool:
-    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 10 * kills + 20
+    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 6 * kills + 20
     workloads.find(name)
-    whole, broken = (SMALL | own | {"max_steps": steps, "run_dir": home / f"{work}-{n}"} for n in (0, 1))
+    whole, broken = (
+        SMALL
+        | own
+        | {"max_steps": steps, "run_dir": home / f"{work}-{n}", "cache_dir": home / f"{work}-cache-{n}"}
+        for n in (0, 1)
+    )
     attempt(name, whole)
-    # Saving and evaluating take most of a run this small, so most kills land in them.
-    moments = [(step, rng.uniform(0, 0.1)) for step in sorted(rng.sample(range(1, steps - 10), kills))]
-    landed = sum(attempt(name, broken, moment) for moment in moments)
+    each, landed = max(1, kills // 8), Counter[str]()
+    middle = ["start-up", "export"] * each + ["training"] * max(1, kills - 4 * each)
+    rng.shuffle(middle)
+    places = iter(sorted(rng.sample(range(1, steps - 10), middle.count("training"))))
+    for phase in ["tokenizing"] * each + middle + ["the final test"] * each:
+        moment = (phase, next(places) if phase == "training" else 0, rng.uniform(0, PHASES[phase][2]))
+        was_over = (broken["run_dir"] / "metrics.json").exists()
+        landed[phase] += attempt(name, broken, moment) and not was_over
     attempt(name, broken)
     expected, found = outcome(whole["run_dir"]), outcome(broken["run_dir"])
     differing = [part for part in expected if expected[part] != found[part]]
-    print(
-        f"{work}: {landed} kills, {'DIFFERENT ' + ', '.join(differing) if differing else 'identical'}",
-        flush=True,
-    )
+    verdict = f"DIFFERENT {', '.join(differing)}" if differing else "identical"
+    phases = ", ".join(f"{count} in {phase}" for phase, count in landed.items())
+    print(f"{work}: {landed.total()} kills, {verdict} ({phases})", flush=True)
     return not differing
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     arguments, home = parser.parse_args(), tempfile.mkdtemp()
     if not all([soak(work, arguments.kills, arguments.seed, Path(home)) for work in arguments.work]):  # noqa: C419

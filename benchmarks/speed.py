@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ignite_lm.cli.allocator import TUNABLES
+from ignite_lm.patches.allocator import TUNABLES
 
 SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}

@@ -1,6 +1,7 @@
 """What a person sees. Only rank 0 speaks, and text from data cannot steer the terminal."""
 
 import contextlib
+import errno
 import os
 import re
 import sys
@@ -77,3 +78,28 @@ def quiet_libraries() -> Iterator[None]:
         hub.logging.set_verbosity(levels[1])
         if had_bars:
             logging.enable_progress_bar()
+
+
+class Lasting:
+    """A standard stream that goes quiet, and does not raise, when its pipe or terminal is closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _try(self, action: Any, *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)

@@ -9,6 +9,13 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a known reason that the message gives. Exit status 1."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU or on the host."""
+    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(
+        error
+    )
+
+
 def first_line(error: BaseException) -> str:
     """A library's own words for what went wrong, short enough to quote."""
     lines = str(error).strip().splitlines()

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 import ignite_lm
 from ignite_lm import workloads
+from ignite_lm.cli import dry_run
 from ignite_lm.data.batches import IGNORE
-from ignite_lm.data.paired.pairs import Turn
+from ignite_lm.data.paired.conversation import Conversation, Turn
 from ignite_lm.training.build import set_up_only
 
 ROOT = Path(__file__).parent.parent
@@ -220,3 +221,16 @@ def poison(run, steps, value=math.nan):
         return output["hidden"].float().sum() * 0 + (value if run.trainer.state.iteration in steps else 0)
 
     run.add_loss("poison", term)
+
+
+def chat(*texts):
+    """A conversation whose last text is the reply, if their number is even."""
+    return Conversation(
+        turns(*texts)[: len(texts) - 1 + len(texts) % 2], turns(*texts)[len(texts) - 1 + len(texts) % 2 :]
+    )
+
+
+def shown(name, split="train", **changes):
+    """Each example's text with [[brackets]] around what is scored, as --dry-run shows it."""
+    found = workload(name, **changes)
+    return [dry_run._shown(example, found)[1] for example in found.datasets[split].examples]

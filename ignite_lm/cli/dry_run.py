@@ -39,7 +39,13 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
     scored = (labels != IGNORE).tolist()
     if workload.lm_type == "causal":  # each label is the next token
-        ids, scored = [*ids, labels[-1]][: len(ids) + scored[-1]], [False, *scored][: len(ids) + scored[-1]]
+        marked = [(ids[0], False)]
+        for label, following in itertools.zip_longest(labels.tolist(), ids[1:]):
+            marked += [(label, True)] * (label != IGNORE)
+            marked += [(following, False)] * (
+                following not in (label, None)
+            )  # a stop, where the text goes on
+        ids, scored = [id_ for id_, _ in marked], [counts for _, counts in marked]
     return codec.decode(ids, True), _marked(ids, scored, codec)
 
 
@@ -59,7 +65,7 @@ def _measured(setup: Setup, split: str) -> dict[str, Any]:
 
 def inspect(setup: Setup) -> dict[str, Any]:
     workload, config = setup.workload, setup.workload.config
-    datasets, facts = setup.datasets, workload.facts()
+    datasets, accounts, facts = setup.datasets, workload.data_accounts(), workload.facts()
     first = datasets.get("train") or next(iter(datasets.values()))
     numbers = range(min(_SHOWN, len(first.examples)))
     shown = [_shown(first.example(n, sampling.EXAMPLE, config.seed, 1), workload) for n in numbers]
@@ -68,7 +74,11 @@ def inspect(setup: Setup) -> dict[str, Any]:
         "examples": {split: len(dataset.examples) for split, dataset in datasets.items()},
         "preview": [plain for plain, _ in shown],
         "preview_scored": [marked for _, marked in shown],
-        "splits": {split: _measured(setup, split) | facts.get(split, {}) for split in datasets},
+        "splits": {
+            split: _measured(setup, split) | accounts.get(split, {}) | facts.get(split, {})
+            for split in datasets
+        },
+        "left_out": workload.splits.left_out,
         "plan": setup.describe(),
         "settings": values_of(workload.config),
     }
@@ -92,7 +102,8 @@ def show(setup: Setup, as_json: bool) -> None:
     console.table(found["plan"])
     for split, facts in found["splits"].items():
         console.say(f"\n{split}: {found['examples'][split]:,} examples")
-        console.table({f"  {name.replace('_', ' ')}": _text(value) for name, value in facts.items()})
+        shown = {name: value for name, value in facts.items() if value != [] or name == "files"}
+        console.table({f"  {name.replace('_', ' ')}": _text(value) for name, value in shown.items()})
     console.say("\nThe first examples, with [[what is scored]]:")
     for text in found["preview_scored"]:
         console.say(f"\n{text}")

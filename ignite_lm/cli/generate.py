@@ -1,5 +1,6 @@
 """`generate`: text through a run's best model, in the run's own format."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,15 +8,19 @@ from pathlib import Path
 import torch
 
 from ignite_lm import console
+from ignite_lm.config.schema import RULES, Config, FinetuningConfig
 from ignite_lm.data.files import records
 from ignite_lm.data.files import text_encoding as files
-from ignite_lm.data.paired.pairs import Context, Turn, joined, open_pairs
+from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.fields import Field
+from ignite_lm.data.paired.conversation import Context, Conversation, Turn
+from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import choose_device
-from ignite_lm.store import atomic
+from ignite_lm.store import atomic, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training.startup import reopen
 from ignite_lm.workloads.dialogue import Dialogue
@@ -33,6 +38,11 @@ class TextGenerator:
         folder.require()
         if not folder.best.is_dir():
             raise InputError(f"{folder.path} has no best/ yet. Let it train until its first evaluation.")
+        if damaged := exports.damaged_file(folder.best):
+            raise InputError(
+                f"{damaged} is damaged. Run the training command again with --run-dir {folder.path}, which "
+                "makes it again if a checkpoint has that model."
+            )
         self.workload = workload = reopen(folder, spec, model=str(folder.best), **_BAKED_IN)
         where, self._decoding = choose_device(device), decoding
         family = workload.objective.to(where).model.config.model_type
@@ -40,16 +50,16 @@ class TextGenerator:
             choose_precision(precision or workload.config.precision, where, family), where
         )
 
-    def _batch(self, contexts: Sequence[Context]) -> list[str]:
+    def _batch(self, contexts: Sequence[Conversation]) -> list[str]:
         with probing(self.workload.objective), self._precision.autocast(), self._precision.backend_settings():
             if isinstance(self.workload, Finetuning):
                 return self.workload.generate(contexts, self._decoding)
-            return self.workload.respond([joined(context) for context in contexts], self._decoding)
+            return self.workload.respond([context.source for context in contexts], self._decoding)
 
-    def __call__(self, contexts: Sequence[Context]) -> list[str]:
+    def __call__(self, contexts: Sequence[Conversation]) -> list[str]:
         """One output for each context, in order. An empty one gets an empty output."""
-        filled = [row for row, context in enumerate(contexts) if joined(context).strip()]
-        filled.sort(key=lambda row: -len(joined(contexts[row])))
+        filled = [row for row, context in enumerate(contexts) if context.source.strip()]
+        filled.sort(key=lambda row: -len(contexts[row].source))
         outputs, size = [""] * len(contexts), self.workload.config.eval_batch_size
         with console.progress("Generating", len(filled), "row", delay=1) as bar:
             for rows in (filled[start : start + size] for start in range(0, len(filled), size)):
@@ -59,23 +69,23 @@ class TextGenerator:
         return outputs
 
 
-def _said(text: str) -> Context:
-    return (Turn("user", text.rstrip("\n")),)
+def _said(text: str) -> Conversation:
+    return Conversation((Turn("user", text.rstrip("\n")),))
 
 
-def _read(path: Path, source: str | None, trained_on: str | None, encoding: str | None) -> list[Context]:
+def _read(path: Path, source: str | None, encoding: str | None, run: Config) -> list[Conversation]:
     if not path.is_file():
         raise InputError(f"--input {path} is not a file. Check its path.")
     if not (source or records.is_table(path, encoding)):
         return [_said(line) for line in files.lines(path, encoding)]
-    if trained_on and not source:
-        found, _ = records.with_columns(records.read_records(path, encoding))
-        needed = records.Field(trained_on, "--source").columns
+    config = run if isinstance(run, FinetuningConfig) else FinetuningConfig(no_header=run.no_header)
+    config = dataclasses.replace(config, encoding=encoding, rules=RULES)
+    if run.source and not source:
+        trained_on = Field(run.source, "--source")
         # A template's text is part of the run's format, so its columns must be there.
-        if needed != [trained_on] or records.normal(trained_on) in map(records.normal, found):
-            source = trained_on
-    columns, rows = open_pairs(path, source, None, encoding, labelled=False)
-    return [columns.context(record) for record in rows]
+        if trained_on.is_template or Table(path, records.Reading.of(config)).find(run.source, "translation"):
+            source = run.source
+    return read_inputs(path, dataclasses.replace(config, source=source))
 
 
 def _chat(generator: TextGenerator) -> None:
@@ -87,14 +97,14 @@ def _chat(generator: TextGenerator) -> None:
         except EOFError:
             return
         if line.strip():
-            reply = generator([history + _said(line)])[0]
+            reply = generator([Conversation(history + _said(line).context)])[0]
             console.say(reply)
             if isinstance(generator.workload, Dialogue):
-                history += (*_said(line), Turn("assistant", reply))
+                history += (*_said(line).context, Turn("assistant", reply))
 
 
-def _save(output: Path, contexts: list[Context], outputs: list[str]) -> None:
-    pairs = [{"source": joined(c), "prediction": text} for c, text in zip(contexts, outputs, strict=True)]
+def _save(output: Path, contexts: list[Conversation], outputs: list[str]) -> None:
+    pairs = [{"source": c.source, "prediction": text} for c, text in zip(contexts, outputs, strict=True)]
     as_json = output.suffix.lower() in records.JSON
     atomic.write_text(output, "".join(map(atomic.json_line, pairs) if as_json else map(_one_line, outputs)))
     console.say(f"Wrote {len(outputs):,} rows to {output}.")
@@ -119,7 +129,7 @@ def generate(
         raise InputError(f"--output {output} is a folder or the input. Name another file.")
     torch.manual_seed(torch.seed() if seed is None else seed)
     if table:
-        contexts = _read(table, source, generator.workload.config.source, encoding)
+        contexts = _read(table, source, encoding, generator.workload.config)
     elif texts or not sys.stdin.isatty():
         contexts = [_said(text) for text in texts or sys.stdin]
     else:

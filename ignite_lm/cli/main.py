@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import click
 
 from ignite_lm import __version__, console, workloads
-from ignite_lm.cli import allocator
-from ignite_lm.cli.options import WorkloadCommand
+from ignite_lm.cli.options import ONCE, WorkloadCommand
 from ignite_lm.config.schema import SCHEMAS
-from ignite_lm.errors import InputError, RunError, first_line
+from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
+from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
 _PATH = click.Path(path_type=Path)
@@ -68,11 +68,11 @@ def cli() -> None:
 @cli.command()
 @click.argument("run_dir", type=_PATH)
 @click.argument("text", nargs=-1)
-@click.option("--input", "table", type=_PATH, help="A table, or a text file with one input a line.")
+@click.option("--input", "table", type=_PATH, **ONCE, help="A table, or a text file with one input a line.")
 @click.option("--source", help="The table's column, or a Jinja template over its columns.")
 @click.option("--encoding", help="The input's encoding, where it is not UTF-8 or UTF-16.")
 @click.option("--output", type=_PATH, help="One output a line; with .jsonl, beside its source.")
-@click.option("--beam-size", type=click.IntRange(1), help="Default: the run's.")
+@click.option("--beam-size", type=click.IntRange(1, 1024), help="Default: the run's.")
 @click.option("--max-new-tokens", type=click.IntRange(1), help="Default: the run's.")
 @click.option("--temperature", type=click.FloatRange(0), help="Sample, at this temperature.")
 @click.option(
@@ -99,11 +99,16 @@ def generate(
 @click.option("--output", type=_PATH, default="report.html", show_default=True)
 def report(run_dirs: list[Path], output: Path) -> None:
     """Write one HTML page about one run or several."""
-    from ignite_lm.reporting.report import page, read
+    from ignite_lm.reporting.report import differently_scored, page, read
     from ignite_lm.store.atomic import write_text
     from ignite_lm.store.folder import RunFolder
 
-    write_text(output, page([read(RunFolder(path)) for path in run_dirs]))
+    if output.is_dir():
+        raise InputError(f"--output {output} is a folder. Name a file, such as {output / 'report.html'}.")
+    runs = [read(RunFolder(path)) for path in run_dirs]
+    write_text(output, page(runs))
+    if splits := differently_scored(runs):
+        console.notice(f"The {' and '.join(splits)} scores are over different data, so they do not compare.")
     console.say(f"Wrote {output}.")
 
 
@@ -131,6 +136,21 @@ def check(device: str, as_json: bool) -> None:
 
 
 @cli.command()
+@click.option("--cache-dir", help="Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.")
+@click.option("--clear", is_flag=True, help="Empty it. No run may be live.")
+def cache(cache_dir: str | None, clear: bool) -> None:
+    """Show where the cache is and how large, or empty it."""
+    from ignite_lm.data.cache import Cache
+
+    found = Cache(cache_dir)
+    if clear:
+        found.clear()
+    console.table(
+        {"Folder": str(found.root)} | {name: f"{size / 1e6:,.1f} MB" for name, size in found.sizes().items()}
+    )
+
+
+@cli.command()
 @click.argument("workload", required=False)
 @click.argument("preset", required=False)
 @click.option("--mlm", is_flag=True, help="As it is for wikitext --mlm.")
@@ -154,7 +174,7 @@ def _fail(error: BaseException) -> NoReturn:
         error.show()
     elif isinstance(error, InputError | RunError):
         print(f"Error: {console.printable(str(error) + notes)}", file=sys.stderr)
-    elif type(error).__name__ == "OutOfMemoryError":
+    elif is_out_of_memory(error):
         print(
             "Error: Out of memory for the model and its optimizer. Train a smaller one, or less of it.",
             file=sys.stderr,
@@ -204,5 +224,6 @@ def main() -> None:
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    sys.stdout, sys.stderr = console.Lasting(sys.stdout), console.Lasting(sys.stderr)  # type: ignore[assignment]
     invoke(sys.argv[1:])

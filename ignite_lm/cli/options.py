@@ -4,19 +4,32 @@ from typing import Any
 
 import click
 
-from ignite_lm.config.resolve import declared, flag
+from ignite_lm.config.resolve import DATA, declared, flag
 from ignite_lm.config.schema import SECTIONS, Config
+from ignite_lm.errors import InputError
 
 _TYPES = {int: (click.INT, "N"), float: (click.FLOAT, "X")}
 
 
+def _only_value(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    if len(set(values)) > 1:
+        hint = " Put the files in one folder, or name them with a glob." * (option.name in DATA)
+        raise InputError(f"{option.opts[0]} is given {len(values)} times, and takes one value.{hint}")
+    return values[0] if values else None
+
+
+# For an option that names a file: click would keep the last one, and drop the others in silence.
+ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
+_FILES = (*DATA, "weights", "source", "target")
+
+
 def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:
     if value_type is bool:
-        return click.Option([f"{flag(name)}/{flag('no_' + name)}", name], default=None, **more)
+        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+        return click.Option([f"{flag(name)}/{flag(opposite)}", name], default=None, **more)
     click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(choices) or "TEXT"))
-    return click.Option(
-        [flag(name), name], type=click_type, metavar=metavar, multiple=value_type is tuple, **more
-    )
+    more |= ONCE if name in _FILES else {"multiple": value_type is tuple}
+    return click.Option([flag(name), name], type=click_type, metavar=metavar, **more)
 
 
 class WorkloadCommand(click.Command):
@@ -25,7 +38,7 @@ class WorkloadCommand(click.Command):
     def __init__(self, name: str, schema: type[Config], callback: Any) -> None:
         general = [
             click.Option(
-                ["--config"], metavar="FILE", help="Settings from TOML, or from a run's config.json."
+                ["--config"], metavar="FILE", **ONCE, help="Settings from TOML, or from a run's config.json."
             ),
             click.Option(["--dry-run"], is_flag=True, help="Check and show data and settings, and stop."),
             click.Option(["--json", "as_json"], is_flag=True, help="With --dry-run: as JSON."),

@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,17 @@ SCRATCH = (
     "generator_size",
     "sinusoidal_embeddings",
 )
+_NEVER_EMPTY: tuple[str, ...] = (
+    *DATA,
+    "model",
+    "weights",
+    "tokenizer",
+    "generator",
+    "run_dir",
+    "cache_dir",
+    "handler",
+)
+_NEVER_EMPTY += ("source", "target", "chat_template", "sheet")
 # These may change on a resume, but only when asked: a default must not prune kept checkpoints.
 _STICKY = ("keep_checkpoints", "save_every", "save_minutes", "log_every")
 # Giving the setting on the left sets aside what a lower layer said about those on the right.
@@ -97,9 +108,15 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
     if not isinstance(value, value_type) or isinstance(value, bool) != (value_type is bool):
         wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(value_type, "text")
         raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+    if name in _NEVER_EMPTY and isinstance(value, str) and not value.strip():
+        raise InputError(f"{flag(name)} is empty. Is a shell variable unset? Give it a value, or drop it.")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise InputError(f"{flag(name)} {ascii(value)} is not UTF-8, which the libraries need. Rename it.")
     if rules.choices and value not in rules.choices:
         raise InputError(f"{flag(name)} {value} is unknown. Choose from {', '.join(rules.choices)}.")
     if isinstance(value, int | float):
+        if type(value) is int and value >= 1 << 53:
+            raise InputError(f"{flag(name)} is too large. Lower it.")
         if not math.isfinite(value):
             raise InputError(f"{flag(name)} must be a finite number, not {value}.")
         if rules.low is not None and value < rules.low:
@@ -114,7 +131,7 @@ def _typed(schema: type[Config], values: Mapping[str, Any]) -> Values:
     """`values` under their main names, each checked on its own. None means not given."""
     settings = declared(schema)
     names = {other: name for name, setting in settings.items() for other in (name, *setting.rules.also)}
-    typed = {}
+    typed: Values = {}
     for key, value in values.items():
         name = names.get(key.replace("-", "_"))
         if name is None:
@@ -122,7 +139,10 @@ def _typed(schema: type[Config], values: Mapping[str, Any]) -> Values:
             hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
             raise InputError(f"This workload has no setting {key!r}. {hint}")
         if value is not None and value != () and value != []:
-            typed[name] = _convert(name, settings[name], value)
+            value = _convert(name, settings[name], value)
+            if name in DATA and typed.get(name, value) != value:
+                raise InputError(f"{flag(name)} is given twice, once as {flag(key)}. Drop one.")
+            typed[name] = value
     return typed
 
 
@@ -144,6 +164,8 @@ def gather(schema: type[Config], options: Mapping[str, Any]) -> Values:
     """All that the user gave: the --config file, then the options."""
     options = dict(options)
     path = options.pop("config", None)
+    if path == "":
+        raise InputError("--config is empty. Is a shell variable unset? Give it a value, or drop it.")
     return overlay(_typed(schema, _read_file(Path(path))) if path else {}, _typed(schema, options))
 
 
@@ -153,8 +175,12 @@ def resolve(
     defaults: Callable[[Values], Values],
     ranks: int = 1,
     stored: Mapping[str, Any] | None = None,
+    same_files: Collection[str] = (),
 ) -> Config:
-    """`stored` is the config.json of a run that is being resumed."""
+    """`stored` is the config.json of a run that is being resumed.
+
+    `same_files` are settings that name that run's files in another way, or in a new place.
+    """
     values = overlay(_typed(schema, defaults(given)), given)
     if per_rank := given.get("train_batch_size"):
         values["micro_batch_size"] = given.get("micro_batch_size", per_rank)
@@ -167,19 +193,23 @@ def resolve(
         )
     config = schema(**values, chosen=frozenset(given))
     if stored is not None:
-        config = _resumed(config, stored)
+        config = _resumed(config, stored, same_files)
     _check(config)
     return config
+
+
+def _decided(stored: Mapping[str, Any]) -> Values:
+    return {"rules": stored.get("rules", 1), "token_rows": tuple(stored.get("token_rows", ()))}
 
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """The settings in a run's config.json. One that was added since has its default."""
     names = declared(schema)
     known = {name: value for name, value in (stored["settings"] | changes).items() if name in names}
-    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]))
+    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(stored))
 
 
-def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
+def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[str]) -> Config:
     """Keep the run's own values where the user is silent, so that retuned presets strand no run."""
     settings = declared(type(config))
     before = values_of(as_stored(type(config), stored, {}))
@@ -190,7 +220,7 @@ def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
     differences = [
         f"  {flag(name)}: the run has {before[name]!r}, this command {getattr(config, name)!r}"
         for name in defining
-        if name in stated and getattr(config, name) != before[name]
+        if name in stated and getattr(config, name) != before[name] and name not in same_files
     ]
     if differences:
         raise InputError(
@@ -198,11 +228,14 @@ def _resumed(config: Config, stored: Mapping[str, Any]) -> Config:
             + "\n".join(differences)
             + "\nResume with the same settings (or none), or choose another --run-dir."
         )
-    kept = defining + [n for group in (BUDGET, DATA) if config.chosen.isdisjoint(group) for n in group]
+    kept = [name for name in defining if name not in same_files]
+    kept += [n for group in (BUDGET, DATA) if config.chosen.isdisjoint(group) for n in group]
     kept += [name for name in _STICKY if name not in config.chosen]
     if before["handler"] and not config.handler:
         console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
-    return dataclasses.replace(config, **{name: before[name] for name in kept}, chosen=chosen)
+    return dataclasses.replace(
+        config, **{name: before[name] for name in kept}, chosen=chosen, **_decided(stored)
+    )
 
 
 def _check(config: Config) -> None:
@@ -210,6 +243,8 @@ def _check(config: Config) -> None:
         raise InputError(f"--keep-checkpoints takes a count from 1, or `all`, not {config.keep_checkpoints}.")
     if config.max_time is not None:
         seconds(config.max_time)
+    if bool(getattr(config, "conversation_column", None)) != bool(getattr(config, "role_column", None)):
+        raise InputError("--conversation-column and --role-column go together. Give both.")
     if config.encoding:
         try:
             codecs.lookup(config.encoding)

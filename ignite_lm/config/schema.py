@@ -23,6 +23,7 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **rules)})
 
 
+RULES = 2
 ARCHS = ("nanochat", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
 
 
@@ -39,6 +40,8 @@ class Config:
     test: str | None = option(None, "The test split: a file, folder or glob.")
     source: str | None = option(None, "The column with the input text, or a Jinja template over the columns.")
     encoding: str | None = option(None, "The files' encoding, where it is not UTF-8 or UTF-16.")
+    no_header: bool = option(False, "Tables have no header. Their columns are column1, column2 and so on.")
+    sheet: str | None = option(None, "The sheet to read, in a workbook that has several with data.")
     valid_size: float | None = option(None, "What to hold out where there is no validation split: a fraction below 1, or a count. Default: 5%, at most 1,000.", low=1e-9)
     test_size: float = option(0.0, "What to hold out where there is no test split.", low=0)
     train_limit: int | None = option(None, "Train on a fixed sample of this many examples.", low=1)
@@ -48,7 +51,7 @@ class Config:
     model: str | None = option(None, "Hub name or folder of the model to start from.")
     weights: str | None = option(None, "A bare state dict to load into the model.")
     tokenizer: str | None = option(None, "Hub name, folder, SentencePiece file, or `train`.")
-    vocab_size: int | None = option(None, "Size of a trained tokenizer.", low=261)
+    vocab_size: int | None = option(None, "Size of a trained tokenizer.", low=261, high=1 << 22)
     add_token: tuple[str, ...] = option((), "A token to add; the embedding grows to fit. Repeatable.")
     arch: str | None = option(None, "Architecture of a model from scratch.", choices=ARCHS)
     embed_dim: int | None = option(None, "Its width.", low=1)
@@ -71,7 +74,7 @@ class Config:
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"))
     lr: float = option(1e-3, "Peak learning rate.", low=0)
     embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0)
-    schedule: str = option("cosine", "The learning rate after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
+    schedule: str = option("cosine", "The learning rate after warm-up. With `none` it is left to handlers.", choices=("cosine", "linear", "constant", "wsd", "none"))
     warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"))
     max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1)
     decay_share: float = option(0.6, "The last fraction of the run, over which wsd decays.", low=1e-9, high=1)
@@ -109,6 +112,10 @@ class Config:
 
     # The names of the settings that the user gave, as opposed to those from a preset.
     chosen: frozenset[str] = frozenset()
+    # How files become examples, and what trains. A stored run keeps the rules that it started under.
+    rules: int = RULES
+    # The tokens whose embeddings train though the rest are frozen. Start-up decides it once for a run.
+    token_rows: tuple[int, ...] | None = None
 
     @property
     def trains(self) -> bool:
@@ -142,11 +149,15 @@ class ElectraConfig(PretrainingConfig):
 @dataclass(frozen=True, kw_only=True)
 class FinetuningConfig(Config):
     target: str | None = option(None, "The column with the target text, or a Jinja template over the columns.")
-    beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1)
+    conversation_column: str | None = option(None, "In a table with one turn a row: the column that names the conversation.")
+    role_column: str | None = option(None, "There, the column that names the speaker. --source names the text.")
+    source_lang: str | None = option(None, "The source's language, for translation models and `translation` rows.")
+    target_lang: str | None = option(None, "The target's language.")
+    beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1, high=1024)
     max_new_tokens: int = option(64, "The longest output, in tokens.", low=1)
     freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
     freeze_layers: int = option(0, "Do not train this many of the lowest layers (of each stack).", low=0)
-    lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1)
+    lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1, high=4096)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,8 +179,11 @@ class DialogueConfig(FinetuningConfig):
     """Fine-tune a decoder-only model to reply."""
 
     loss_on: str = option("replies", "The turns that are scored.", choices=("replies", "last", "all"))
+    system: str | None = option(None, "A system prompt for conversations that have none, and for `generate`.")
+    chat_template: str | None = option(None, "`chatml`, a Jinja file, or a model that has one. Default: the model's own.")
     eval_train: bool = option(False, "Score the training split too, at the end.", free=True)
     generate: bool = option(False, "Generate replies in evaluation, and score them with ROUGE and BLEU.")
+    generate_on: str = option("last", "The replies that --generate generates: each conversation's last, or all.", choices=("last", "replies"))
 # fmt: on
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,14 @@ from typing import Any
 
 from filelock import FileLock
 
+from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_VERSION = 1  # raise it when the same input would give another entry
+_VERSION = 2  # raise it when the same input would give another entry
+SECTIONS = ("tokens", "pairs", "tokenizers", "sample", "hashes")
+_CHECKS = "checks.json"
+_ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
 
 
 def digest(*parts: Any) -> str:
@@ -48,24 +53,48 @@ class Cache:
         return found
 
     def entry(self, section: str, key: Any, build: Callable[[Path], None]) -> Path:
-        """The folder for `key`. `build` fills it if it is missing or has been cut short."""
+        """The folder for `key`. `build` fills it if it is missing or damaged."""
         home = self.root / section / digest(_VERSION, key)
         path = home / "entry"
         if not _is_whole(path):
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / "lock"):
                 if not _is_whole(path):
+                    if path.exists():
+                        console.notice(f"{path} in the cache is damaged, and is made again.")
                     atomic.sweep(home)
                     with atomic.new_folder(path) as aside:
                         build(aside)
-                        sizes = {file.name: file.stat().st_size for file in aside.iterdir()}
-                        (aside / "sizes.json").write_text(json.dumps(sizes))
+                        checks = {
+                            file.name: [*_stamp(file), atomic.checksum(file)] for file in aside.iterdir()
+                        }
+                        (aside / _CHECKS).write_text(json.dumps(checks))
         return path
+
+    def sizes(self) -> dict[str, int]:
+        """Bytes, by section."""
+        files = {section: (self.root / section).rglob("*") for section in SECTIONS}
+        return {
+            section: sum(p.stat().st_size for p in paths if p.is_file()) for section, paths in files.items()
+        }
+
+    def clear(self) -> None:
+        """Only entries go, since --cache-dir may name a folder that holds other things too."""
+        for section in SECTIONS:
+            for entry in (self.root / section).glob("[0-9a-f]" * 32):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _is_whole(path: Path) -> bool:
     try:
-        sizes = atomic.read_json(path / "sizes.json")
-        return all((path / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        return all(
+            (size > _ALWAYS_CHECKED and _stamp(path / name) == (size, written))
+            or atomic.checksum(path / name) == sum_
+            for name, (size, written, sum_) in atomic.read_json(path / _CHECKS).items()
+        )
+    except (OSError, ValueError, TypeError, AttributeError):
         return False

@@ -16,8 +16,8 @@ from ignite_lm.patches.model import layer_stacks, replaced_forward
 class Compilation:
     """Layers are compiled one by one, so they share a graph and keep their parameters' names.
 
-    Only the usual micro-batches run compiled, and the first of each size makes all their graphs. An epoch's short
-    batch, evaluation and generation run eagerly, since a new graph would cost more than it saves.
+    Only the usual micro-batches run compiled, and the first of them make all the graphs. An epoch's
+    short batch, evaluation and generation run eagerly, since a new graph costs more than it saves.
     """
 
     def __init__(self, objective: Objective, shapes: Shapes | None, full_batch: int) -> None:

@@ -9,10 +9,11 @@ from ignite.engine import Engine, Events, State
 from ignite_lm.data.batches import Batch, to_device
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.engines.precision import Precision
-from ignite_lm.engines.trainer import quieten
+from ignite_lm.engines.trainer import quieten, raising
 from ignite_lm.engines.update import count
-from ignite_lm.errors import RunError
+from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.parallel.strategies import Strategy
+from ignite_lm.patches.engine import only_metrics
 
 
 class Evaluator(Engine):
@@ -25,19 +26,33 @@ class Evaluator(Engine):
         quieten(self)
         self._strategy, self._objective = strategy, strategy.objective
         self._infer, self._precision = infer, precision
+        self.built_in: list[Any] = []  # the handlers that see every split
 
     def _inference(self, engine: Engine, batch: Batch) -> dict[str, Any]:
         inputs = to_device(self._objective.prepare(batch), self._strategy.ranks.device)
         try:
             with torch.no_grad(), self._precision.autocast():
                 return count(self._objective, batch) | self._objective(inputs) | self._infer(batch)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise RunError("Out of memory in evaluation. Resume with a smaller --eval-batch-size.") from None
 
     def score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
+        """Users' handlers see validation alone, so that none can choose a model by its test score."""
+        if split == "valid":
+            return self._score(split, loader)
+        before = self.state
+        try:
+            with only_metrics(self, self.built_in):
+                return self._score(split, loader)
+        finally:
+            self.state = before
+
+    def _score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         # A new State, since an Engine would keep the last run's length.
         self.state = State(split=split, dataloader=loader)
-        with self._strategy.inference():
+        with self._strategy.inference(), raising(self):
             if len(loader):
                 self.run(loader)
             else:

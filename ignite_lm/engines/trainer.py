@@ -1,16 +1,33 @@
 """The training Engine. One iteration is one optimizer update."""
 
+import contextlib
 import logging
+import math
+from collections.abc import Iterator
+from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
+from ignite_lm.data.loaders import TrainingLoader
 from ignite_lm.engines.events import EndOfStep, RunEvents
 from ignite_lm.engines.update import Update
+from ignite_lm.errors import InputError
 
 
 def quieten(engine: Engine) -> None:
     """An Engine logs each error that passes through it, which is then shown again."""
     engine.logger.setLevel(logging.CRITICAL)
+
+
+@contextlib.contextmanager
+def raising(engine: Engine) -> Iterator[None]:
+    """An Engine swallows errors once anything, a profiler too, has looked at its handlers for them."""
+
+    def again(error: BaseException) -> None:
+        raise error
+
+    with engine.add_event_handler(Events.EXCEPTION_RAISED, again):
+        yield
 
 
 class Trainer(Engine):
@@ -26,9 +43,23 @@ class Trainer(Engine):
         self.seek(0)
 
     def seek(self, step: int) -> None:
-        self.state.epoch_length, self.state.max_iters = self.epoch_length, self.total
+        # ignite's progress bar counts to the epoch's length, even in a run that is shorter.
+        self.state.epoch_length = max(1, min(self.epoch_length, self.total))
+        self.state.max_iters = self.total
+        self.state.max_epochs = math.ceil(self.total / self.epoch_length)  # which BasicTimeProfiler needs
         self.state.iteration, self.state.epoch = step, step // self.epoch_length
         self.update.completed = step
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        raise InputError(
+            "run.trainer cannot be run on its own, as FastaiLRFinder would: its data, schedule and "
+            "checkpoints follow from its step. Call run.fit(). To sweep the learning rate, fit a short "
+            "run with --schedule none and a scheduler."
+        )
+
+    def train(self, loader: TrainingLoader) -> None:
+        with raising(self):
+            super().run(loader)
 
     def terminate(self, skip_completed: bool = False) -> None:
         """Ask for an early stop. All ranks make it together, after the current update."""

@@ -15,7 +15,7 @@ from ignite_lm.data.batches import Batch, to_device, total_lengths
 from ignite_lm.engines.compilation import Compilation
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.prefetch import PreparedBatch, split
-from ignite_lm.errors import RunError
+from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches.fused_step import guarded_step
@@ -173,7 +173,7 @@ class Update:
         try:
             return self._backward(*arguments)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 return None  # leaving the block lets go of the traceback's tensors
             raise
 

@@ -8,10 +8,10 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.handlers.evaluation import Result
 from ignite_lm.parallel.strategies import Strategy
-from ignite_lm.store import atomic, checkpoint
+from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 
-RECORD = "training.json"
+_AHEAD = "best-of-step-"  # a best model from updates that a kill lost, until the run has made them again
 Export = Callable[[Path, int, dict[str, Any]], None]  # folder, step, scores
 
 
@@ -40,19 +40,25 @@ class BestModel:
     def consider(self, step: int, result: Result) -> None:
         if step == 0:  # the baseline is no candidate
             return
-        if not self._improves(result.scores):
+        if self._improves(result.scores):
+            self._strategy.export(lambda: self._write(step, result))
+            self.step, self.result, self.stale = step, result, 0
+        else:
             self.stale += 1
-            return
-        self._strategy.export(lambda: self._write(step, result))
-        self.step, self.result, self.stale = step, result, 0
+        for path in self._folder.path.glob(f"{_AHEAD}*") if self._ranks.is_main and self.step else ():
+            if exports.record(path).get("step", math.inf) <= step:
+                atomic.remove_folder(path)
 
     def _write(self, step: int, result: Result) -> None:
         if self.step in self._referred_to() and self._folder.best.is_dir():
             atomic.clone_folder(self._folder.best, self._kept(self.step))
-        with atomic.new_folder(self._folder.best) as aside:
-            self._export(aside, step, result.scores)
-            atomic.write_json(aside / RECORD, {"step": step, "valid": result.scores})
+        self._replace(step, result.scores)
         self._folder.write_predictions("valid", result.predictions)
+
+    def _replace(self, step: int, scores: dict[str, Any]) -> None:
+        with atomic.new_folder(self._folder.best) as aside:
+            self._export(aside, step, scores)
+            exports.write_record(aside, step, scores)
 
     def load(self) -> None:
         """Put the best model's weights into the objective."""
@@ -70,20 +76,41 @@ class BestModel:
         for path in set(self._folder.path.glob(".best-*")) - wanted if self._ranks.is_main else ():
             atomic.remove_folder(path)
 
-    def _record(self) -> dict[str, Any]:
-        try:
-            return atomic.read_json(self._folder.best / RECORD)
-        except (FileNotFoundError, ValueError):
-            return {}
+    def mend(self, step: int | None, scores: dict[str, Any]) -> bool:
+        """Make a damaged or missing best/ again from the checkpoint of its step. Whether it is whole now."""
+        best, source = self._folder.best, checkpoint.path_of(self._folder.checkpoints, step or 0)
+        is_main = self._ranks.is_main
+        found = is_main and (exports.damaged_file(best) if best.is_dir() else best)
+        if not (damaged := self._ranks.broadcast(found and str(found))):
+            return True
+        if not self._ranks.broadcast(is_main and checkpoint.is_whole(source)):
+            console.notice(f"{damaged} is damaged or missing, and no checkpoint has that model.")
+            return False
+        console.notice(f"{damaged} is damaged or missing, and is made again from {source}.")
+        now = {name: tensor.cpu().clone() for name, tensor in self._strategy.weights().items()}
+        self._strategy.load_weights(checkpoint.read_weights(source, now))
+        self._strategy.export(lambda: self._replace(step or 0, scores))
+        self._strategy.load_weights(now)
+        return True
 
-    def reconcile(self) -> None:
-        """Make best/ and the restored state agree."""
-        if self._ranks.is_main and self._record().get("step") != self.step:
-            if self.step is None:
-                atomic.remove_folder(self._folder.best)
-            elif self._kept(self.step).is_dir():
-                atomic.clone_folder(self._kept(self.step), self._folder.best)
-        record = self._ranks.broadcast(self._record())
+    def _put_back(self, resumed_at: int) -> None:
+        best, there = self._folder.best, exports.record(self._folder.best).get("step")
+        if there == self.step:
+            return
+        if there is not None and there > resumed_at:
+            atomic.clone_folder(best, ahead := self._folder.path / f"{_AHEAD}{there}")
+            console.notice(f"The best model of step {there} is kept in {ahead} until the run is there again.")
+        if self._kept(self.step).is_dir():
+            atomic.clone_folder(self._kept(self.step), best)
+
+    def reconcile(self, resumed_at: int) -> None:
+        """Make best/ and the restored state agree. Before any evaluation, an earlier start's stays."""
+        if self._ranks.is_main:
+            self._put_back(resumed_at)
+        if self.step is None:
+            return
+        whole = self.mend(self.step, self.result.scores)
+        record = self._ranks.broadcast(whole and exports.record(self._folder.best)) or {}
         if record.get("step") != self.step:
             now = (
                 f"the one of step {record['step']} stays" if record else "the next evaluation takes its place"

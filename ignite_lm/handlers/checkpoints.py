@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ignite.handlers import ReduceLROnPlateauScheduler
 from torch.optim import Optimizer
 
 from ignite_lm import console
@@ -40,6 +41,21 @@ class OptimizerState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.strategy.load_optimizer_state(self.optimizer, state)
+
+
+@dataclass(frozen=True)
+class PlateauState:
+    """ignite's own state of this scheduler holds Python objects, which a resume could not load."""
+
+    handler: ReduceLROnPlateauScheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        numbers = {k: v for k, v in vars(self.handler.scheduler).items() if isinstance(v, int | float)}
+        return {"event_index": self.handler.event_index, "scheduler": numbers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.handler.event_index = state["event_index"]
+        vars(self.handler.scheduler).update(state["scheduler"])
 
 
 class Checkpoints:

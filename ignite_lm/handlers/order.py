@@ -90,27 +90,27 @@ class Handlers:
                 (RunEvents.CHECKPOINT_SAVED, best.prune),
             ],
         )
-        _attach(
-            self._evaluator,
-            [
-                (Events.STARTED, self.progress.evaluation_started),
-                (Events.ITERATION_COMPLETED, self.progress.evaluated),
-                (Events.ITERATION_COMPLETED, self.stopping.check_between_batches),
-                (Events.EPOCH_COMPLETED, lambda: self.progress.close("evaluate")),
-            ],
-        )
+        evaluating: list[tuple[Any, ...]] = [
+            (Events.STARTED, self.progress.evaluation_started),
+            (Events.ITERATION_COMPLETED, self.progress.evaluated),
+            (Events.ITERATION_COMPLETED, self.stopping.check_between_batches),
+            (Events.EPOCH_COMPLETED, lambda: self.progress.close("evaluate")),
+        ]
+        _attach(self._evaluator, evaluating)
+        self._evaluator.built_in = [handler for _, handler in evaluating]
 
     def attach_last(self) -> None:
         """After users' handlers, so that evaluation and checkpoints see what those did."""
         trainer = self._trainer
         inside_epoch = Events.ITERATION_COMPLETED(
-            event_filter=lambda _, step: step % trainer.epoch_length > 0
+            event_filter=lambda _, step: step % (trainer.state.epoch_length or 1) > 0
         )
         _attach(
             trainer,
             [
                 # At the start too: a baseline, or an evaluation that an interruption cut short, may be due.
                 (Events.STARTED | inside_epoch | Events.EPOCH_COMPLETED, self.end_step),
+                (Events.ITERATION_STARTED, self.schedule.note_changes),
                 (EndOfStep.REACHED, self.stopping.agree),
                 (EndOfStep.REACHED, self.evaluation),
                 (EndOfStep.REACHED, self._write_row),

@@ -12,7 +12,7 @@ from ignite_lm.handlers.schedule import Schedule
 
 def halve_on_plateau(best: BestModel, schedule: Schedule, config: Config) -> None:
     if config.plateau_patience and best.stale and best.stale % config.plateau_patience == 0:
-        schedule.halvings += 1
+        schedule.halve()
         console.say(f"No gain in {best.stale} evaluations: halving the learning rate.")
 
 

@@ -15,6 +15,7 @@ from ignite_lm.engines.trainer import Trainer
 from ignite_lm.parallel.ranks import Ranks
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_HANG_UP = getattr(signal, "SIGHUP", None)
 
 
 class Interrupted(Exception):
@@ -71,12 +72,16 @@ class Stopping:
         self._received = number
         if number == signal.SIGINT and self._ranks.is_main:
             # Not print: the signal may have come in the middle of one.
-            os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to end at once.\n")
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to end at once.\n")
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         allowed = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if allowed}
+        hang_up = (
+            [_HANG_UP] if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN else []
+        )  # not under nohup
+        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS + hang_up if allowed}
         self._asked_at = time.monotonic()
         try:
             yield

@@ -26,6 +26,10 @@ def _numbers(row: Row) -> dict[str, float]:
 
 
 def check_installed(config: Config) -> None:
+    if "neptune" in config.tracker:
+        console.notice(
+            "Neptune's hosted service is reported closed since March 2026, so it may need your own server."
+        )
     for name in config.tracker:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"--tracker {name} needs its client. Run `pip install {name}`.")
@@ -39,6 +43,7 @@ class Trackers:
         self._senders: dict[str, Callable[[Row], Any]] = {}
         self._ids: dict[str, str] = {}  # so that a resume goes on in the same tracked run
         self._closers = contextlib.ExitStack()
+        self._status = "failed"
 
     def connect(self) -> None:
         settings = {name: str(value) for name, value in values_of(self._config).items()}
@@ -78,7 +83,7 @@ class Trackers:
             resume="allow",
             config=settings,
         )
-        self._closers.enter_context(logger)
+        self._closers.callback(lambda: logger.finish(exit_code=int(self._status == "failed")))
         return lambda row: logger.log(_numbers(row), step=row["step"])
 
     def _mlflow(self, settings: dict[str, str]) -> Callable[[Row], Any]:
@@ -87,7 +92,8 @@ class Trackers:
         resumed = self._ids.get("mlflow")
         self._ids["mlflow"] = mlflow.start_run(resumed, run_name=self._folder.path.name).info.run_id
         logger = handlers.MLflowLogger()
-        self._closers.enter_context(logger)
+        endings = {"failed": "FAILED", "interrupted": "KILLED"}
+        self._closers.callback(lambda: mlflow.end_run(endings.get(self._status, "FINISHED")))
         if not resumed:  # its parameters cannot change
             logger.log_params(settings)
         return lambda row: logger.log_metrics(_numbers(row), step=row["step"])
@@ -96,6 +102,7 @@ class Trackers:
         run_id = self._ids.setdefault("neptune", uuid.uuid4().hex)
         logger = handlers.NeptuneLogger(name=self._folder.path.name, custom_run_id=run_id)
         self._closers.enter_context(logger)
+        self._closers.callback(lambda: logger.__setitem__("sys/failed", self._status == "failed"))
         logger["settings"] = settings
         return lambda row: [logger[n].append(v, step=row["step"]) for n, v in _numbers(row).items()]
 
@@ -109,7 +116,8 @@ class Trackers:
                 )
                 del self._senders[name]
 
-    def close(self) -> None:
+    def close(self, status: str) -> None:
+        self._status = status
         self._senders.clear()
         self._closers.close()
 

@@ -10,7 +10,7 @@ DIRECTIONS = dict.fromkeys(
     "lower",
 ) | dict.fromkeys(
     ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
-    + ("rouge1", "rouge2", "rougeL", "rougeLsum"),
+    + ("rouge1", "rouge2", "rougeL", "rougeLsum", "chrf", "distinct_1", "distinct_2"),
     "higher",
 )
 

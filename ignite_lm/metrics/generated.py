@@ -24,6 +24,7 @@ class Corpus:
     def scores(self) -> dict[str, Any]:
         scores = overlap.rouge(self.texts, self.references) | overlap.bleu(self.texts, self.references)
         scores["bleu_rouge"] = float(statistics.harmonic_mean([scores["bleu"], scores["rougeL"]]))
+        scores |= overlap.diversity(self.texts, [row["source"] for row in self.rows])
         return scores | {"at_limit": statistics.fmean(row["at_limit"] for row in self.rows)}
 
     def first_sentence_rouge1(self) -> float:
@@ -62,7 +63,8 @@ def generation_scores(first_sentence: bool = False) -> dict[str, Metric]:
     def score(name: str) -> Callable[[Corpus], Any]:
         return lambda corpus: corpus.scores[name]
 
-    names = (*overlap.ROUGES, "bleu", "bleu_rouge", "at_limit", "rouge_signature", "bleu_signature")
+    names = [*overlap.ROUGES, "bleu", "chrf", "bleu_rouge", "distinct_1", "distinct_2", "source_overlap"]
+    names += ["mean_length", "at_limit", "rouge_signature", "bleu_signature"]
     readers = {name: score(name) for name in names} | {"predictions": Corpus.predictions}
     if first_sentence:
         readers["first_sentence_rouge1"] = Corpus.first_sentence_rouge1

@@ -1,4 +1,4 @@
-"""ROUGE by rouge-score and BLEU by sacrebleu, made to work in any script.
+"""ROUGE by rouge-score, and BLEU and chrF by sacrebleu, made to work in any script.
 
 ignite's own are not used: its ROUGE F is recall by default, and neither agrees with published figures.
 """
@@ -10,9 +10,10 @@ from typing import Any
 
 import regex
 from rouge_score import rouge_scorer, tokenizers
-from sacrebleu.metrics import BLEU
+from sacrebleu.metrics import BLEU, CHRF
 
 ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_LONGEST_SOURCE = 1 << 20  # characters
 References = Sequence[Sequence[str]]
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -72,5 +73,26 @@ def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     metric = BLEU(tokenize=tokenizer, force=True)
     return {
         "bleu": metric.corpus_score(predictions, streams).score,
+        "chrf": CHRF().corpus_score(predictions, streams).score,
         "bleu_signature": str(metric.get_signature()),
     }
+
+
+def diversity(predictions: Sequence[str], sources: Sequence[str]) -> dict[str, float]:
+    """Scores that show a model that only repeats itself, or only copies its source."""
+
+    def ngrams(text: str, n: int) -> list[tuple[str, ...]]:
+        words = _WORD.findall(text.lower())
+        return [tuple(words[at : at + n]) for at in range(len(words) - n + 1)]
+
+    scores = {}
+    for n in (1, 2):
+        every = [ngram for text in predictions for ngram in ngrams(text, n)]
+        scores[f"distinct_{n}"] = len(set(every)) / max(1, len(every))
+    copied = total = 0
+    for text, source in zip(predictions, sources, strict=True):
+        n = min(2, len(ngrams(text, 1))) or 1
+        own, there = ngrams(text, n), set(ngrams(source[:_LONGEST_SOURCE], n))
+        copied, total = copied + sum(ngram in there for ngram in own), total + len(own)
+    length = statistics.fmean(len(ngrams(text, 1)) for text in predictions)
+    return scores | {"source_overlap": copied / max(1, total), "mean_length": length}

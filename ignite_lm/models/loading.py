@@ -1,5 +1,6 @@
 """The model that the settings ask for, checked against the workload and the tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import scratch, weights
+from ignite_lm.patches.model import freeze_unsaved
 
 _AUTO = {
     "causal": "AutoModelForCausalLM",
@@ -22,6 +24,7 @@ _COMMANDS = {
     "masked": "wikitext --mlm",
     "seq2seq": "seq2seq",
 }
+_NOTES = "no_weights.json"
 
 
 def locate(name: str) -> str:
@@ -71,13 +74,38 @@ def with_dropout(architecture: Any, dropout: float | None) -> Any:
     return architecture
 
 
+def save_architecture(model: Any, folder: Path) -> None:
+    """All of a model but its weights."""
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    head = model.get_output_embeddings()
+    untied = head is not None and head.weight is not model.get_input_embeddings().weight
+    (folder / _NOTES).write_text(json.dumps({"untied": untied}))
+
+
+def _from_architecture(auto: Any, folder: Path, architecture: Any) -> Any:
+    model = auto.from_config(architecture, dtype=torch.float32)
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if json.loads((folder / _NOTES).read_text())["untied"]:  # a T5 is always built tied
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    return model.eval()
+
+
 def load_pretrained(auto: Any, name: str, architecture: Any) -> Any:
+    if Path(name, _NOTES).is_file():
+        return _from_architecture(auto, Path(name), architecture)
     try:
         model, report = auto.from_pretrained(
             locate(name), config=architecture, dtype=torch.float32, output_loading_info=True
         )
     except Exception as error:
         raise _unavailable(name, error) from None
+    for param in model.parameters():
+        if param.data_ptr() % 64:  # as it lies in its file; a CPU's sums would then differ after a resume
+            param.data = param.data.clone()
     if missing := sorted(report["missing_keys"]):
         console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
     return model
@@ -110,6 +138,7 @@ def load_model(config: Config, lm_type: str, tokenizer: Any) -> Any:
     if state is not None:
         weights.load_weights(model, state, str(config.weights))
     fit_vocabulary(model, tokenizer)
+    freeze_unsaved(model)
     return model
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError
+from ignite_lm.patches.hardware import memory_bytes
 
 ARCHS_OF = {
     "causal": ("nanochat", "gpt2", "llama"),
@@ -35,7 +36,16 @@ def _sizes(config: Config, arch: str) -> tuple[int, int, int, int]:
 
 
 def check_sizes(config: Config) -> None:
-    _sizes(config, config.arch or "")
+    width, inner, layers, _ = _sizes(config, config.arch or "")
+    positions = 0 if config.arch in (*_ROTARY, "t5") else config.max_length
+    least = layers * width * (4 * width + 2 * inner) + positions * width
+    # A parameter takes 4 bytes here, and 12 more for its gradient and AdamW where it trains.
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    if layers > 4096 or least * (4 if on_gpu else 16) > memory_bytes():
+        raise InputError(
+            f"A model of {layers:,} layers and {least / 1e9:,.1f} billion parameters does not fit this "
+            "machine's memory. Lower --embed-dim, --hidden-dim, --num-layers or --max-length."
+        )
 
 
 def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,14 @@ from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
 
 _FEW = 0.8  # of the positions; with more, picking them out early saves nothing
+
+
+class Features(NamedTuple):
+    """At the scored positions."""
+
+    hidden: Tensor  # [positions, width], the output layer's input
+    logits: Tensor | None  # only where the loss is not chunked
+    aux_loss: Tensor | None  # the balancing loss of a mixture of experts
 
 
 @contextlib.contextmanager
@@ -66,10 +74,10 @@ class OutputLayer:
         positions = ids.new_tensor([1, 3, 6])
         with probing(self.model):
             try:
-                found = self._hidden(inputs, positions, scored_only)
+                found = self._without_logits(inputs, positions, scored_only).hidden
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
                 return False
-            expected = self._hidden(inputs, positions, None)
+            expected = self._without_logits(inputs, positions, None).hidden
         return found.shape == expected.shape and bool((found - expected).norm() <= 1e-5 * expected.norm())
 
     @contextlib.contextmanager
@@ -85,8 +93,8 @@ class OutputLayer:
     def _probe(self) -> bool:
         """Hand the model large made-up logits, and see whether it returns what the chunked loss assumes."""
         vocabulary = self.model.get_output_embeddings().out_features
-        ids = torch.tensor([[5, 6, 7]], device=self.model.device) % vocabulary
-        made_up = torch.linspace(-60, 60, 3 * vocabulary, device=ids.device).view(1, 3, vocabulary)
+        ids = torch.tensor([[5, 6]], device=self.model.device) % vocabulary
+        made_up = torch.linspace(-60, 60, 2 * vocabulary, device=ids.device).view(1, 2, vocabulary)
         decoder = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
         with (
             probing(self.model),
@@ -97,16 +105,30 @@ class OutputLayer:
         expected = torch.tanh(expected / self._cap) * self._cap if self._cap else expected
         return logits.shape == expected.shape and torch.allclose(logits, expected, atol=1e-4)
 
-    def features(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        """[positions, width] at flat `positions`; where the loss is not chunked, the logits there."""
+    def features(self, inputs: dict[str, Any], positions: Tensor) -> Features:
+        """`positions` are flat."""
         if not self.chunked:
-            return self.model(**inputs).logits.flatten(0, 1).index_select(0, positions)
+            return self._with_logits(inputs, positions)
         ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        few = self._scored_only and ids is not None and 0 < len(positions) < _FEW * ids.numel()
+        few = ids is not None and 0 < len(positions) < _FEW * ids.numel()
         pays = few and self._scored_only and not self._scored_only.is_watched()
-        return self._hidden(inputs, positions, self._scored_only if pays else None)
+        return self._without_logits(inputs, positions, self._scored_only if pays else None)
 
-    def _hidden(self, inputs: dict[str, Any], positions: Tensor, scored_only: ScoredOnly | None) -> Tensor:
+    def _with_logits(self, inputs: dict[str, Any], positions: Tensor) -> Features:
+        layer, seen = self.model.get_output_embeddings(), []
+        hook = (
+            layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])) if layer else None
+        )
+        with hook or contextlib.nullcontext():
+            output = self.model(**inputs)
+        logits = output.logits.flatten(0, 1).index_select(0, positions)
+        usable = seen and seen[0].shape[:2] == output.logits.shape[:2]
+        hidden = seen[0].flatten(0, 1).index_select(0, positions) if usable else logits[:, :0]
+        return Features(hidden, logits, output.get("aux_loss"))
+
+    def _without_logits(
+        self, inputs: dict[str, Any], positions: Tensor, scored_only: ScoredOnly | None
+    ) -> Features:
         layer, seen = self.model.get_output_embeddings(), []
 
         def keep(hidden: Tensor) -> Tensor:
@@ -115,12 +137,14 @@ class OutputLayer:
 
         narrowing = scored_only.at(positions) if scored_only else contextlib.nullcontext(False)
         with replaced_forward(layer, keep), narrowing as narrowed:
-            self.model(**inputs)
-        return seen[0] if narrowed else seen[0].index_select(0, positions)
+            output = self.model(**inputs)
+        return Features(
+            seen[0] if narrowed else seen[0].index_select(0, positions), None, output.get("aux_loss")
+        )
 
-    def nll(self, features: Tensor, targets: Tensor, on_chunk: ChunkCallback | None = None) -> Tensor:
-        if not self.chunked:
-            log_probs = features.float().log_softmax(-1)
+    def nll(self, features: Features, targets: Tensor, on_chunk: ChunkCallback | None = None) -> Tensor:
+        if features.logits is not None:
+            log_probs = features.logits.float().log_softmax(-1)
             if on_chunk:
                 on_chunk(slice(None), log_probs.detach().exp())
             return functional.nll_loss(log_probs, targets, reduction="sum")
@@ -129,4 +153,4 @@ class OutputLayer:
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
         weight = self._relay.matrix if self._relay else layer.weight
-        return chunked_nll(features, weight, bias, targets, self._cap, on_chunk, self._aligned)
+        return chunked_nll(features.hidden, weight, bias, targets, self._cap, on_chunk, self._aligned)

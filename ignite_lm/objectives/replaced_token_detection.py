@@ -97,8 +97,8 @@ class ReplacedTokenDetection(Objective):
                 guesses[rows] = probs.argmax(-1)
 
         with self.output_layer.one_gradient(), known_padding(bool(mask)):
-            hidden = self.output_layer.features({"input_ids": ids, **mask}, masked)
-            generator_nll = self.output_layer.nll(hidden, targets, draw)
+            features = self.output_layer.features({"input_ids": ids, **mask}, masked)
+            generator_nll = self.output_layer.nll(features, targets, draw)
 
         corrupted = ids.flatten().scatter(0, masked, samples)
         replaced = torch.zeros_like(corrupted, dtype=torch.bool).scatter(0, masked, samples != targets)

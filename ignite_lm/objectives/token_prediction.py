@@ -1,18 +1,24 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
+import contextlib
 import functools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ignite_lm import console
 from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, widened
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
-from ignite_lm.objectives.output_layer import OutputLayer, probing
+from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches import varlen
 from ignite_lm.patches.attention import known_padding
+
+_WINDOW = re.compile(r"(\w+_)?window(_size)?|attention_chunk_size|local_(attention|radius)|\w*block_size")
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -32,19 +38,60 @@ def padded_rows(batch: Batch, shapes: Shapes | None) -> Batch:
     return inputs
 
 
+def _windows(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Each setting, at any depth, that limits how far attention reaches."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and "vision" not in str(name) and "audio" not in str(name):
+            yield from _windows(value)
+        elif type(value) is int and value > 0 and _WINDOW.fullmatch(str(name)):
+            yield name, value
+
+
+@contextlib.contextmanager
+def _no_zero_matrices(model: Any) -> Iterator[None]:
+    """A layer that starts at zero would hide what its attention sees."""
+    zeros = [param.data for param in model.parameters() if param.ndim == 2 and not param.any()]
+    for zero in zeros:
+        zero.copy_(torch.arange(zero.numel()).view(zero.shape).sin() / zero.shape[1] ** 0.5)
+    try:
+        yield
+    finally:
+        for zero in zeros:
+            zero.zero_()
+
+
 class TokenPrediction(Objective):
     terms = {"nll": (1.0, "tokens")}
     prepares_ahead = True
 
-    def __init__(self, model: Any, lm_type: str, ragged_up_to: int | None = None) -> None:
+    def __init__(
+        self, model: Any, lm_type: str, ragged_up_to: int | None = None, balancing: bool = True
+    ) -> None:
         """`ragged_up_to` says that examples vary in length, up to that, and so are worth packing."""
         super().__init__(model)
         self.lm_type, self.output_layer = lm_type, OutputLayer(model)
         self.layout, self._varlen = "padded", False
         self._shapes: Shapes | None = None
-        # Our masks would override a model's sliding window.
-        if ragged_up_to and (getattr(model.config, "sliding_window", None) or ragged_up_to) >= ragged_up_to:
-            self.layout = next((layout for layout in ("packed", "rows") if self._isolates(layout)), "padded")
+        config = model.config.get_text_config()
+        routes = getattr(config, "output_router_logits", False)
+        if routes and balancing and lm_type == "causal":
+            self.terms = self.terms | {"aux_loss": (getattr(config, "router_aux_loss_coef", 1.0), "examples")}
+        elif balancing and (routes or getattr(config, "add_router_probs", False)):
+            console.notice("This model's loss for balancing its experts is not part of the training loss.")
+        if ragged_up_to:
+            self._choose_layout(ragged_up_to)
+
+    def _choose_layout(self, length: int) -> None:
+        if "aux_loss" in self.terms:
+            reason = "its balancing loss needs to know the padding"
+        elif windows := [name for name, size in _windows(self.model.config.to_dict()) if size < length]:
+            reason = f"packing would override its {windows[0]}"
+        else:
+            with _no_zero_matrices(self.model):
+                self.layout = next((name for name in ("packed", "rows") if self._isolates(name)), "padded")
+            reason = "it cannot keep packed examples apart"
+        if self.layout == "padded":
+            console.notice(f"This model's batches are padded and not packed, which is slower: {reason}.")
 
     def configure_step(self, settings: StepSettings) -> None:
         self._shapes = settings.shapes
@@ -69,18 +116,19 @@ class TokenPrediction(Objective):
             inputs = packing.pack(batch, rows, shapes.padded_width if shapes else int)
         else:
             inputs = padded_rows(batch, shapes)
-            if self.lm_type == "causal":  # there, no token sees the padding after it
+            # No token sees the padding after it, but a balancing loss would count it.
+            if self.lm_type == "causal" and "aux_loss" not in self.terms:
                 inputs.pop("attention_mask", None)
         return inputs | scored_positions(inputs.pop("labels"))
 
-    def features(self, inputs: Batch) -> Tensor:
+    def features(self, inputs: Batch) -> Features:
         if "segments" in inputs:
             arguments = packing.model_inputs(self.model, inputs)
         else:
             arguments = {
                 k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs
             }
-            if self.lm_type == "causal":
+            if self.lm_type == "causal" and "attention_mask" not in inputs:
                 # Without a mask, transformers reads the positions back to look for packed rows.
                 arguments["attention_mask"] = torch.ones_like(inputs["input_ids"])
         arguments |= {} if self.lm_type == "masked" else {"use_cache": False}
@@ -95,9 +143,12 @@ class TokenPrediction(Objective):
             guesses[rows] = probs.argmax(-1)
 
         with self.output_layer.one_gradient():
-            hidden = self.features(inputs)  # [scored, width]
-            nll = self.output_layer.nll(hidden, targets, guess if guessing else None)
-        output = {"nll": nll, "hidden": hidden, "targets": targets}
+            features = self.features(inputs)
+            nll = self.output_layer.nll(features, targets, guess if guessing else None)
+        output = {"nll": nll, "hidden": features.hidden, "targets": targets}
+        if "aux_loss" in self.terms:  # a mean over the micro-batch, so it counts once for each example
+            assert features.aux_loss is not None
+            output["aux_loss"] = features.aux_loss * len(inputs["input_ids"])
         return output | ({"correct": (guesses == targets).sum()} if guessing else {})
 
     def _isolates(self, layout: str) -> bool:
@@ -106,11 +157,12 @@ class TokenPrediction(Objective):
         examples = [dict.fromkeys(sides, ids) for ids in ([5, 6, 7], [8, 4, 9, 5, 6])]
 
         def run(inputs: Batch) -> Tensor:
-            return self.features(inputs | scored_positions(inputs["labels"]))
+            features = self.features(inputs | scored_positions(inputs["labels"]))
+            return features.hidden if features.logits is None else features.logits
 
         with probing(self):
-            alone = torch.cat([run({k: torch.tensor([v]) for k, v in e.items()}) for e in examples])
             try:
+                alone = torch.cat([run({k: torch.tensor([v]) for k, v in e.items()}) for e in examples])
                 packed = packing.pack(collate(examples, 0), [[0, 1]] if layout == "packed" else [[0], [1]])
                 mixed = {k: torch.zeros_like(v) if k.endswith("segments") else v for k, v in packed.items()}
                 error, leak = ((run(inputs) - alone).abs().max() for inputs in (packed, mixed))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 from ignite_lm.objectives.base import Objective
@@ -16,14 +17,22 @@ from ignite_lm.patches.model import layer_stacks
 
 def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
     tables = {id(m.weight) for m in objective.modules() if isinstance(m, nn.Embedding)}
-    hidden = {id(p) for layers in layer_stacks(objective) for p in layers.parameters()} - tables
+    # The first release knew a stack only by this attribute, which ALBERT's lacks.
+    stacks = [
+        s for s in layer_stacks(objective) if config.rules > 1 or hasattr(s[0], "gradient_checkpointing")
+    ]
+    if config.optimizer == "muon" and not stacks:
+        console.notice("Muon finds no stack of layers in this model, so AdamW trains all of it.")
+    hidden = {id(p) for layers in stacks for p in layers.parameters()} - tables
     tokens = objective.model.get_input_embeddings().weight
     groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
     for param in objective.parameters():
         if param.requires_grad:
             muon = config.optimizer == "muon" and param.ndim == 2 and id(param) in hidden
             scale = config.embedding_lr_scale if param is tokens else 1.0
-            groups.setdefault((muon, scale, param.ndim > 1), []).append(param)
+            groups.setdefault((muon, scale, param.ndim > 1 and getattr(param, "decays", True)), []).append(
+                param
+            )
     if not groups:
         raise InputError("Every parameter is frozen. Freeze less.")
     return [

@@ -1,6 +1,7 @@
-"""What the processor can do. torch has a public way to ask only since version 2.11."""
+"""What this machine is and can do."""
 
 import contextlib
+import os
 import platform
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 
 
 def cpu_has_bf16() -> bool:
-    if hasattr(torch.cpu, "get_capabilities"):
+    if hasattr(torch.cpu, "get_capabilities"):  # since torch 2.11
         abilities = torch.cpu.get_capabilities()
         return any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return any(getattr(torch.cpu, f"_is_{name}_supported", bool)() for name in ("avx512_bf16", "amx_tile"))
@@ -22,3 +23,10 @@ def device_name(device: torch.device) -> str:
     with contextlib.suppress(OSError, TypeError):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]  # type: ignore[index]
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else f"the GPU of {name}"
+
+
+def memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows
+        return 1e12

@@ -14,15 +14,16 @@ _READS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzer
 class _Counter(TorchDispatchMode):
     def __init__(self, seen: list[str]) -> None:
         super().__init__()
-        self._seen = seen
+        self._seen, self._last = seen, ("", "")
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__
         indices = args[1] if name.startswith("index") and isinstance(args[1], list | tuple) else ()
         by_mask = any(index is not None and index.dtype == torch.bool for index in indices)
-        # DDP notes in int32, on the host, which parameters were used.
-        if by_mask or (name in _READS and args[0].dtype != torch.int32):
+        # These are on the host on any device: DDP's int32 notes of used parameters, and LayerDrop's draw.
+        if by_mask or (name in _READS and args[0].dtype != torch.int32 and self._last != ("rand", "lt")):
             self._seen.append(name)
+        self._last = (self._last[1], name)
         return function(*args, **(kwargs or {}))
 
 

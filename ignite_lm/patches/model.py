@@ -58,3 +58,11 @@ def enable_activation_checkpointing(model: Any) -> None:
     # The second is its name in older releases.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable()
+
+
+def freeze_unsaved(model: Any) -> None:
+    """Loading makes Marian's fixed positions trainable, and saving would then drop what they had learnt."""
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    for name, param in model.named_parameters():
+        if name in unsaved:
+            param.requires_grad_(False)

@@ -31,6 +31,7 @@ class Stored:
     metrics: dict[str, Any]
     rows: list[dict[str, Any]]
     predictions: list[dict[str, Any]]
+    data: dict[str, Any]
 
     def scores(self) -> dict[str, float]:
         return {
@@ -52,7 +53,9 @@ def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
             predictions = [json.loads(line) for line in itertools.islice(file, _PREDICTIONS)]
     settings = {"workload": stored["workload"], **stored["settings"]}
     del settings["run_dir"]
-    return Stored(str(folder.path), settings, metrics or folder.result(), folder.rows(), predictions)
+    return Stored(
+        str(folder.path), settings, metrics or folder.result(), folder.rows(), predictions, stored["data"]
+    )
 
 
 def _style(number: int) -> tuple[str, str]:
@@ -102,6 +105,18 @@ def _over_seeds(runs: Sequence[Stored]) -> list[dict[str, Any]]:
     return found
 
 
+def differently_scored(runs: Sequence[Stored]) -> list[str]:
+    """The splits whose scores are over other rows in one run than in another."""
+
+    def rows_of(run: Stored, split: str) -> Any:
+        if all("scored" in each.data for each in runs):
+            return run.data["scored"].get(split)
+        return run.data["fingerprint"], *map(run.settings.get, ("valid_size", "test_size", "eval_limit"))
+
+    scored = {split: [run for run in runs if run.metrics.get(split)] for split in ("valid", "test")}
+    return [split for split, own in scored.items() if len({rows_of(run, split) for run in own}) > 1]
+
+
 def page(runs: Sequence[Stored]) -> str:
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
     drawn = [n for n in logged if n not in ("step", "epoch") and n.removeprefix("valid/") not in _NOT_DRAWN]
@@ -123,5 +138,6 @@ def page(runs: Sequence[Stored]) -> str:
             for name, row in settings.items()
             if row.count(row[0]) == len(row) and row[0] not in (None, [])
         },
+        differently_scored=differently_scored(runs),
         seeds=_over_seeds(runs),
     )

@@ -19,11 +19,38 @@ def _model(workload: Workload) -> str:
     return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
 
 
+def _account(workload: Workload) -> dict[str, str]:
+    """What became of the input."""
+    splits, accounts = workload.splits, workload.data_accounts()
+    files = (
+        f"{split}: {console.some((path.name for path in paths), 4)}" for split, paths in splits.files.items()
+    )
+    rows = {"Files": "; ".join(files), "Left out": console.some(splits.left_out)}
+    if first := next((account for account in accounts.values() if "columns" in account), None):
+        unused = dict.fromkeys(
+            name for account in accounts.values() for name in account.get("unused_columns", ())
+        )
+        rows["Columns"] = ", ".join(
+            f"{role}: {console.excerpt(name, 60)}" for role, name in first["columns"].items()
+        )
+        rows["Columns"] += f"; unused: {console.some(unused, 10)}" if unused else ""
+    fates = {
+        "rows": "kept",
+        "cut": "of them cut",
+        "too_long": "too long to score",
+        "skipped": "skipped as empty",
+    }
+    totals = {fate: sum(account.get(key, 0) for account in accounts.values()) for key, fate in fates.items()}
+    rows["Rows"] = ", ".join(f"{count:,} {fate}" for fate, count in totals.items() if count)
+    return {label: text for label, text in rows.items() if text}
+
+
 def describe(workload: Workload, examples: Mapping[str, int], updates: int, per_epoch: int) -> dict[str, str]:
     config = workload.config
     held = {split: "" if split in workload.splits.files else " (held out)" for split in examples}
     counts = [f"{count:,} {split}{held[split]}" for split, count in examples.items()]
-    rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples", "Model": _model(workload)}
+    rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples"}
+    rows |= _account(workload) | {"Model": _model(workload)}
     if updates:
         epochs = updates / per_epoch
         others = ", ".join(name for name in workload.presets if name != config.preset)

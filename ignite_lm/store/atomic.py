@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,14 @@ def clone_folder(source: Path, target: Path) -> None:
 
     with new_folder(target) as aside:
         shutil.copytree(source, aside, copy_function=link, dirs_exist_ok=True)
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def strict(value: Any) -> Any:

@@ -4,8 +4,8 @@ ignite's Checkpoint is not used: it deletes the old file before it writes the ne
 and forgets its files on a resume.
 """
 
+import pickle
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,6 @@ from ignite_lm.store.folder import FORMAT, check_format
 
 _WEIGHTS, _STATE, _MANIFEST = "weights.safetensors", "state.pt", "manifest.json"
 Weights = dict[str, torch.Tensor]
-
-
-def _checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            total = zlib.crc32(block, total)
-    return total
 
 
 def listed(folder: Path) -> list[Path]:
@@ -56,12 +48,16 @@ def write(folder: Path, step: int, best_step: int | None, weights: Weights, stat
         save_file({name: t.cpu().contiguous() for name, t in weights.items()}, aside / _WEIGHTS)
         with (aside / _STATE).open("wb") as file:
             torch.save(state, file)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(aside / _STATE):
+        try:
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(aside / _STATE)
+        except pickle.UnpicklingError:
+            unsafe = ["Python objects"]
+        if unsafe:
             raise InputError(
                 f"A handler's state holds {console.some(unsafe)}, which a resume could not load safely. "
                 "Keep to tensors, numbers, strings, lists and dicts."
             )
-        sums = {name: _checksum(aside / name) for name in (_WEIGHTS, _STATE)}
+        sums = {name: atomic.checksum(aside / name) for name in (_WEIGHTS, _STATE)}
         atomic.write_json(
             aside / _MANIFEST, {"format": FORMAT, "step": step, "best_step": best_step, "crc32": sums}
         )
@@ -71,7 +67,7 @@ def is_whole(path: Path) -> bool:
     try:
         found = manifest(path)
         check_format(found.get("format", FORMAT), path)
-        return all(found["crc32"][name] == _checksum(path / name) for name in (_WEIGHTS, _STATE))
+        return all(found["crc32"][name] == atomic.checksum(path / name) for name in (_WEIGHTS, _STATE))
     except (FileNotFoundError, KeyError):
         return False
     except OSError as error:  # that may pass, and a checkpoint that counts as damaged is removed

@@ -12,10 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 FORMAT = 1
+_SPARE = ".config.json"
 # The sums and counts among a split's scores, which summaries and charts leave out.
 TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
 
@@ -65,21 +67,42 @@ class RunFolder:
         return self.path / "tokenizer"
 
     @property
+    def architecture(self) -> Path:
+        return self.path / "architecture"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.jsonl"
 
+    def write_config(self, record: dict[str, Any]) -> None:
+        """Twice, since nothing else in the folder can be used without it."""
+        for path in (self.config, self.path / _SPARE):
+            atomic.write_json(path, record)
+
     def stored(self) -> dict[str, Any] | None:
         """The run's config.json, or None if the folder is free for a new run."""
-        try:
-            stored = atomic.read_json(self.config)
-        except (OSError, ValueError):
-            stored = None
-        if isinstance(stored, dict) and {"format", "workload"} <= stored.keys():
-            check_format(stored["format"], self.config)
-            return stored
+        for path in (self.config, self.path / _SPARE):
+            try:
+                stored = atomic.read_json(path)
+            except (OSError, ValueError):
+                continue
+            if isinstance(stored, dict) and {"format", "workload"} <= stored.keys():
+                check_format(stored["format"], path)
+                if not {"settings", "chosen", "data", "plan"} <= stored.keys():
+                    continue
+                if path != self.config:
+                    console.notice(f"{self.config} is damaged, so its copy {_SPARE} is used.")
+                    with contextlib.suppress(OSError):
+                        atomic.write_json(self.config, stored)
+                return stored
+        if self.history.exists() and self.tokenizer.is_dir():
+            raise InputError(
+                f"{self.config} is damaged or missing, and the run cannot go on without it. Restore it, "
+                f"or start a new run from --model {self.best}."
+            )
         if self.path.is_file() or any(
             entry.name != ".lock" and not atomic.is_partial(entry) for entry in self.path.glob("*")
         ):
@@ -87,22 +110,47 @@ class RunFolder:
         return None
 
     def require(self) -> dict[str, Any]:
-        if self.config.is_file() and (stored := self.stored()):
+        if (self.config.is_file() or self.history.is_file()) and (stored := self.stored()):
             return stored
         raise InputError(f"{self.path} is not a run. Give the folder that holds the run's config.json.")
 
     def result(self) -> dict[str, Any]:
         try:
-            return atomic.read_json(self.metrics)
-        except (FileNotFoundError, ValueError):
+            found = atomic.read_json(self.metrics)
+        except FileNotFoundError:
             return {}
+        except ValueError:
+            found = None
+        if not (isinstance(found, dict) and "status" in found):
+            console.notice(f"{self.metrics} is damaged. A resume writes it again.")
+            return {}
+        return found
+
+    def record_failed_start(self, error: BaseException) -> None:
+        """So that a script that requeues on `interrupted` stops. The result of a run that is over stays."""
+        with contextlib.suppress(InputError, OSError):
+            if (stored := self.stored()) and (before := self.result()).get("status") in (
+                "interrupted",
+                "failed",
+            ):
+                ended = {"earlier_status": before.get("earlier_status", before["status"])}
+                failed = {"workload": stored["workload"], "status": "failed", "error": first_line(error)}
+                atomic.write_json(self.metrics, before | ended | failed)
 
     def rows(self) -> list[dict[str, Any]]:
-        """The history, up to any line that a kill tore."""
-        rows = []
-        with contextlib.suppress(FileNotFoundError, ValueError), self.history.open("rb") as file:
-            for line in file:
-                rows.append(json.loads(line))
+        """The history's whole rows. Damaged lines are named, but for a last one that a kill tore."""
+        rows, damaged = [], []
+        with contextlib.suppress(FileNotFoundError), self.history.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    row = json.loads(line)
+                    rows.append(row | {"step": int(row["step"])})
+                except (ValueError, TypeError, KeyError):
+                    damaged += [number] * line.endswith(b"\n")
+        if damaged:
+            console.notice(
+                f"{self.history}: line {console.some(damaged)} is blank or damaged, and is left out."
+            )
         return rows
 
     def write_predictions(self, split: str, rows: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """From options to a Run in its folder. Everything that can be refused is, before a folder is made."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,6 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import global_state
 from ignite_lm.plugins import blame
-from ignite_lm.store import atomic
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training import identity
 from ignite_lm.training.run import Run
@@ -41,6 +41,23 @@ def build_run(
     ranks: Ranks | None = None,
 ) -> Run:
     """`final` says that no handler will come but those in `options`."""
+    try:
+        return _build_run(workload_class, options, started, final, ranks)
+    except Exception as error:
+        if console.speaks() and isinstance(named := options.get("run_dir"), str | os.PathLike):
+            with contextlib.suppress(InputError):
+                (folder := RunFolder(Path(named).expanduser())).refuse_if_live()
+                folder.record_failed_start(error)
+        raise
+
+
+def _build_run(
+    workload_class: type[Workload],
+    options: Mapping[str, Any],
+    started: float,
+    final: bool,
+    ranks: Ranks | None,
+) -> Run:
     given, launch = gather(workload_class.schema, options), identity.launch_id()
     ranks = ranks or Ranks.join(given.get("device", "auto"))
     if "run_dir" not in given:
@@ -50,7 +67,9 @@ def build_run(
         RunFolder(Path(given["run_dir"]).expanduser()).refuse_if_live()  # now, and not after the tokenizing
     with console.quiet_libraries(), global_state.preserved(ranks.device):
         setup = start_up(workload_class, given, ranks, final)
-        record = identity.record(setup.workload, setup.fingerprint, setup.plan, launch)
+        record = identity.record(setup.workload, setup.fingerprint, setup.plan, launch) | {
+            "origins": setup.origins
+        }
         with _claimed(setup, ranks, record) as folder:
             run = Run(setup, ranks, folder, record, started)
             for plugin in setup.plugins:
@@ -81,7 +100,7 @@ def _claimed(setup: Setup, ranks: Ranks, record: dict[str, Any]) -> Iterator[Run
         with folder.locked():
             if folder.stored():
                 raise InputError(f"Another run has just taken {folder.path}. Choose another --run-dir.")
-            atomic.write_json(folder.config, record)
+            folder.write_config(record)
     ranks.wait()
     try:
         yield folder

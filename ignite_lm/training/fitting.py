@@ -16,11 +16,12 @@ from ignite_lm.handlers.losses import Diverged
 from ignite_lm.handlers.order import Handlers
 from ignite_lm.handlers.stopping import Interrupted
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.patches import global_state
+from ignite_lm.patches import allocator, global_state
 from ignite_lm.plugins import blame
 from ignite_lm.reporting import report, summary
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
+from ignite_lm.training import origins
 from ignite_lm.training.startup import Setup
 
 
@@ -60,22 +61,40 @@ class Fitting:
             return None
         console.say(f"The run in {self._folder.path} is over, so there is nothing to do.")
         self._trainer.seek(metrics["step"])
-        if self._folder.best.is_dir():
+        if metrics["best_step"]:
+            if not self._handlers.best.mend(metrics["best_step"], metrics["valid"]):
+                raise InputError(
+                    f"The best model of {self._folder.path} is lost. Restore it, or take the last one with "
+                    f"`export {self._folder.path} OUTPUT`."
+                )
             self._handlers.best.load()
         summary.summarize(metrics, self._folder, [])
         return metrics
 
     def _attempt(self) -> dict[str, Any]:
-        handlers, results = self._handlers, {}
-        self._open()
+        handlers, results, status = self._handlers, {}, "failed"
         try:
+            self._open()
+        except Exception as error:
+            handlers.trackers.close(status)
+            if self._ranks.is_main:
+                self._folder.record_failed_start(error)
+            raise
+        try:
+            start = self._place()
             self._train()
             with contextlib.suppress(Interrupted):
                 results = self._score_best()
-            status = (
+            if not (results or handlers.stopping.signal) and self._place() == start:
+                raise RunError(
+                    f"--max-time {self._setup.workload.config.max_time} ran out before this start finished "
+                    f"an update or an evaluation, so the run is still at step {start[0]}. Give it more time."
+                )
+            ending = (
                 "interrupted" if not results else "early_stopped" if handlers.stopping.early else "finished"
             )
-            return self._close(status, results)
+            metrics, status = self._close(ending, results), ending
+            return metrics
         except Exception as error:
             blame(error, self._setup.plugins)
             self._fail(error)
@@ -83,15 +102,24 @@ class Fitting:
         finally:
             self._loader.close()
             handlers.progress.close()
-            handlers.trackers.close()
+            handlers.trackers.close(status)
+
+    def _place(self) -> tuple[int, int]:
+        """What a start must move on: the last update, and the last evaluation that a checkpoint keeps."""
+        step = self._trainer.update.completed
+        return step, self._handlers.evaluation.last_step if step else -1
 
     def _open(self) -> None:
         handlers, folder, ranks = self._handlers, self._folder, self._ranks
         hardware = f"{ranks.device.type}, {self._precision.name}" + f", {ranks.size} ranks" * (ranks.size > 1)
         console.table(self._setup.describe() | {"Device": hardware, "Folder": str(self._folder.path)})
+        if ranks.device.type == "cpu" and self._trainer.total:
+            allocator.advise_once()
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
-        elif (ended := ranks.broadcast(folder.result())).get("step") and ended["status"] != "failed":
+        elif (ended := ranks.broadcast(folder.result())).get("step") and ended.get(
+            "earlier_status", ended["status"]
+        ) != "failed":
             raise InputError(
                 f"{folder.path} reached step {ended['step']}, but its checkpoints are gone. "
                 f"Restore them, or start a new run from --model {folder.best}."
@@ -101,12 +129,10 @@ class Fitting:
         if self._ranks.is_main:
             self._connect_trackers()
             folder.reopen()
-            atomic.write_json(folder.config, self._record)
-            if not folder.tokenizer.is_dir():
-                with atomic.new_folder(folder.tokenizer) as aside:
-                    self._setup.workload.tokenizer.save_pretrained(aside)
+            folder.write_config(self._record)
+            origins.save(folder, self._setup.workload)
         handlers.history.rewind()
-        handlers.best.reconcile()
+        handlers.best.reconcile(self._trainer.update.completed)
         if self._ranks.is_main:
             handlers.trackers.open_tensorboard()
         handlers.attach_last()
@@ -122,7 +148,7 @@ class Fitting:
 
     def _train(self) -> None:
         if not self._handlers.stopping.ending:
-            self._trainer.run(self._loader)
+            self._trainer.train(self._loader)
         elif self._setup.workload.config.trains:
             # An Engine at its end would start again from zero. Only an evaluation can be left to do.
             self._handlers.end_step()
@@ -134,6 +160,10 @@ class Fitting:
         if self._setup.workload.config.trains and (self._trainer.update.completed or not stopping.early):
             if not stopping.ending or evaluation.last_step != self._trainer.update.completed:
                 raise Interrupted
+            if best.step is None and evaluation.latest == Result(
+                {}, []
+            ):  # best/ was lost after training ended
+                best.consider(evaluation.last_step, evaluation.score("valid"))
             if best.step is None:
                 raise RunError("No evaluation gave a finite score. Lower --lr, or use --precision fp32.")
             self._handlers.best.load()

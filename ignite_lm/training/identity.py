@@ -13,6 +13,7 @@ from typing import Any
 
 from ignite_lm import __version__, console
 from ignite_lm.config.resolve import values_of
+from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.cache import digest
 from ignite_lm.errors import InputError
 from ignite_lm.parallel.ranks import restarts
@@ -48,13 +49,42 @@ def versions() -> dict[str, str]:
     return {"ignite_lm": __version__, "python": platform.python_version(), **libraries}
 
 
+def _scored(workload: Workload) -> dict[str, str]:
+    """For each evaluated split, a fingerprint of which rows it has. Scores compare only where these agree."""
+    config, splits = workload.config, workload.splits
+    drawn = (
+        isinstance(config, PretrainingConfig),
+        config.valid_size,
+        config.test_size,
+        "valid" in splits.files,
+    )
+    return {
+        split: digest(
+            splits.contents(split if split in splits.files else "train", workload.cache),
+            split in splits.files or drawn,
+            config.eval_limit,
+        )
+        for split in ("valid", "test")
+        if split in splits.files or "train" in splits.files and (split == "valid" or config.test_size)
+    }
+
+
 def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "workload": workload.name,
         "settings": values_of(workload.config),
         "chosen": sorted(workload.config.chosen),
-        "data": {"name": workload.splits.name, "fingerprint": fingerprint},
+        "rules": workload.config.rules,
+        "token_rows": workload.config.token_rows or [],
+        "data": {
+            "name": workload.splits.name,
+            "fingerprint": fingerprint,
+            "files": {split: list(map(str, paths)) for split, paths in workload.splits.files.items()},
+            "left_out": workload.splits.left_out,
+            "scored": _scored(workload),
+            "splits": workload.data_accounts(),
+        },
         "plan": dataclasses.asdict(plan),
         "versions": versions(),
         "launch": launch,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ignite.handlers import ReduceLROnPlateauScheduler
 from ignite.metrics import Metric
 from torch import Tensor
 
@@ -15,8 +16,9 @@ from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.engines.update import ExtraLoss, Update
+from ignite_lm.errors import InputError
 from ignite_lm.handlers.best import BestModel
-from ignite_lm.handlers.checkpoints import Stateful
+from ignite_lm.handlers.checkpoints import PlateauState, Stateful
 from ignite_lm.handlers.order import Handlers
 from ignite_lm.metrics.directions import check_metric
 from ignite_lm.metrics.sums import count
@@ -29,6 +31,8 @@ from ignite_lm.reporting import card
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training.fitting import Fitting
 from ignite_lm.training.startup import Setup
+
+_NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length")
 
 
 class Run:
@@ -49,7 +53,7 @@ class Run:
         self._precision = precision = Precision(name, ranks.device)
         dataset = setup.datasets.get("train") or next(iter(setup.datasets.values()))
         compilation = accelerate(objective, config, ranks, precision.dtype, dataset)
-        self.optimizer = build_optimizer(objective, config, precision.dtype)
+        self._optimizer = build_optimizer(objective, config, precision.dtype)
         update = Update(strategy, self.optimizer, precision, compilation, config)
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
         self.evaluator = Evaluator(strategy, workload.infer, precision)
@@ -84,6 +88,19 @@ class Run:
         self._better = dict(workload.better)
         for key, metric in (workload.build_metrics() | {"examples": count("examples")}).items():
             self.add_metric(key, metric)
+        self._replaceable = set(_NEWER_SCORES)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, other: Any) -> None:
+        if other is not self._optimizer:
+            raise InputError(
+                "run.optimizer cannot be replaced, since the step and the checkpoints are built on it. "
+                "Choose it with --optimizer, and change or add to its param_groups."
+            )
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers or text to this step's row of the history, TensorBoard and the trackers."""
@@ -94,10 +111,13 @@ class Run:
         key, tracked = f"user/{name}", self._handlers.checkpoints.tracked
         if key in tracked:
             raise ValueError(f"Something is tracked as {name!r} already. Choose another name.")
-        tracked[key] = holder
+        tracked[key] = PlateauState(holder) if isinstance(holder, ReduceLROnPlateauScheduler) else holder
 
     def add_metric(self, name: str, metric: Metric, better: str | None = None) -> None:
         """Score each evaluation with `metric`. With `better`, "lower" or "higher", it can pick the best."""
+        if name in self._metrics and name in self._replaceable:  # a handler's own, older than ours
+            self._replaceable.remove(name)
+            self._metrics.pop(name).detach(self.evaluator)
         if name in self._metrics or better not in (None, "lower", "higher"):
             raise ValueError(
                 f"A metric needs a new name, and `better` as 'lower' or 'higher': {name}, {better}."

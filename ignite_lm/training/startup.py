@@ -1,6 +1,8 @@
 """Start-up: settings, data, tokenizer, model, lengths and data sets, in that order. It writes only caches."""
 
+import contextlib
 import dataclasses
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ignite_lm import workloads
+from ignite_lm import console, workloads
 from ignite_lm.config.resolve import DATA, Values, as_stored, resolve
-from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.config.schema import RULES, SCHEMAS
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.loaders import Dataset
-from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.data.tokenization.tokenizer import load_tokenizer
+from ignite_lm.data.tokenization.codec import codec_of
+from ignite_lm.data.tokenization.tokenizer import add_tokens
 from ignite_lm.errors import InputError
 from ignite_lm.handlers import trackers
 from ignite_lm.metrics.directions import check_metric
@@ -24,9 +26,10 @@ from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity
+from ignite_lm.training import identity, origins
 from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
+from ignite_lm.workloads.finetuning import Finetuning
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Setup:
     fingerprint: str
     plan: Plan
     plugins: list[Plugin]
+    origins: dict[str, str]
     resumes: bool
 
     def evaluated(self) -> dict[str, Dataset]:
@@ -57,8 +61,9 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     # 1. Settings. A folder that holds a run has its say in them.
     folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
     stored = identity.stored_run(folder, workload_class.name) if folder else None
+    moved = origins.same_files(given, stored) if stored else []
     workload = workload_class(
-        resolve(workload_class.schema, given, workload_class.defaults, world_size(), stored)
+        resolve(workload_class.schema, given, workload_class.defaults, world_size(), stored, moved)
     )
     amend(workload, best_metric=workload.config.best_metric or workload.best_metric)
     plugins = [load_handler(spec) for spec in workload.config.handler]
@@ -75,17 +80,27 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
 
         # 3. Tokenizer. 4. Model. 5. Lengths.
         _load_tokenizer(workload, folder)
-        _build_model(workload)
+        _build_model(workload, origins.stand_in(folder, workload) if folder and stored else {})
         amend(workload, **workload.fitted_lengths())
         if final and not plugins:
             check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
 
         # 6. Data sets, and with them the number of updates.
         datasets = _build_datasets(workload)
+        if workload.config.rules < RULES and ranks.is_main:
+            _compare_with_todays_rules(workload)
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
     if folder and stored:
         identity.check_plan(stored, plan, folder)
-    return Setup(workload, datasets, fingerprint, plan, plugins, resumes=bool(stored))
+    return Setup(
+        workload,
+        datasets,
+        fingerprint,
+        plan,
+        plugins,
+        origins.fingerprints(workload, stored),
+        resumes=bool(stored),
+    )
 
 
 def reopen(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
@@ -105,7 +120,7 @@ def reopen(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
         )
     workload = workload_class(as_stored(workload_class.schema, stored, changes))
     _load_tokenizer(workload, folder)
-    _build_model(workload)
+    _build_model(workload, {} if "model" in changes else origins.stand_in(folder, workload))
     amend(workload, **workload.fitted_lengths())
     return workload
 
@@ -127,17 +142,38 @@ def _find_data(workload: Workload, ranks: Ranks) -> None:
 
 
 def _load_tokenizer(workload: Workload, folder: RunFolder | None) -> None:
-    if folder and folder.tokenizer.is_dir():
-        workload.tokenizer = load_tokenizer(str(folder.tokenizer))
+    if folder and (saved := origins.saved_tokenizer(folder)) is not None:
+        workload.tokenizer = saved
     else:
         workload.tokenizer = workload.find_tokenizer()
-        workload.tokenizer.add_tokens(list(workload.config.add_token))
-    workload.codec = Codec(workload.tokenizer)
+        add_tokens(workload.tokenizer, workload.config.add_token)
+    workload.adapt_tokenizer()
+    workload.codec = codec_of(workload.tokenizer)
 
 
-def _build_model(workload: Workload) -> None:
+def _build_model(workload: Workload, stand_in: Values) -> None:
+    own = {name: getattr(workload.config, name) for name in stand_in}
+    amend(workload, **stand_in)
     torch.manual_seed(workload.config.seed)
     workload.objective = workload.build_objective()
+    amend(workload, **own)
+
+
+def _compare_with_todays_rules(workload: Workload) -> None:
+    """A run keeps the rules that it started under. Say so if they gave it other data than today's would."""
+    today = type(workload)(dataclasses.replace(workload.config, rules=RULES))
+    today.tokenizer, today.codec, today.objective = workload.tokenizer, workload.codec, workload.objective
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            differs = today.data_as_read() != workload.data_as_read()
+    except InputError:
+        differs = True
+    if differs:
+        console.notice(
+            "This run started under an earlier release, which misread this data: a new run would get other "
+            "examples from it. It goes on with the examples that it had. To start anew, choose another "
+            "--run-dir, and look at the data with --dry-run first."
+        )
 
 
 def _dataset(workload: Workload, examples: Sequence[Example]) -> Dataset:
@@ -151,6 +187,8 @@ def _build_datasets(workload: Workload) -> dict[str, Dataset]:
         if not len(built.get(split, ())):
             raise InputError(f"The {split} split has no examples. Name some with --{split}.")
     limits = {"train": config.train_limit}
+    if isinstance(workload, Finetuning):  # it has limited its rows, and a row may be several examples
+        limits = dict.fromkeys(built)
     return {
         split: _dataset(workload, sampling.limited(built[split], limits.get(split, config.eval_limit)))
         for split in sorted(built, key=lambda split: split == "test")

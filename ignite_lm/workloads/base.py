@@ -16,6 +16,7 @@ from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
+from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.tokenization.codec import Codec
@@ -85,6 +86,14 @@ class Workload(ABC):
         """More for --dry-run to show, by split."""
         return {}
 
+    def data_accounts(self) -> dict[str, Account]:
+        """By split: the columns that are used and unused, and the rows that are kept, cut and skipped."""
+        return {split: {"rows": len(rows)} for split, rows in vars(self).get("rows", {}).items()}
+
+    def data_as_read(self) -> Any:
+        """A value that is equal for two workloads if they read the same from their files."""
+        return self.splits.files
+
     def scoring(self) -> dict[str, Any]:
         """The settings that the scores depend on, for metrics.json."""
         return {"max_length": self.max_length}
@@ -96,10 +105,9 @@ class Workload(ABC):
     @cached_property
     def rows(self) -> dict[str, list[dict[str, Any]]]:
         """The rows of each split's tables, with a part held out where there is no validation split."""
+        reading = records.Reading.of(self.config)
         rows = {
-            split: [
-                record.fields for path in paths for record in records.read_records(path, self.config.encoding)
-            ]
+            split: [record.fields for path in paths for record in records.read_records(path, reading)]
             for split, paths in self.splits.files.items()
         }
         train = rows.get("train", [])
@@ -138,10 +146,15 @@ class Workload(ABC):
         def train(folder: Path) -> None:
             train_tokenizer(self._training_texts(), size, self.lm_type).save_pretrained(folder)
 
-        reading = [getattr(config, name, None) for name in ("source", "target", "encoding", "documents")]
+        reading = [getattr(config, name, None) for name in ("source", "target", "documents")] + [
+            records.Reading.of(config)
+        ]
         data = (self.splits.contents("train", self.cache), list(self.splits.files), reading)
         key = ((self.name, *data, size, self.lm_type), config.valid_size, config.test_size)
         return load_tokenizer(str(self.cache.entry("tokenizers", key, train)))
+
+    def adapt_tokenizer(self) -> None:  # noqa: B027
+        """Change `tokenizer` in a way that a saved one may not keep. It is called at every start."""
 
     def fitted_lengths(self) -> Values:
         """The length settings as the model allows them. A preset's give way, and the user's are refused."""

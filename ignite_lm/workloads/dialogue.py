@@ -1,12 +1,25 @@
 """A decoder-only model learns to reply."""
 
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ignite_lm import console
 from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
-from ignite_lm.data.paired.encoded import EncodedPairs
-from ignite_lm.data.paired.formats import DialogueFormat, Format
-from ignite_lm.data.paired.pairs import by_source, one_by_one
+from ignite_lm.data.legacy.dialogue import FirstDialogueFormat
+from ignite_lm.data.paired.chat_template import ChatTemplate, set_template
+from ignite_lm.data.paired.conversation import Conversation, Turn, by_source, one_by_one
+from ignite_lm.data.paired.dialogue import PlainDialogue, TemplatedDialogue
+from ignite_lm.data.paired.encoded import EncodedConversations
+from ignite_lm.data.paired.formats import Format
+from ignite_lm.errors import InputError
+from ignite_lm.objectives.output_layer import probing
 from ignite_lm.workloads import finetuning
 
+_GREETING = (Turn("user", "Hello!"), Turn("assistant", "Hello! How can I help you today?"))
+_ENDS_ITS_TURN = 0.02  # a chat model gives the end of that reply far more probability, a base model far less
 QUICK = finetuning.QUICK | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 3e-4}
 REFERENCE = {
     "model": "microsoft/DialoGPT-small",
@@ -31,18 +44,79 @@ class Dialogue(finetuning.Finetuning):
     def _generates(self) -> bool:
         return self.config.generate
 
-    def _format(self, prompt_length: int) -> DialogueFormat:
-        template = self.tokenizer.chat_template
-        return DialogueFormat(self.codec, self.max_length, prompt_length, self.config.loss_on, template)
+    def find_tokenizer(self) -> Any:
+        if self.config.generate_on != "last" and not self.config.generate:
+            raise InputError("--generate-on chooses what --generate generates. Add --generate.")
+        tokenizer = super().find_tokenizer()
+        if self.config.chat_template:
+            set_template(tokenizer, self.config.chat_template)
+        return tokenizer
 
-    def final_evaluations(self) -> dict[str, EncodedPairs]:
-        wanted = self.config.eval_train and "train" in self._data.pairs
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        return ChatTemplate(self.codec) if self.tokenizer.chat_template and self.config.rules > 1 else None
+
+    def _generation_tokens(self, model: Any) -> dict[str, Any]:
+        return {"end_of_turn": self._template and self._template.end_id}
+
+    def _new_rows(self, model: Any) -> tuple[int, ...]:
+        rows, template = super()._new_rows(model), self._template
+        if template is None or template.end_id is None:
+            return rows
+        ids = self.codec.encode_markup("".join(template.exchange(_GREETING, ""))).ids[-self.max_length :]
+        with probing(model):
+            probability = model(input_ids=torch.tensor([ids[:-1]])).logits[0, -1].softmax(-1)[ids[-1]]
+        if probability > _ENDS_ITS_TURN and not self.config.chat_template:
+            return rows
+        markers = console.some(self.tokenizer.convert_ids_to_tokens(template.marker_ids), 10)
+        console.notice(
+            f"The model has not learnt its chat template, so the embeddings of {markers} train too."
+        )
+        return (*rows, *template.marker_ids)
+
+    def _format(self, prompt_length: int) -> Format:
+        shared = (self.codec, self.max_length, prompt_length, self.config.loss_on)
+        if self.config.rules == 1:
+            return FirstDialogueFormat(*shared, self.tokenizer.chat_template)
+        if self._template:
+            return TemplatedDialogue(*shared, self.config.system, self._template)
+        return PlainDialogue(*shared, self.config.system)
+
+    def final_evaluations(self) -> dict[str, EncodedConversations]:
+        wanted = self.config.eval_train and "train" in self._data.conversations
         return {"train": self._evaluated("train", self._format_for())} if wanted else {}
 
-    def _evaluated(self, split: str, format_: Format) -> EncodedPairs:
-        """Every reply is scored. A source is generated for once, with all its replies as references."""
-        pairs = list(sampling.limited(one_by_one(self._data.pairs[split]), self.config.eval_limit))
+    def _evaluated(self, split: str, format_: Format) -> EncodedConversations:
+        """Every reply is scored. A context is generated for once, with all its replies as references."""
+        every, limit = self._data.conversations[split], self.config.eval_limit
+        if self.config.rules == 1:
+            scored = list(sampling.limited(one_by_one(every), limit))
+        else:  # the sample that the other workloads take
+            sampled = {each.context for each in sampling.limited(by_source(every), limit)}
+            scored = [each for each in one_by_one(every) if each.context in sampled]
         if not self.config.generate:
-            return EncodedPairs(pairs, format_, self.cache)
-        unseen = dict(by_source(self._data.pairs[split]))
-        return EncodedPairs(pairs, format_, self.cache, [unseen.pop(pair.context, ()) for pair in pairs])
+            return EncodedConversations(scored, format_, self.cache)
+        unseen = {(each.context, each.variables): each.references for each in by_source(every)}
+        rows, references = [], []
+        for each in scored:
+            wanted = unseen.pop((each.context, each.variables), ())
+            for at, turn in enumerate(
+                each.context if wanted and self.config.generate_on == "replies" else ()
+            ):
+                if at and turn.role == "assistant" and turn.scored:
+                    rows.append(Conversation(each.context[:at], (), each.variables))
+                    references.append(self._as_generated(each.context[: at + 1], each.variables))
+            rows.append(each)
+            calls = wanted and each.replies[0].fields
+            references.append(
+                self._as_generated(each.context + each.replies, each.variables) if calls else wanted
+            )
+        return EncodedConversations(rows, format_, self.cache, references)
+
+    def _as_generated(self, turns: tuple[Turn, ...], variables: str) -> tuple[str, ...]:
+        """The last turn as a reference. A call of a tool has no text but what the template makes of it."""
+        if not (self._template and "tool_calls" in turns[-1].fields):
+            return (turns[-1].content,)
+        return (
+            self.codec.decode(self.codec.encode_markup(self._template.exchange(turns, variables)[1]).ids),
+        )

@@ -1,5 +1,6 @@
 """What the three fine-tuning workloads share: one path for paired data, and one for generation."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,9 +13,13 @@ from ignite_lm.config.resolve import SCRATCH, Values
 from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch
-from ignite_lm.data.paired.encoded import EncodedPairs
+from ignite_lm.data.files.columns import Account
+from ignite_lm.data.paired.conversation import Conversation, by_source, one_by_one, trimmed
+from ignite_lm.data.paired.encoded import EncodedConversations
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.data.paired.pairs import Context, PairedData, Turn, by_source, joined, load_pairs, one_by_one
+from ignite_lm.data.paired.reading import PairedData, read_splits
+from ignite_lm.data.tokenization.lost_text import report_lost
+from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
 from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores
@@ -25,6 +30,8 @@ from ignite_lm.workloads.base import Workload
 QUICK = {"batch_size": 16, "schedule": "linear", "warmup_steps": 30, "max_warmup_share": 0.1, "patience": 2}
 # Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
 _FROM_SCRATCH_LR = {"lr": 1e-3}
+_LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
+_TRIED = 5000  # rows that a tokenizer is tried on
 
 
 class Finetuning(Workload):
@@ -54,15 +61,25 @@ class Finetuning(Workload):
         positions, new_tokens = loading.usable_positions(model), config.max_new_tokens
         if positions and new_tokens >= positions and "max_new_tokens" not in config.chosen:
             new_tokens = positions // 2
-        generation.set_decoding(model, self.codec, config.beam_size, new_tokens)
-        objective = TokenPrediction(model, self.lm_type, ragged_up_to=config.max_length)
-        if config.lora_rank:
-            objective.adapters.append(adapting.add_adapters(model, config.lora_rank))
-            if config.add_token:  # no adapter reaches their rows
-                model.get_input_embeddings().requires_grad_(True)
-                model.get_output_embeddings().requires_grad_(True)
-        adapting.freeze(model, config)
+        generation.set_decoding(
+            model, self.codec, config.beam_size, new_tokens, **self._generation_tokens(model)
+        )
+        objective = TokenPrediction(model, self.lm_type, config.max_length, balancing=config.rules > 1)
+        if config.token_rows is None:
+            frozen = config.rules > 1 and config.trains and (config.lora_rank or config.freeze_embeddings)
+            self.config = config = dataclasses.replace(
+                config, token_rows=self._new_rows(model) if frozen else ()
+            )
+        adapting.choose_what_trains(objective, config)
         return objective
+
+    def _generation_tokens(self, model: Any) -> dict[str, Any]:
+        """More arguments for `set_decoding`."""
+        return {}
+
+    def _new_rows(self, model: Any) -> tuple[int, ...]:
+        """The tokens whose embeddings have to learn, even where the rest are frozen."""
+        return tuple(self.tokenizer.convert_tokens_to_ids(list(map(typed_token, self.config.add_token))))
 
     def fitted_lengths(self) -> Values:
         return super().fitted_lengths() | {
@@ -74,24 +91,35 @@ class Finetuning(Workload):
 
     @cached_property
     def _data(self) -> PairedData:
-        return load_pairs(self.splits, self.config)
+        return read_splits(self.splits, self.config)
 
     def _training_texts(self) -> Iterable[str]:
-        return (
-            text for pair in self._data.pairs["train"] for text in (joined(pair.context), *pair.references)
+        rows = self._data.conversations["train"]
+        return (text[:_LONGEST_TEXT] for each in rows for text in (each.source, *each.references))
+
+    def _evaluated(self, split: str, format_: Format) -> EncodedConversations:
+        rows = list(sampling.limited(by_source(self._data.conversations[split]), self.config.eval_limit))
+        return EncodedConversations(rows, format_, self.cache, [each.references for each in rows])
+
+    def _try_tokenizer(self) -> None:
+        rows = sampling.limited(next(iter(self._data.conversations.values())), _TRIED)
+        contexts = (turn.content for each in rows for turn in each.context)
+        report_lost(contexts, self.codec.encode, self.codec, "sources")
+        report_lost(
+            (text for each in rows for text in each.references),
+            self.codec.encode_target,
+            self.codec,
+            "targets",
         )
 
-    def _evaluated(self, split: str, format_: Format) -> EncodedPairs:
-        pairs = sampling.limited(by_source(self._data.pairs[split]), self.config.eval_limit)
-        return EncodedPairs(list(pairs), format_, self.cache, [pair.references for pair in pairs])
-
     @cached_property
-    def _encoded(self) -> dict[str, EncodedPairs]:
+    def _encoded(self) -> dict[str, EncodedConversations]:
         format_, found = self._format_for(), {}
-        for split, pairs in self._data.pairs.items():
+        self._try_tokenizer()
+        for split, rows in self._data.conversations.items():
             if split == "train":
-                kept = list(sampling.limited(one_by_one(pairs), self.config.train_limit))
-                found[split] = examples = EncodedPairs(kept, format_, self.cache)
+                kept = list(sampling.limited(one_by_one(rows), self.config.train_limit))
+                found[split] = examples = EncodedConversations(kept, format_, self.cache)
             else:
                 found[split] = examples = self._evaluated(split, format_)
             if examples.too_long == examples.rows:
@@ -106,7 +134,7 @@ class Finetuning(Workload):
                 )
         return found
 
-    def build_datasets(self) -> dict[str, EncodedPairs]:
+    def build_datasets(self) -> dict[str, EncodedConversations]:
         return self._encoded
 
     def build_metrics(self) -> dict[str, Metric]:
@@ -120,7 +148,7 @@ class Finetuning(Workload):
                 {
                     "index": int(batch["index"][row]),
                     "source": batch["source"][row],
-                    "prediction": self.codec.decode(ids).strip(),
+                    "prediction": trimmed(self.codec.decode(ids)),
                     "references": list(batch["references"][row]),
                     "at_limit": at_limit,
                 }
@@ -132,23 +160,33 @@ class Finetuning(Workload):
         decoding = {"beam_size": self.config.beam_size, "max_new_tokens": self.config.max_new_tokens}
         return super().scoring() | (decoding if self._generates else {})
 
-    def facts(self) -> dict[str, dict[str, Any]]:
-        data, shared = self._data, self._data.shared_with_train()
+    def data_accounts(self) -> dict[str, Account]:
+        read = self._data.accounts
+        held_out = {"columns": next(iter(read.values()))["columns"], "skipped": 0}
         return {
-            split: {
-                "columns": data.columns.get(split) or data.columns["train"],
+            split: read.get(split, held_out)
+            | {
+                "rows": len(self._data.conversations[split]),
                 "cut": examples.cut,
                 "too_long": examples.too_long,
-                "skipped": data.skipped.get(split, 0),
-                **({"shared_with_train": shared[split]} if split in shared else {}),
             }
             for split, examples in self._encoded.items()
         }
 
-    def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
-        return self.generate([(Turn("user", text.strip()),) for text in texts], decoding)
+    def data_as_read(self) -> Any:
+        rows, format_ = self._data.conversations, self._format_for()
+        examples = [format_.examples(each) for each in sampling.limited(next(iter(rows.values())), 100)]
+        return rows, [[example | {"cut": None} for example in each] for each in examples if each]
 
-    def generate(self, contexts: Sequence[Context], decoding: generation.Decoding) -> list[str]:
-        prompts = list(map(self._format_for(decoding.max_new_tokens).prompt, contexts))
+    def facts(self) -> dict[str, dict[str, Any]]:
+        return {
+            split: {"shared_with_train": count} for split, count in self._data.shared_with_train().items()
+        }
+
+    def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
+        return self.generate(list(map(Conversation.asking, texts)), decoding)
+
+    def generate(self, conversations: Sequence[Conversation], decoding: generation.Decoding) -> list[str]:
+        prompts = list(map(self._format_for(decoding.max_new_tokens).prompt, conversations))
         generated = generation.generate(self.objective.model, prompts, **decoding.overrides())
-        return [self.codec.decode(ids).strip() for ids, _ in generated]
+        return [trimmed(self.codec.decode(ids)) for ids, _ in generated]

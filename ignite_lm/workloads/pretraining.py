@@ -1,5 +1,6 @@
 """What the two pretraining workloads share: text as token streams, and the unigram model to beat."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,11 @@ from ignite_lm import console
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.batches import IGNORE, Batch
+from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.hub import HubUnavailable
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.text.corpus import TokenStream, load_streams
-from ignite_lm.data.text.passages import read_passages
+from ignite_lm.data.text.passages import is_table, read_passages
 from ignite_lm.workloads.base import Workload
 
 # With --model or --weights these take the place of a from-scratch preset, which would wreck what was learnt.
@@ -61,8 +63,23 @@ class Pretraining(Workload):
         return tokenizer
 
     @cached_property
+    def _loaded(self) -> tuple[dict[str, TokenStream], dict[str, Account]]:
+        return load_streams(self.splits, self.config, self.codec, self.cache)
+
+    def data_accounts(self) -> dict[str, Account]:
+        return self._loaded[1]
+
+    def data_as_read(self) -> Any:
+        tables = (
+            path for paths in self.splits.files.values() for path in paths[:3] if is_table(path, self.config)
+        )
+        return self.splits.files, [
+            list(itertools.islice(read_passages(path, self.config), 20)) for path in tables
+        ]
+
+    @cached_property
     def _streams(self) -> dict[str, TokenStream]:
-        streams = load_streams(self.splits, self.config, self.codec, self.cache)
+        streams = self._loaded[0]
         scored = streams.get("valid") or next(iter(streams.values()))
         losses = ["changes case"] * (self.codec.decode(self.codec.encode("A")).strip() == "a")
         if self.codec.unknown_id is not None:

@@ -97,7 +97,7 @@ class Wikitext(Pretraining):
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, 1, min(64, positions // 2))
-        return TokenPrediction(model, self.lm_type)
+        return TokenPrediction(model, self.lm_type, balancing=self.config.rules > 1)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
         length, stride = self.max_length, self.config.stride

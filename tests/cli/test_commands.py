@@ -157,7 +157,7 @@ def test_a_chat_remembers_its_turns(cli, monkeypatch):
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
     monkeypatch.setattr(
-        Dialogue, "generate", lambda self, contexts, _: ["+".join(t.content for t in contexts[0])]
+        Dialogue, "generate", lambda self, contexts, _: ["+".join(t.content for t in contexts[0].context)]
     )
     assert "one+one+two\n" in cli("generate", folder)[1]
 

@@ -1,5 +1,7 @@
+import contextlib
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from ignite import handlers as stock
@@ -59,3 +61,18 @@ def test_a_tracker_that_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "neptune", None)
     with pytest.raises(InputError, match="pip install neptune"):
         tiny.build(tracker="neptune")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_failed_run_is_shown_as_failed(fails, monkeypatch):
+    monkeypatch.setattr("ignite_lm.handlers.trackers.check_installed", lambda config: None)
+    monkeypatch.setattr(stock, "WandBLogger", wandb := MagicMock())
+    monkeypatch.setattr(stock, "MLflowLogger", MagicMock())
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow := MagicMock())
+    mlflow.start_run().info.run_id = "1"
+    run = tiny.build(tracker=["wandb", "mlflow"])
+    tiny.at_step(run, 2, lambda: 1 / (not fails))
+    with contextlib.suppress(ZeroDivisionError):
+        run.fit()
+    wandb().finish.assert_called_once_with(exit_code=int(fails))
+    mlflow.end_run.assert_called_once_with("FAILED" if fails else "FINISHED")

@@ -2,6 +2,7 @@ import pytest
 import sacrebleu
 from rouge_score import rouge_scorer
 
+from ignite_lm.metrics import overlap
 from ignite_lm.metrics.overlap import ROUGES, bleu, rouge
 
 
@@ -56,3 +57,15 @@ def test_bleu_splits_unspaced_scripts():
         > 50
     )
     assert "tok:zh" in found["bleu_signature"]
+
+
+def test_an_echo_and_a_repeat_show_in_the_scores():
+    sources = ["The red fox runs far.", "A blue bird sings."]
+    assert overlap.diversity(["the red fox", "bird sings loudly"], sources) == pytest.approx(
+        {"distinct_1": 1, "distinct_2": 1, "source_overlap": 3 / 4, "mean_length": 3}
+    )
+    assert overlap.diversity(["no no no no", "no no"], sources) == pytest.approx(
+        {"distinct_1": 1 / 6, "distinct_2": 1 / 4, "source_overlap": 0, "mean_length": 3}
+    )
+    expected = sacrebleu.corpus_chrf(["the red fox", "a bird"], [sources]).score
+    assert overlap.bleu(["the red fox", "a bird"], [[text] for text in sources])["chrf"] == expected

@@ -12,6 +12,7 @@ from ignite_lm.models.generation import generate
 def lively(name, **changes):
     """Weights large enough that what is written depends on every token and position."""
     run = tiny.build(name, **changes)
+    torch.manual_seed(0)
     with torch.no_grad():
         for param in run.model.parameters():
             param += torch.randn_like(param)

@@ -89,8 +89,8 @@ def test_the_last_layer_ends_at_the_scored_positions_unless_a_hook_may_look(fami
         functional, "linear", lambda x, *more: rows.append(x.shape[:-1].numel()) or linear(x, *more)
     )
     monkeypatch.setattr(torch, "addmm", lambda bias, x, weight: rows.append(len(x)) or addmm(bias, x, weight))
-    narrow = objective.features(inputs)
+    narrow = objective.features(inputs).hidden
     assert rows[-1] == len(inputs["targets"])
     model.base_model.register_forward_hook(lambda *_: None)
-    torch.testing.assert_close(objective.features(inputs), narrow)
+    torch.testing.assert_close(objective.features(inputs).hidden, narrow)
     assert rows[-1] == inputs["input_ids"].numel()

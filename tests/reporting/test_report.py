@@ -49,3 +49,10 @@ def test_several_runs_are_compared(cli):
     assert re.search(r"Settings that differ.*\|lr\|0.01\|0.01\|0.02\|seed\|0\|1\|0\|Curves", text)
     nlls = [tiny.metrics(run)["valid"]["nll"] for run in runs[:2]]
     assert f"valid nll|{statistics.fmean(nlls):.4g} ± {statistics.stdev(nlls):.4g}|" in text
+
+
+def test_scores_over_different_rows_are_not_compared_in_silence(cli):
+    same, other = tiny.fit("dialogue").dir, tiny.fit("seq2seq", eval_limit=2).dir
+    assert "different data" not in cli("report", same, tiny.fit("seq2seq").dir)[2]
+    assert "different data" in cli("report", same, other)[2]
+    assert "valid and test scores are over different data" in Page("report.html").text

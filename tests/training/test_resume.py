@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -42,9 +43,18 @@ def test_a_resumed_run_is_the_same_run(name):
 def test_a_signal_during_generation_loses_nothing(split):
     options = NOISY | {"eval_batch_size": 1}
     run = tiny.build("summarize", run_dir="cut", **options)
-    during = Events.ITERATION_STARTED(event_filter=lambda engine, n: n == 2 and engine.state.split == split)
-    interrupt(run, run.evaluator, during)
-    assert run.evaluator.state.iteration == 2
+    batches = []
+
+    def during(module, inputs):
+        if not module.training and run.evaluator.state.split == split:
+            batches.append(run.evaluator.state.iteration)
+            if len(batches) == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    run.objective.register_forward_pre_hook(during)
+    with pytest.raises(SystemExit):
+        run.fit()
+    assert batches == [1, 2] and tiny.metrics("cut")["status"] == "interrupted"
     tiny.fit("summarize", run_dir="cut", **options)
     tiny.assert_same_run(tiny.fit("summarize", **options).dir, "cut")
 
@@ -203,7 +213,7 @@ def test_neither_missing_nor_unreadable_checkpoints_cost_the_best_model(monkeypa
     def unreadable(path):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    monkeypatch.setattr(checkpoint, "_checksum", unreadable)
+    monkeypatch.setattr(checkpoint.atomic, "checksum", unreadable)
     with pytest.raises(ignite_lm.RunError, match="Cannot read"):
         tiny.fit(run_dir="run", max_steps=9)
     Path("run/checkpoints").rename("elsewhere")
@@ -265,13 +275,14 @@ def test_a_short_soak():
         sys.executable,
         tiny.ROOT / "benchmarks/soak.py",
         "--kills",
-        "4",
+        "8",
         "--work",
         "wikitext",
         "seq2seq",
     ]
     done = subprocess.run(script, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0 and done.stdout.count("4 kills, identical") == 2, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("kills, identical") == 2, done.stdout + done.stderr
+    assert all(int(count) >= 6 for count in re.findall(r"(\d+) kills", done.stdout))
 
 
 def test_a_stored_run_of_format_1_opens_whole(cli):
@@ -282,3 +293,15 @@ def test_a_stored_run_of_format_1_opens_whole(cli):
     result = ignite_lm.build("dialogue", run_dir="run", precision="fp32", device="cpu").fit()
     assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
     assert tiny.curve("run", "step") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("case", "misread"), [("alpaca", True), ("novels", True), ("plain-template", True), ("chatml", False)]
+)
+def test_a_stored_run_resumes_on_the_examples_that_it_had(case, misread, capsys):
+    """Each was interrupted at step 2 of 4 under the first release, which went on to `expected.json`."""
+    shutil.copytree(tiny.ROOT / "tests/stored/first-rules" / case, ".", dirs_exist_ok=True)
+    name = json.loads(Path("run/config.json").read_text())["workload"]
+    result = ignite_lm.build(name, run_dir="run", precision="fp32", device="cpu").fit()
+    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+    assert ("misread this data" in capsys.readouterr().err) == misread

@@ -8,7 +8,8 @@ import transformers
 
 import tiny
 from ignite_lm.data.batches import IGNORE
-from ignite_lm.data.paired.formats import DialogueFormat
+from ignite_lm.data.paired.chat_template import ChatTemplate
+from ignite_lm.data.paired.dialogue import TemplatedDialogue
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from tiny import LOOKALIKES, turns
@@ -27,8 +28,9 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
         CHAT,
     ],
 )
-def test_tokenizers_give_their_own_ids_and_lookalikes_stay_text(name):
+def test_tokenizers_give_their_own_ids_and_lookalikes_stay_text(name, capsys):
     codec = Codec(load_tokenizer(name))
+    assert "would change" not in capsys.readouterr().err
     assert codec.with_special_tokens(codec.encode("A red fox, running."), 99) == codec.tokenizer.encode(
         "A red fox, running."
     )
@@ -36,10 +38,9 @@ def test_tokenizers_give_their_own_ids_and_lookalikes_stay_text(name):
 
 
 def test_a_real_chat_template():
-    tokenizer, context = load_tokenizer(CHAT), turns("Hi", "Hello", "Bye")
-    example = DialogueFormat(Codec(tokenizer), 99, 99, "replies", tokenizer.chat_template).example(
-        context, "Later"
-    )
+    codec = Codec(tokenizer := load_tokenizer(CHAT))
+    format_ = TemplatedDialogue(codec, 99, 99, "replies", None, ChatTemplate(codec))
+    (example,) = format_.examples(tiny.chat("Hi", "Hello", "Bye", "Later"))
     assert (
         tokenizer.decode([id_ for id_ in example["labels"] if id_ != IGNORE])
         == "Hello<|im_end|>Later<|im_end|>"

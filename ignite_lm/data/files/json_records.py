@@ -6,12 +6,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ignite_lm import console
 from ignite_lm.data.files import text_encoding
 from ignite_lm.errors import InputError
 
 MAX_DEPTH = 100
 MAX_DOCUMENT = 1 << 30  # characters of JSON that is not line by line, and so is read whole
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
+_WRAPPERS = ("data", "records", "rows")
+
+
+class Number(str):
+    """A number, in the characters that it was written with."""
+
+
+def typed(value: Any) -> Any:
+    """With its numbers as numbers again, for what is written out as JSON."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda name: None)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -38,6 +55,8 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
         raise InputError(f"{path}, line {line}: a record is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
         return {"messages": value}, end
+    if type(value) is str:
+        return {"text": value}, end
     if not isinstance(value, dict):
         raise InputError(
             f'{path}, line {line}: a record must be an object with named fields: {{"text": ...}}.'
@@ -45,8 +64,47 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
     return value, end
 
 
-def _values(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The records in `text`, which starts on `line`: one array of them, or one after another."""
+def _first_unwrapped(record: dict[str, Any]) -> list[dict[str, Any]] | None:
+    found = [record[key] for key in _WRAPPERS if _objects(record.get(key))]
+    return found[0] if len(found) == 1 else None
+
+
+def _unwrapped(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of a file that is one object: under a key, or by column as pandas writes them."""
+    values = list(whole.values())
+    if text_encoding.suffix(path) != ".json" and len(whole) > 1:  # a JSON Lines file of one row
+        return None
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        names = whole["columns"]
+        if all(isinstance(row, list) and len(row) == len(names) for row in whole["data"]):
+            return [dict(zip(map(str, names), row, strict=True)) for row in whole["data"]]
+    if rows := _first_unwrapped(whole):
+        if beside := [key for key, value in whole.items() if value is not rows]:
+            console.notice(f"{path}: its rows are read, and {console.some(beside)} beside them is not.")
+        return rows
+    if _objects(values) and all(key.isdigit() for key in whole):
+        return values
+    if (
+        _objects(values)
+        and all(v.keys() == values[0].keys() for v in values)
+        and all(map(str.isdigit, values[0]))
+    ):
+        return [{name: column[key] for name, column in whole.items()} for key in values[0]]
+    is_talk = any(
+        _objects(value) and {"role", "from"} & value[0].keys() for value in values if isinstance(value, list)
+    )
+    if values and not is_talk and all(isinstance(v, list) and len(v) == len(values[0]) for v in values):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
+    return None
+
+
+def _values(
+    path: Path, text: str, line: int, alone: bool, first_rules: bool
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The records in `text`, which starts on `line`: one array of them, or one after another.
+
+    `alone` says that the file holds nothing else.
+    """
     at = 0
 
     def advance(to: int) -> str:
@@ -57,15 +115,23 @@ def _values(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, A
         at = space.end()
         return text[at : at + 1]
 
-    next_character = advance(0)
+    next_character, first = advance(0), at
     array = next_character == "[" and not _opens_conversation(text, at)
     if array:
         next_character = advance(at + 1)
     while next_character != ("]" if array else ""):
         record, end = _decode(path, text, at, line)
-        rows = [record[key] for key in ("data", "records", "rows") if _objects(record.get(key))]
-        if not array and len(rows) == 1:
-            yield from ((line, row) for row in rows[0])
+        # Only a file that is one object can be a wrapper around its rows.
+        is_all = alone and not array and at == first and _SPACE.fullmatch(text, end)
+        rows = (
+            _first_unwrapped(record)
+            if first_rules and not array
+            else _unwrapped(path, record)
+            if is_all
+            else None
+        )
+        if rows:
+            yield from ((line, row) for row in rows)
         elif end - at > text_encoding.MAX_RECORD:
             raise text_encoding.too_long(path, line)
         else:
@@ -99,15 +165,16 @@ def is_json_line(line: str) -> bool:
         return False
 
 
-def records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+def records(path: Path, encoding: str | None, first_rules: bool) -> Iterator[tuple[int, dict[str, Any]]]:
     with text_encoding.open_text(path, encoding) as file:
         first = file.readline(text_encoding.MAX_RECORD + 1)
         by_line = first.lstrip().startswith("{") and (first.rstrip().endswith("}") or len(first) > 1 << 20)
+        alone = not by_line or not file.read(1 << 16).strip()
         text = "" if by_line else first + file.read(MAX_DOCUMENT)
         if not by_line and file.read(1):
             raise InputError(f"{path} is over {MAX_DOCUMENT:,} characters of JSON. Write it as JSON Lines.")
     if not by_line:
-        yield from _values(path, text, 1)
+        yield from _values(path, text, 1, alone, first_rules)
         return
     for number, line in enumerate(text_encoding.lines(path, encoding), 1):
-        yield from _values(path, line, number)
+        yield from _values(path, line, number, alone, first_rules)

@@ -1,18 +1,15 @@
 """Any file of rows as a stream of records, and the text of a record's fields."""
 
-import itertools
 import re
+import zipfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any, NamedTuple
 
 from ignite_lm import console
+from ignite_lm.config.schema import RULES, Config
 from ignite_lm.data.files import json_records, tables, text_encoding
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError, first_line
@@ -22,11 +19,25 @@ TABLES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON)
 ALIGNED = {".source": ".target", ".src": ".tgt"}
 
 
+class Reading(NamedTuple):
+    """The settings that decide how a file is read."""
+
+    encoding: str | None = None
+    no_header: bool = False
+    sheet: str | None = None
+    rules: int = RULES
+
+    @classmethod
+    def of(cls, config: Config) -> "Reading":
+        return cls(config.encoding, config.no_header, config.sheet, config.rules)
+
+
 @dataclass(frozen=True)
 class Record:
     path: Path
     line: int
     fields: dict[str, Any]
+    from_header: bool = False  # the names are a table's first row, which might have been data
 
     @property
     def place(self) -> str:
@@ -57,12 +68,34 @@ class Record:
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _other_archive(path: Path) -> str | None:
+    """What a zip file is, and the remedy, if it is no Excel workbook."""
+    try:
+        with text_encoding.open_bytes(path) as file:
+            tops = {name.split("/")[0] for name in zipfile.ZipFile(file).namelist()}
+    except zipfile.BadZipFile:
+        return None
+    kinds = {
+        "word": "a Word document",
+        "ppt": "a PowerPoint file",
+        "mimetype": "an OpenDocument or EPUB file",
+    }
+    document = next(
+        (f"{what}. Save it as plain text or CSV" for top, what in kinds.items() if top in tops), None
+    )
+    return None if "xl" in tops else document or "a zip archive. Unpack it, and name the folder"
+
+
 def _format(path: Path, encoding: str | None) -> str:
     """The format by content: names mislead."""
     with text_encoding.open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{path} is in the old Office format. Save it as .xlsx or CSV.")
+    if magic == b"PK\x03\x04" and (what := _other_archive(path)):
+        raise InputError(f"{path} is {what}.")
+    if magic == b"%PDF":
+        raise InputError(f"{path} is a PDF document. Save it as plain text.")
     if magic in (b"PAR1", b"PK\x03\x04"):
         return "parquet" if magic == b"PAR1" else "xlsx"
     with text_encoding.open_text(path, encoding) as file:
@@ -93,16 +126,32 @@ def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         raise InputError(f"{path} is damaged Parquet: {first_line(error)}. Copy it again.") from None
 
 
-def partner(path: Path) -> Path | None:
+def partner_name(path: Path) -> Path | None:
     """`train.target`, for `train.source`."""
     ending = text_encoding.suffix(path)
     if ending not in ALIGNED:
         return None
     stem, _, compression = path.name.rpartition(ending)
-    other = path.with_name(stem + ALIGNED[ending] + compression)
-    if not other.is_file():
+    return path.with_name(stem + ALIGNED[ending] + compression)
+
+
+def partner(path: Path) -> Path | None:
+    if (other := partner_name(path)) and not other.is_file():
         raise InputError(f"{path} needs {other} beside it, with one target on each line.")
     return other
+
+
+def check_download(path: Path) -> None:
+    """A failed download leaves a small file of another kind under the data's name."""
+    with text_encoding.open_bytes(path) as file:
+        head = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
+    if re.match(rb"version https://git-lfs\S+\s+oid ", head):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    if re.match(rb"<!doctype html|<html[\s>]", head, re.I) and text_encoding.suffix(path) not in (
+        ".html",
+        ".htm",
+    ):
+        console.notice(f"{path} is an HTML page, as a failed download is. If so, fetch the raw file again.")
 
 
 def _aligned(path: Path, other: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -118,99 +167,25 @@ def _aligned(path: Path, other: Path, encoding: str | None) -> Iterator[tuple[in
         yield line, {"source": source, "target": target}
 
 
-def read_records(path: Path, encoding: str | None = None, known: Collection[str] = ()) -> Iterator[Record]:
+def read_records(path: Path, reading: Reading, known: Collection[str] = ()) -> Iterator[Record]:
     """`known` holds likely column names, which tell a header from a title above it."""
-    known = {normal(name) for name in known}
+    known, encoding, found = {normal(name) for name in known}, reading.encoding, None
     rows: Iterator[tuple[int, dict[str, Any]]]
     if other := partner(path):
         rows = _aligned(path, other, encoding)
     elif (found := _format(path, encoding)) == "parquet":
         rows = _parquet(path)
     elif found == "json":
-        rows = json_records.records(path, encoding)
-    elif found == "xlsx":
-        rows = tables.named(path, tables.sheet_rows(path), known)
+        rows = json_records.records(path, encoding, first_rules=reading.rules == 1)
     else:
-        rows = tables.named(path, tables.delimited_rows(path, encoding, known), known)
+        if found == "xlsx":
+            cells = tables.sheet_rows(path, reading.sheet)
+        else:
+            cells = tables.delimited_rows(path, encoding, known, reading.no_header)
+        rows = tables.numbered(path, cells) if reading.no_header else tables.named(path, cells, known)
     empty = True
     for line, fields in rows:
         empty = False
-        yield Record(path, line, fields)
+        yield Record(path, line, fields, found in ("xlsx", "delimited") and not reading.no_header)
     if empty:
         raise InputError(f"{path} has no rows. A table needs a header and at least one row under it.")
-
-
-def with_columns(records: Iterator[Record]) -> tuple[list[str], Iterator[Record]]:
-    """The column names in the first records, and all the records."""
-    head = list(itertools.islice(records, 100))
-    return list(dict.fromkeys(name for record in head for name in record.fields)), itertools.chain(
-        head, records
-    )
-
-
-class _MissingField(Exception):
-    pass
-
-
-class _Undefined(jinja2.Undefined):
-    """False in a condition, and an error where it would be written out."""
-
-    __str__ = jinja2.StrictUndefined.__str__
-
-
-class Field:
-    """What --source or --target names: a column, or a Jinja template over the columns."""
-
-    def __init__(self, spec: str, option: str) -> None:
-        self.spec, self.option = spec, option
-        self.columns, self._template = [spec], None
-        if "{{" in spec or "{%" in spec:
-            sandbox = ImmutableSandboxedEnvironment(undefined=_Undefined, finalize=self._shown)
-            try:
-                self.columns = sorted(jinja2.meta.find_undeclared_variables(sandbox.parse(spec)))
-                self._template = sandbox.from_string(spec)
-            except jinja2.TemplateError as error:
-                raise InputError(f"The {option} template is malformed: {first_line(error)}.") from None
-
-    @staticmethod
-    def _shown(value: Any) -> Any:
-        if value is None:
-            raise _MissingField
-        return " ".join(map(str, value)) if isinstance(value, list) else value
-
-    def check(self, path: Path, found: list[str]) -> None:
-        for name in self.columns:
-            if normal(name) not in map(normal, found):
-                raise InputError(
-                    f"{path} has no column {name!r}. Its columns are {console.some(found, 20)}. "
-                    f"Name one of them in {self.option}."
-                )
-
-    def value(self, record: Record) -> Any:
-        """None where the record lacks the field."""
-        if self._template is None:
-            return record.get(self.spec)
-        values = {name: value for name in self.columns if (value := record.get(name)) not in (None, "")}
-        try:
-            return self._template.render(values)
-        except (_MissingField, jinja2.UndefinedError):
-            return None
-        except Exception as error:  # a template can raise anything
-            raise InputError(
-                f"{record.place}: the {self.option} template failed: {first_line(error)}."
-            ) from None
-
-    def text(self, record: Record) -> str:
-        return record.text(self.value(record), self.spec)
-
-
-def report_skipped(path: Path, skipped: list[tuple[int, str]], total: int) -> None:
-    """`skipped` holds the line and the empty field of each row that was left out."""
-    where = console.some(f"line {line} ({field})" for line, field in skipped)
-    if len(skipped) > total / 2:
-        raise InputError(
-            f"{path}: {len(skipped):,} of {total:,} rows have an empty or missing field: {where}. "
-            "Check --source and --target."
-        )
-    if skipped:
-        console.notice(f"{path}: skipped {len(skipped):,} rows with an empty or missing field: {where}.")

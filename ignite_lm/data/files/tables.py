@@ -16,6 +16,7 @@ from ignite_lm.errors import InputError, first_line
 
 Row = tuple[int, list[str]]  # the line it starts on, and its cells
 _SNIFFED = 200  # lines
+_NOTES = re.compile(r"read_?me|notes?|about|info|instructions?|licen[cs]e|cover")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -42,6 +43,9 @@ def _parse(lines: Iterable[str], **dialect: Any) -> Iterator[Row]:
 
 def _header_at(rows: list[Row], known: Collection[str]) -> int:
     """Which of the first rows is the header. A title may stand above it."""
+    first = rows[0][1]
+    if 1 < len(first) == _filled(first) + 1 and not first[0] and all(row[1][0].isdigit() for row in rows[1:]):
+        return 0  # pandas leaves its index unnamed
     width = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
     hits = [sum(name in known for name in set(map(normal, cells))) for _, cells in rows[:10]]
     if max(hits) >= min(2, width):
@@ -85,7 +89,9 @@ def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
     return False
 
 
-def delimited_rows(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Row]:
+def delimited_rows(
+    path: Path, encoding: str | None, known: Collection[str], no_header: bool
+) -> Iterator[Row]:
     head = list(itertools.islice(text_encoding.lines(path, encoding), _SNIFFED))
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[0]) if head else None
     skip = 1 if stated else 0
@@ -93,7 +99,7 @@ def delimited_rows(path: Path, encoding: str | None, known: Collection[str]) -> 
         delimiter = stated[1] if stated else _delimiter(path, head, known)
         dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
         if first := list(_parse(head[skip:], delimiter=delimiter)):
-            line, header = first[_header_at(first, known)]
+            line, header = first[0 if no_header else _header_at(first, known)]
             dialect["skipinitialspace"] = len(header) > 1 and header[-1].startswith(" ")
             if delimiter == "\t" and _has_raw_quotes(path, encoding, skip + line - 1):
                 dialect["quoting"] = csv.QUOTE_NONE
@@ -116,7 +122,7 @@ def _cell_text(cell: Any) -> str:
     return "" if value is None else re.sub(r"(?:_x000D_|\r)\n?", "\n", str(value))
 
 
-def sheet_rows(path: Path) -> Iterator[Row]:
+def sheet_rows(path: Path, wanted: str | None) -> Iterator[Row]:
     import openpyxl
 
     with text_encoding.open_bytes(path) as file:
@@ -133,9 +139,33 @@ def sheet_rows(path: Path) -> Iterator[Row]:
         raise InputError(
             f"{path} is not an Excel workbook: {first_line(error)}. Unpack or export it."
         ) from None
-    if len(sheets) > 1:
-        raise InputError(f"{path} has several sheets with data ({', '.join(sheets)}). Save each on its own.")
-    yield from next(iter(sheets.values()), [])
+    # A sheet of notes has one column, or a telling name.
+    filled_tables = [n for n, rows in sheets.items() if sum(_filled(cells) > 1 for _, cells in rows) > 1]
+    tables = [name for name in filled_tables or sheets if not _NOTES.fullmatch(normal(name))] or list(sheets)
+    if (wanted and wanted not in sheets) or (not wanted and len(tables) > 1):
+        raise InputError(
+            f"{path} has several sheets with data ({', '.join(sheets)}). Name one with --sheet."
+            if len(sheets) > 1
+            else f"{path} has no sheet {wanted!r} with data. Drop --sheet."
+        )
+    for chosen in [wanted] if wanted else tables:
+        if not wanted and len(sheets) > 1:
+            others = console.some(name for name in sheets if name != chosen)
+            console.notice(f"{path}: reading the sheet {chosen}, and not {others}. --sheet names another.")
+        yield from sheets[chosen]
+
+
+def numbered(path: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows of a table that has no header."""
+    width = 0
+    for line, cells in rows:
+        width = width or len(cells)
+        if _filled(cells[width:]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. "
+                "Put quotes around a cell that holds the separator."
+            )
+        yield line, {f"column{number}": cell for number, cell in enumerate(cells[:width], 1)}
 
 
 def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -155,11 +185,21 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
     if twice := [name for name, count in Counter(map(normal, filter(None, names))).items() if count > 1]:
         raise InputError(f"{path}, line {head[at][0]}: two columns are named {twice[0]!r}. Rename one.")
     width = max(index for index, name in enumerate(names) if name) + 1
+    for column in (column for column in range(width) if not names[column]):
+        # pandas writes its index so. Anything else there would be lost.
+        if any(
+            not re.fullmatch(r"\s*\d*\s*", "".join(cells[column : column + 1])) for _, cells in head[at + 1 :]
+        ):
+            console.notice(
+                f"{path}: column {column + 1} has no name, and is not read. Give it one to use it."
+            )
     for line, cells in itertools.chain(head[at + 1 :], rows):
         if _filled(cells[width:]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width} ({', '.join(names)}). "
                 "Put quotes around a cell that holds the separator."
             )
-        if width == 1 or [cell.strip() for cell in cells] != names:  # joined files repeat their header
+        if width > 1 and [cell.strip() for cell in cells] == names:  # joined files repeat their header
+            console.notice(f"{path}, line {line}: the header comes again, and is not read as a row.")
+        else:
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

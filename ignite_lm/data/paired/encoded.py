@@ -1,4 +1,4 @@
-"""Pairs as examples: tokenized in chunks into the cache, and memory-mapped from there."""
+"""Conversations as examples: tokenized in chunks into the cache, and memory-mapped from there."""
 
 import os
 from collections.abc import Sequence
@@ -6,74 +6,91 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from ignite_lm import console
-from ignite_lm.data.batches import IGNORE, Example
+from ignite_lm.data.batches import Example
 from ignite_lm.data.cache import Cache, digest
-from ignite_lm.data.paired.formats import Format, Seq2SeqFormat
-from ignite_lm.data.paired.pairs import Pair, joined
+from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.formats import Format
 
 _CHUNK = 10_000
 _SEQUENCES = ("input_ids", "decoder_input_ids", "labels", "prompt")
-_SCHEMA = pa.schema(
-    [*((n, pa.list_(pa.int32())) for n in _SEQUENCES), ("cut", pa.bool_()), ("fits", pa.bool_())]
-)
+# An example's row of the index: these, and then where each of its sequences starts and where the last ends.
+_CONVERSATION, _CUT, _TOO_LONG, _STARTS = range(4)
 
 
-def _encode(pair: Pair, format_: Format, prompted: bool) -> Example:
-    prompt = format_.prompt(pair.context) if prompted else None
-    example = format_.example(pair.context, pair.references[0])
-    if example is None:  # it can still be generated for, but has nothing to score
-        start = [format_.codec.end_id]
-        decoder = start if isinstance(format_, Seq2SeqFormat) else None
-        unscored = {"input_ids": start, "decoder_input_ids": decoder, "labels": [IGNORE], "cut": False}
-        return unscored | {"prompt": prompt, "fits": False}
-    return example | {"prompt": prompt, "fits": True}
+def _encode(conversation: Conversation, format_: Format, prompted: bool) -> list[Example]:
+    examples = format_.examples(conversation) if conversation.replies else []
+    # One with nothing to score can still be generated for.
+    examples = examples or [format_.unscored() | {"too_long": bool(conversation.replies)}]
+    return [*examples[:-1], examples[-1] | {"prompt": format_.prompt(conversation) if prompted else ()}]
 
 
-def _table(pairs: Sequence[Pair], format_: Format, prompted: bool, cache: Cache) -> pa.Table:
+def _chunk(
+    rows: Sequence[Conversation], format_: Format, prompted: list[bool], cache: Cache
+) -> tuple[Any, Any]:
     def build(folder: Path) -> None:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            rows = list(pool.map(lambda pair: _encode(pair, format_, prompted), pairs))
-        with pa.ipc.new_file(str(folder / "examples.arrow"), _SCHEMA) as writer:
-            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+        index, end = [], 0
+        with (
+            ThreadPoolExecutor(os.cpu_count() if format_.codec.threadsafe else 1) as pool,
+            (folder / "tokens.bin").open("wb") as tokens,
+        ):
+            for number, examples in enumerate(pool.map(_encode, rows, [format_] * len(rows), prompted)):
+                for example in examples:
+                    index.append([number, example["cut"], example.get("too_long", False), end])
+                    for name in _SEQUENCES:
+                        end += tokens.write(np.array(example.get(name, ()), "<i4").tobytes()) // 4
+                        index[-1].append(end)
+        np.save(folder / "index.npy", np.array(index, np.int64))
 
-    folder = cache.entry("pairs", (digest(pairs), repr(format_), format_.codec.identity, prompted), build)
-    return pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
+    folder = cache.entry("pairs", (digest(rows), repr(format_), format_.codec.identity, prompted), build)
+    return np.load(folder / "index.npy"), np.asarray(np.memmap(folder / "tokens.bin", "<i4", "r"))
 
 
-class EncodedPairs(Sequence[Example]):
-    """Each pair's first reference is scored.
+class EncodedConversations(Sequence[Example]):
+    """Each conversation's first reply is scored.
 
-    With `references`, one entry for each pair, examples carry a prompt to generate from; an empty entry
-    has none. Without, pairs whose target cannot fit are left out.
+    With `references`, an entry for each conversation, those that have some carry a prompt to generate from.
+    Without, conversations whose reply cannot fit are left out.
     """
 
     def __init__(
         self,
-        pairs: Sequence[Pair],
+        conversations: Sequence[Conversation],
         format_: Format,
         cache: Cache,
         references: Sequence[tuple[str, ...]] | None = None,
     ) -> None:
-        self._pairs, self._references = pairs, references
-        starts = range(0, len(pairs), _CHUNK)
+        self._conversations, self._references = conversations, references
+        prompted = list(map(bool, references)) if references else [False] * len(conversations)
+        self._tokens, indices, starts = [], [], range(0, len(conversations), _CHUNK)
         with console.progress("Tokenizing", len(starts), "chunk", iterable=starts, delay=1) as bar:
-            chunks = [_table(pairs[s : s + _CHUNK], format_, references is not None, cache) for s in bar]
-        self._table = pa.concat_tables(chunks)
-        fits = self._table["fits"].to_pylist()
-        self._rows = [row for row, fit in enumerate(fits) if fit or references is not None]
-        self.rows, self.too_long = len(fits), fits.count(False)
-        self.cut = sum(self._table["cut"].to_pylist())
+            for start in bar:
+                part = slice(start, start + _CHUNK)
+                index, tokens = _chunk(conversations[part], format_, prompted[part], cache)
+                index[:, _CONVERSATION] += start
+                indices.append(index)
+                self._tokens.append(tokens)
+        index = np.concatenate(indices)
+        self.rows, self.too_long = (
+            sum(bool(each.replies) for each in conversations),
+            int(index[:, _TOO_LONG].sum()),
+        )
+        self.cut = len(np.unique(index[index[:, _CUT] > 0, _CONVERSATION]))
+        self._index = index if references is not None else index[index[:, _TOO_LONG] == 0]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._index)
 
     def __getitem__(self, index: Any) -> Any:
-        row = self._rows[index]
-        cells = {name: self._table[name][row].values for name in _SEQUENCES}
-        example = {name: cell.to_numpy() for name, cell in cells.items() if cell is not None}
-        if self._references is not None:
-            example |= {"source": joined(self._pairs[row].context), "references": self._references[row]}
-        return example
+        row = self._index[index].tolist()
+        tokens, places = self._tokens[row[_CONVERSATION] // _CHUNK], row[_STARTS:]
+        example: Example = {name: tokens[places[at] : places[at + 1]] for at, name in enumerate(_SEQUENCES)}
+        if not len(example["decoder_input_ids"]):
+            del example["decoder_input_ids"]
+        if self._references is None:
+            del example["prompt"]
+            return example
+        references = self._references[row[_CONVERSATION]] if len(example["prompt"]) else ()
+        return example | {"source": self._conversations[row[_CONVERSATION]].source, "references": references}

@@ -1,15 +1,12 @@
-"""How a pair is laid out in tokens. Training, evaluation and `generate` all go through these."""
+"""How a conversation is laid out in tokens. Training, evaluation and `generate` all go through these."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import jinja2
 
 from ignite_lm.data.batches import IGNORE, Example
-from ignite_lm.data.paired.pairs import Context, Turn, joined
+from ignite_lm.data.paired.conversation import Conversation
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.errors import InputError, first_line
+from ignite_lm.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,15 +18,23 @@ class Format(ABC):
     prompt_length: int
 
     @abstractmethod
-    def example(self, context: Context, target: str) -> Example | None:
-        """With `cut` true if the context was shortened. The target never is: None if it cannot fit."""
+    def examples(self, conversation: Conversation) -> list[Example]:
+        """For its first reply, with `cut` true if the context was shortened. None if the reply cannot fit."""
 
     @abstractmethod
-    def prompt(self, context: Context) -> list[int]:
+    def prompt(self, conversation: Conversation) -> list[int]:
         """What generation starts from."""
 
+    def unscored(self) -> Example:
+        """What stands for a conversation that is only generated for."""
+        return {"input_ids": [self.codec.end_id], "labels": [IGNORE], "cut": False}
 
-def _causal(ids: list[int], scored: list[bool], cut: bool) -> Example:
+    def _opening(self, text: str) -> str:
+        """More than can fit, and no more than is worth tokenizing."""
+        return text[: self.codec.most_characters(self.max_length)]
+
+
+def causal_example(ids: list[int], scored: list[bool], cut: bool) -> Example:
     labels = [id_ if counts else IGNORE for id_, counts in zip(ids[1:], scored[1:], strict=True)]
     return {"input_ids": ids[:-1], "labels": labels, "cut": cut}
 
@@ -40,23 +45,23 @@ class SummaryFormat(Format):
 
     separator: str
 
-    def _opening(self, context: Context, room: int) -> tuple[list[int], bool] | None:
-        document = self.codec.encode(joined(context))
+    def _document(self, conversation: Conversation, room: int) -> tuple[list[int], bool] | None:
+        document = self.codec.encode(self._opening(conversation.source))
         separator = self.codec.encode_markup(self.separator).ids
         room -= len(self.codec.prefix) + len(separator)
         return (self.codec.prefix + document[:room] + separator, len(document) > room) if room > 0 else None
 
-    def example(self, context: Context, target: str) -> Example | None:
+    def examples(self, conversation: Conversation) -> list[Example]:
         # Byte-level vocabularies keep the space before a word in its token.
         space = " " if self.codec.byte_level and not self.separator[-1:].isspace() else ""
-        summary = [*self.codec.encode(space + target), self.codec.end_id]
-        if (found := self._opening(context, self.max_length - len(summary))) is None:
-            return None
-        opening, cut = found
-        return _causal(opening + summary, [False] * len(opening) + [True] * len(summary), cut)
+        summary = [*self.codec.encode(space + self._opening(conversation.references[0])), self.codec.end_id]
+        if (found := self._document(conversation, self.max_length - len(summary))) is None:
+            return []
+        document, cut = found
+        return [causal_example(document + summary, [False] * len(document) + [True] * len(summary), cut)]
 
-    def prompt(self, context: Context) -> list[int]:
-        if (found := self._opening(context, self.prompt_length)) is None:
+    def prompt(self, conversation: Conversation) -> list[int]:
+        if (found := self._document(conversation, self.prompt_length)) is None:
             raise InputError("The separator leaves no room for a document. Lower --max-new-tokens.")
         return found[0]
 
@@ -65,109 +70,30 @@ class SummaryFormat(Format):
 class Seq2SeqFormat(Format):
     prefix: str
     decoder_start_id: int
+    around_source: tuple[list[int], list[int]]  # special tokens, such as a language's
+    around_target: tuple[list[int], list[int]]
 
-    def _with_special_tokens(self, ids: list[int]) -> tuple[list[int], bool]:
+    def _within(self, ids: list[int], before: list[int], after: list[int]) -> tuple[list[int], bool]:
         """And whether they were cut. A target must end, even if the tokenizer adds nothing after a text."""
-        end = [] if self.codec.suffix else [self.codec.end_id]
-        whole = self.codec.with_special_tokens(ids, self.max_length - len(end))
-        return whole + end, len(whole) < len(self.codec.prefix + ids + self.codec.suffix)
+        after = after or [self.codec.end_id]
+        room = max(1, self.max_length - len(before) - len(after))
+        return before + ids[:room] + after, len(ids) > room
 
-    def _source(self, context: Context) -> tuple[list[int], bool]:
-        markup = self.prefix + self.codec.escape(joined(context))
-        return self._with_special_tokens(self.codec.encode_markup(markup).ids)
+    def _source(self, conversation: Conversation) -> tuple[list[int], bool]:
+        markup = self.prefix + self.codec.escape(self._opening(conversation.source))
+        return self._within(self.codec.encode_markup(markup).ids, *self.around_source)
 
-    def example(self, context: Context, target: str) -> Example | None:
-        labels, too_long = self._with_special_tokens(self.codec.encode(target))
+    def examples(self, conversation: Conversation) -> list[Example]:
+        target = self.codec.encode_target(self._opening(conversation.references[0]))
+        labels, too_long = self._within(target, *self.around_target)
         if too_long:
-            return None
-        source, cut = self._source(context)
+            return []
+        source, cut = self._source(conversation)
         shifted = [self.decoder_start_id, *labels[:-1]]
-        return {"input_ids": source, "decoder_input_ids": shifted, "labels": labels, "cut": cut}
+        return [{"input_ids": source, "decoder_input_ids": shifted, "labels": labels, "cut": cut}]
 
-    def prompt(self, context: Context) -> list[int]:
-        return self._source(context)[0]
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self._source(conversation)[0]
 
-
-class _Transcript(NamedTuple):
-    ids: list[int]
-    reply_of: list[int]  # for each token, the number of the assistant's turn that it is in, or -1
-
-
-@dataclass(frozen=True)
-class DialogueFormat(Format):
-    """Turns joined by the end token, or by the tokenizer's chat template."""
-
-    loss_on: str
-    template: str | None
-
-    def _plain(self, turns: Context) -> _Transcript:
-        ids, reply_of = list(self.codec.prefix), [-1] * len(self.codec.prefix)
-        for at, turn in enumerate(turns):
-            encoded = [*self.codec.encode(turn.content), self.codec.end_id]
-            ids += encoded
-            reply_of += [at if turn.role == "assistant" else -1] * len(encoded)
-        return _Transcript(ids, reply_of)
-
-    def _render(self, turns: Context, opens_reply: bool) -> str:
-        messages = [{"role": role, "content": self.codec.escape(content)} for role, content in turns]
-        try:
-            return self.codec.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opens_reply
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(
-                f"The model's chat template refuses the conversation that starts {turns[0].content[:60]!r}: "
-                f"{first_line(error)}. Mend or remove it."
-            ) from None
-
-    def _templated(self, turns: Context, opens_reply: bool) -> _Transcript:
-        text = self._render(turns, opens_reply)
-        encoding = self.codec.encode_markup(text)
-        ids, offsets, special = encoding.ids, encoding.offsets, set(self.codec.special_ids)
-        reply_of = [-1] * len(ids)
-        for at, turn in enumerate(turns):
-            if turn.role != "assistant" or at == 0 or opens_reply:
-                continue
-            content = self.codec.escape(turn.content)
-            start = text.find(content, len(self._render(turns[:at], True).rstrip()))
-            if start < 0:
-                raise InputError("The model's chat template rewrites replies, so they cannot be scored.")
-            for position, (first, last) in enumerate(offsets):
-                if last > start:
-                    reply_of[position] = at
-                    # The token that closes the turn is scored too: it is how the model learns to stop.
-                    if first >= start + len(content) and ids[position] in special:
-                        break
-        if not opens_reply:  # nothing after the last reply is of use
-            end = max(position for position, at in enumerate(reply_of) if at >= 0) + 1
-            ids, reply_of = ids[:end], reply_of[:end]
-        return _Transcript(ids, reply_of)
-
-    def _fitted(self, turns: Context, room: int, opens_reply: bool) -> tuple[_Transcript, bool]:
-        """Drop the oldest turns, keeping a system turn, and then the oldest tokens."""
-        cut = False
-        while True:
-            found = self._templated(turns, opens_reply) if self.template else self._plain(turns)
-            first = int(turns[0].role == "system")
-            if len(found.ids) <= room:
-                return found, cut
-            # Templates expect the user to open.
-            later = range(first + 1, len(turns) - (not opens_reply))
-            resume = next((at for at in later if not self.template or turns[at].role == "user"), None)
-            if resume is None:
-                return _Transcript(found.ids[-room:], found.reply_of[-room:]), True
-            turns, cut = turns[:first] + turns[resume:], True
-
-    def example(self, context: Context, target: str) -> Example | None:
-        (ids, reply_of), cut = self._fitted((*context, Turn("assistant", target)), self.max_length, False)
-        if reply_of[0] == reply_of[-1]:
-            return None
-        wanted = {
-            "replies": lambda at: at >= 0,
-            "last": lambda at: at == reply_of[-1],
-            "all": lambda at: True,
-        }
-        return _causal(ids, list(map(wanted[self.loss_on], reply_of)), cut)
-
-    def prompt(self, context: Context) -> list[int]:
-        return self._fitted(context, self.prompt_length, True)[0].ids
+    def unscored(self) -> Example:
+        return super().unscored() | {"decoder_input_ids": [self.codec.end_id]}

@@ -1,7 +1,8 @@
-"""Text as streams of tokens, tokenized once per file into the cache and memory-mapped from there."""
+"""Text as streams of tokens, tokenized once into the cache and memory-mapped from there."""
 
 import bisect
 import itertools
+import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from ignite_lm import console
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.cache import Cache
+from ignite_lm.data.files.columns import Account, summed
+from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.text.passages import PASSAGE, Passage, read_passages
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 
 _CHUNK = 1 << 20  # characters tokenized at once
+_GROUP_BYTES, _GROUP_FILES = 1 << 22, 2000  # small files share an entry of the cache, up to these
 # The index has a row of running totals before the first passage, and one after each.
 _TOKENS, _WORDS, _BYTES = range(3)
 
@@ -31,12 +35,19 @@ def _mapped(path: Path, dtype: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Span:
-    """The passages `first` to `last`, exclusive, of one cached file."""
+    """The passages `first` to `last`, exclusive, of one entry of the cache."""
 
     folder: Path
     dtype: str
     first: int
     last: int
+    opens_file: bool = True
+
+    def part(self, first: int, last: int) -> "_Span":
+        return _Span(self.folder, self.dtype, self.first + first, self.first + last, first == 0)
+
+    def __len__(self) -> int:
+        return self.last - self.first
 
     def totals(self, passage: int) -> np.ndarray:
         return _mapped(self.folder / "index.bin", "<i8")[3 * passage : 3 * passage + 3]
@@ -52,7 +63,7 @@ class TokenStream:
     def __init__(self, spans: Sequence[_Span]) -> None:
         self._spans = spans
         sizes = np.array([span.totals(span.last) - span.totals(span.first) for span in spans])
-        self._skip = int(spans[0].first == 0)
+        self._skip = int(spans[0].opens_file)
         self._ends = (np.cumsum(sizes[:, _TOKENS]) - self._skip).tolist()
         self.words, self.bytes = int(sizes[:, _WORDS].sum()), int(sizes[:, _BYTES].sum())
 
@@ -107,8 +118,10 @@ def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, 
     ):
         index.write(np.array(totals, dtype="<i8").tobytes())
         for chunk in _chunks(passages):
-            for (text, _), ids in zip(chunk, _encode(chunk, codec), strict=True):
-                words = len(text.split()) + text.count("\n") - (in_word and not text[0].isspace())
+            for (text, opens), ids in zip(chunk, _encode(chunk, codec), strict=True):
+                words = (
+                    len(text.split()) + text.count("\n") - (in_word and not opens and not text[0].isspace())
+                )
                 in_word = not text[-1].isspace()
                 totals = [totals[0] + len(ids), totals[1] + words, totals[2] + len(text.encode())]
                 tokens.write(np.array(ids, dtype=dtype).tobytes())
@@ -119,49 +132,80 @@ def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, 
                 console.notice(f"{label}: {totals[_BYTES] / 1e6:,.0f} MB so far.")
 
 
-def _cached(path: Path, config: PretrainingConfig, blank: str, codec: Codec, cache: Cache) -> _Span:
+def _groups(paths: Iterable[Path]) -> Iterator[list[Path]]:
+    group: list[Path] = []
+    total = 0
+    for path in paths:
+        size = path.stat().st_size
+        if group and (total + size > _GROUP_BYTES or len(group) == _GROUP_FILES):
+            yield group
+            group, total = [], 0
+        group.append(path)
+        total += size
+    yield group
+
+
+def _cached(
+    paths: list[Path], config: PretrainingConfig, blank: str, codec: Codec, cache: Cache
+) -> Iterator[tuple[_Span, Account]]:
+    """Of each file."""
     dtype = "<u2" if len(codec.tokenizer) <= 1 << 16 else "<u4"
 
     def build(folder: Path) -> None:
-        _write(folder, read_passages(path, config, blank), codec, dtype, f"Tokenizing {path.name}")
+        accounts: list[Account] = [{"passages": 0} for _ in paths]
 
-    reading = (path.suffixes, config.source, config.encoding, config.documents, blank)
-    folder = cache.entry("tokens", (cache.content(path), reading, codec.identity), build)
-    return _Span(folder, dtype, 0, (folder / "index.bin").stat().st_size // 24 - 1)
+        def passages() -> Iterator[Passage]:
+            for path, account in zip(paths, accounts, strict=True):
+                for passage in read_passages(path, config, blank, account):
+                    account["passages"] += 1
+                    yield passage
+
+        _write(folder, passages(), codec, dtype, f"Tokenizing {paths[0].name}")
+        (folder / "files.json").write_text(json.dumps(accounts))
+
+    files = [(cache.content(path), path.suffixes) for path in paths]
+    reading = (Reading.of(config), config.source, config.documents, blank)
+    folder, first = cache.entry("tokens", (files, reading, codec.identity), build), 0
+    for account in json.loads((folder / "files.json").read_text()):
+        yield _Span(folder, dtype, first, first := first + account.pop("passages")), account
 
 
 def _cut(files: list[_Span], held: dict[str, list[int]]) -> dict[str, list[_Span]]:
     """Move passages, numbered through all of `files`, out of the training split."""
     spans: dict[str, list[_Span]] = {split: [] for split in ("train", *held)}
     moved = sorted((number, split) for split, numbers in held.items() for number in numbers)
-    for base, file in zip(itertools.accumulate((f.last for f in files), initial=0), files, strict=False):
+    for base, file in zip(itertools.accumulate(map(len, files), initial=0), files, strict=False):
         first = 0
-        inside = slice(bisect.bisect(moved, (base, "")), bisect.bisect(moved, (base + file.last, "")))
-        for number, split in [*moved[inside], (base + file.last, "")]:
+        inside = slice(bisect.bisect(moved, (base, "")), bisect.bisect(moved, (base + len(file), "")))
+        for number, split in [*moved[inside], (base + len(file), "")]:
             at = number - base
             if at > first:
-                spans["train"].append(_Span(file.folder, file.dtype, first, at))
+                spans["train"].append(file.part(first, at))
             if split:
-                spans[split].append(_Span(file.folder, file.dtype, at, at + 1))
+                spans[split].append(file.part(at, at + 1))
             first = at + 1
     return spans
 
 
 def load_streams(
     splits: Splits, config: PretrainingConfig, codec: Codec, cache: Cache
-) -> dict[str, TokenStream]:
+) -> tuple[dict[str, TokenStream], dict[str, Account]]:
+    """Each split's stream, and for those that are read from tables, the columns and rows."""
     _mapped.cache_clear()  # an entry may have been rebuilt since
     blank = " \n" if splits.is_wikitext else "\n"  # the hub's copy has lost its blank lines' text
-    spans = {}
+    spans, accounts = {}, {}
     for split, paths in splits.files.items():
         if split != "train" or config.trains or "valid" not in splits.files:
             with console.progress(f"Reading {split}", len(paths), "file", iterable=paths, delay=1) as bar:
-                files = [_cached(path, config, blank, codec, cache) for path in bar]
-            spans[split] = [file for file in files if file.last]
+                files = [
+                    file for group in _groups(bar) for file in _cached(group, config, blank, codec, cache)
+                ]
+            spans[split] = [span for span, _ in files if len(span)]
+            accounts[split] = summed(account for _, account in files if account)
             if not spans[split] or not len(TokenStream(spans[split])):
                 raise InputError(f"{console.some(paths)} has no text. The {split} split needs some.")
     if "train" in spans:
         unit = f"passages (documents, or about {PASSAGE:,} characters)"
-        held = sampling.held_out(sum(file.last for file in spans["train"]), config, list(spans), unit)
+        held = sampling.held_out(sum(map(len, spans["train"])), config, list(spans), unit)
         spans |= _cut(spans["train"], held)
-    return {split: TokenStream(parts) for split, parts in spans.items()}
+    return {split: TokenStream(parts) for split, parts in spans.items()}, accounts

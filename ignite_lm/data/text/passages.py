@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ignite_lm import console
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.files import records, text_encoding
-from ignite_lm.data.files.tables import normal
-from ignite_lm.errors import InputError
+from ignite_lm.data.files.columns import Account, Table, report_skipped
+from ignite_lm.data.files.fields import Field
 
 PASSAGE = 2000  # characters; a passage goes on to the end of its last line
 _LONGEST = 1 << 15  # a longer line is cut, at a space if it has one
@@ -20,26 +19,25 @@ class Passage(NamedTuple):
     opens_document: bool
 
 
-def text_column(path: Path, found: list[str], source: str | None) -> records.Field:
-    names = {normal(name): name for name in found}
-    guess = found[0] if len(found) == 1 else next((names[c] for c in _COLUMNS if c in names), None)
-    if not (source or guess):
-        raise InputError(f"{path} has the columns {console.some(found, 20)}. Name the text's with --source.")
-    field = records.Field(source or guess or "", "--source")
-    field.check(path, found)
-    return field
+def open_table(path: Path, config: PretrainingConfig) -> tuple[Field, Table]:
+    """The table, and where its text is."""
+    field = Field(config.source, "--source", config.rules) if config.source else None
+    table = Table(path, records.Reading.of(config), field.columns if field else _COLUMNS)
+    if field is None:
+        name = table.find(*_COLUMNS)
+        if not name and len(table.names) > 1:
+            raise table.doubt("Which one holds the text?", "Name it with --source.")
+        if not name and config.rules > 1:
+            table.check_header("--source")
+        field = Field(name or table.names[0], "--source")
+    field.check(path, table.names)
+    return field, table
 
 
-def open_table(
-    path: Path, source: str | None, encoding: str | None
-) -> tuple[records.Field, Iterator[records.Record]]:
-    known = records.Field(source, "--source").columns if source else _COLUMNS
-    found, rows = records.with_columns(records.read_records(path, encoding, known))
-    return text_column(path, found, source), rows
-
-
-def _table_lines(path: Path, config: PretrainingConfig, blank: str) -> Iterator[tuple[str, bool]]:
-    field, rows = open_table(path, config.source, config.encoding)
+def _table_lines(
+    path: Path, config: PretrainingConfig, blank: str, account: Account
+) -> Iterator[tuple[str, bool]]:
+    field, rows = open_table(path, config)
     skipped, total = [], 0
     for record in rows:
         total += 1
@@ -51,7 +49,9 @@ def _table_lines(path: Path, config: PretrainingConfig, blank: str) -> Iterator[
         text += "" if text.endswith("\n") else "\n"
         for start in range(0, len(text), _LONGEST):
             yield text[start : start + _LONGEST], start + _LONGEST >= len(text)
-    records.report_skipped(path, skipped, total)
+    report_skipped(path, skipped, total)
+    account.update(columns={"source": field.spec}, unused_columns=rows.unused(field.columns))
+    account.update(rows=total - len(skipped), skipped=len(skipped))
 
 
 def _file_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
@@ -60,10 +60,18 @@ def _file_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
             yield piece, piece.endswith("\n")
 
 
-def read_passages(path: Path, config: PretrainingConfig, blank: str = "\n") -> Iterator[Passage]:
-    """`blank` is the line that an empty row of a table stands for."""
-    table = config.source or records.is_table(path, config.encoding)
-    pieces = _table_lines(path, config, blank) if table else _file_lines(path, config.encoding)
+def is_table(path: Path, config: PretrainingConfig) -> bool:
+    return bool(config.source) or records.is_table(path, config.encoding)
+
+
+def read_passages(
+    path: Path, config: PretrainingConfig, blank: str = "\n", account: Account | None = None
+) -> Iterator[Passage]:
+    """For a table, `blank` is the line that an empty row stands for, and `account` is filled in."""
+    if is_table(path, config):
+        pieces = _table_lines(path, config, blank, {} if account is None else account)
+    else:
+        pieces = _file_lines(path, config.encoding)
     text, opens, line_start = "", True, True
     for piece, ends_line in pieces:
         empty = line_start and ends_line and not piece.strip()

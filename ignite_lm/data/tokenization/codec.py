@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -13,6 +13,8 @@ from ignite_lm.errors import InputError
 
 # A noncharacter. Put inside a special token's text, it stops the match; the tokenizer then drops it.
 _BREAK = "\ufdd0"
+PROBE = "Hello, World!  It's 12.5% naïve.\n\tÜber 안녕하세요 今天 Привет"
+_LONGEST_TOKEN = 64  # characters a token, over a whole text
 
 
 def _first(*ids: int | None) -> int | None:
@@ -25,17 +27,23 @@ def boundary_ids(tokenizer: Any) -> tuple[int | None, int | None]:
     return start, _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
 
 
+class Encoded(NamedTuple):
+    ids: list[int]
+    offsets: None = None  # a tokenizer in Python does not say where its tokens are
+
+
 class Codec:
+    """For a tokenizer that the tokenizers library runs. `codec_of` takes any."""
+
+    threadsafe = True
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self.byte_level = "ByteLevel" in json.dumps(spec["pre_tokenizer"])
-        special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
+        special, definition = self._open()
         self.special_ids = sorted({*special.values(), *tokenizer.all_special_ids})
-        self.identity = digest(spec, self.special_ids, tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self.identity = digest(definition, self.special_ids, tokenizer.bos_token_id, tokenizer.eos_token_id)
         longest_first = sorted((text for text in special if len(text) > 1), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._backend = Tokenizer.from_str(json.dumps(self._with_breaks(spec)))
 
         self.pad_id: int = _first(tokenizer.pad_token_id, tokenizer.eos_token_id, 0) or 0
         start, self._end = boundary_ids(tokenizer)
@@ -43,11 +51,23 @@ class Codec:
         # GPT-2's unknown token is its end token.
         own = tokenizer.unk_token_id not in (self._start, self._end, tokenizer.pad_token_id)
         self.unknown_id: int | None = tokenizer.unk_token_id if own else None
+        self.prefix, self.suffix = self.around("text")
 
-        probe = self._backend.encode("a")
-        inside = [at for at, added in enumerate(probe.special_tokens_mask) if not added] or [0]
-        self.prefix: list[int] = probe.ids[: inside[0]]
-        self.suffix: list[int] = probe.ids[inside[-1] + 1 :]
+    def _open(self) -> tuple[dict[str, int], Any]:
+        """The special tokens, and all that decides the ids."""
+        spec = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self.byte_level = "ByteLevel" in json.dumps(spec["pre_tokenizer"])
+        # Without the step that adds special tokens, which also trims the offsets.
+        self._backend = Tokenizer.from_str(json.dumps(self._with_breaks(spec) | {"post_processor": None}))
+        return {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}, spec
+
+    def around(self, side: str) -> tuple[list[int], list[int]]:
+        """The special tokens before and after a `text`, or a `text_target`."""
+        whole, inside = (
+            self.tokenizer(**{side: "a"}, add_special_tokens=on).input_ids for on in (True, False)
+        )
+        at = next((at for at in range(len(whole)) if whole[at : at + len(inside)] == inside), 0)
+        return whole[:at], whole[at + len(inside) :]
 
     def _with_breaks(self, spec: dict[str, Any]) -> dict[str, Any]:
         for token in spec["added_tokens"]:
@@ -94,6 +114,14 @@ class Codec:
     def encode(self, text: str) -> list[int]:
         return self.encode_markup(self.escape(text)).ids
 
+    def encode_target(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    @staticmethod
+    def most_characters(tokens: int) -> int:
+        """A longer text has more tokens than that, so it can be cut before it is tokenized."""
+        return _LONGEST_TOKEN * (tokens + 16)
+
     def encode_markup(self, markup: str) -> Any:
         """Encode text of our own, in which special tokens count."""
         # The batch form lets other threads run.
@@ -109,3 +137,45 @@ class Codec:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Ids beyond the vocabulary, which a larger model can generate, are left out."""
         return self._backend.decode(list(map(int, ids)), skip_special_tokens=not special)
+
+
+class PythonCodec(Codec):
+    """For tokenizers with no fast back end, such as Marian's, M2M100's and ByT5's."""
+
+    threadsafe = False  # they switch to the target's language in place
+
+    def _open(self) -> tuple[dict[str, int], Any]:
+        tokenizer, self.byte_level = self.tokenizer, False
+        special = {
+            token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        special |= dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
+        probe = tokenizer(PROBE, text_target=PROBE)
+        return special, (type(tokenizer).__name__, sorted(tokenizer.get_vocab().items()), dict(probe))
+
+    def _ids(self, side: str, markup: str) -> list[int]:
+        parts = (self.tokenizer(**{side: part}, add_special_tokens=False) for part in markup.split(_BREAK))
+        return [id_ for part in parts for id_ in part.input_ids]
+
+    def encode_markup(self, markup: str) -> Encoded:
+        return Encoded(self._ids("text", markup))
+
+    def encode_target(self, text: str) -> list[int]:
+        return self._ids("text_target", self.escape(text))
+
+    def encode_corpus(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(map(self.encode, texts))
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        known = [int(id_) for id_ in ids if id_ < self._size]
+        return self.tokenizer.decode(
+            known, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    @cached_property
+    def _size(self) -> int:
+        return max(len(self.tokenizer), max(self.tokenizer.get_vocab().values()) + 1)
+
+
+def codec_of(tokenizer: Any) -> Codec:
+    return Codec(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else PythonCodec(tokenizer)

@@ -7,12 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers import AutoTokenizer, TokenizersBackend
 
 from ignite_lm import console
+from ignite_lm.data.tokenization.codec import PROBE
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.store import atomic
 
+_USUAL_NAMES = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
+_USUAL_NAMES |= {"cls": "[CLS]", "sep": "[SEP]"}
 _SPACED = ("a b", " a  b ")
 _SAMPLE = 32 << 20  # characters to train on, at most
 # Words keep their combining marks, a line end is a token, and WikiText's <unk> can become one.
@@ -27,10 +42,12 @@ _SPECIAL_TOKEN_TEMPLATES = {
 
 def _follow_whitespace_rules(backend: Tokenizer, pieces: Any) -> None:
     """Older releases of transformers leave out the file's rules for leading and repeated spaces."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     rules = ModelProto.FromString(pieces.serialized_model_proto()).normalizer_spec
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[Any] = (
+        [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    )
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     if rules.add_dummy_prefix:
@@ -87,11 +104,52 @@ def load_tokenizer(name: str, option: str = "--tokenizer") -> Any:
             "`hf auth login`, or give --tokenizer a folder or a SentencePiece file."
         ) from None
     # A folder with only a model's config loads as a tokenizer that has no words.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InputError(
-            f"{name} has no tokenizer that the tokenizers library runs. Name one with --tokenizer."
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{name} has no tokenizer. Name one with --tokenizer.")
+    return _as_defined(tokenizer, str(folder) if folder.is_dir() else name)
+
+
+def _file_of(where: str, name: str) -> str | None:
+    """From a folder, or from the hub's cache, which loading the tokenizer has just filled."""
+    if Path(where).is_dir():
+        return str(Path(where, name)) if Path(where, name).is_file() else None
+    return found if isinstance(found := try_to_load_from_cache(where, name), str) else None
+
+
+def _as_defined(loaded: Any, where: str) -> Any:
+    """AutoTokenizer rebuilds a tokenizer as its model's family has it, whatever tokenizer.json says."""
+    # A translation model's class is needed for its languages.
+    if hasattr(loaded, "src_lang") or not (file := _file_of(where, "tokenizer.json")):
+        return loaded
+    defined = Tokenizer.from_file(file)
+    defined.no_truncation()
+    defined.no_padding()
+    if loaded.encode(PROBE, add_special_tokens=False) == defined.encode(PROBE, add_special_tokens=False).ids:
+        return loaded
+    settings = atomic.read_json(Path(config)) if (config := _file_of(where, "config.json")) else {}
+    special = {}
+    for role, usual in _USUAL_NAMES.items():
+        id_ = settings.get(f"{role}_token_id")
+        numbered = defined.id_to_token(id_) if isinstance(id_, int) and id_ >= 0 else None
+        candidates = (getattr(loaded, f"{role}_token"), numbered, usual)
+        special[f"{role}_token"] = next(
+            (t for t in candidates if t and defined.token_to_id(t) is not None), None
         )
-    return tokenizer
+    console.notice(f"transformers would change the tokenizer of {where}. It is used as its file defines it.")
+    kept = {"chat_template": loaded.chat_template, "model_max_length": loaded.model_max_length}
+    special = {role: token for role, token in special.items() if token}
+    return TokenizersBackend(tokenizer_object=defined, clean_up_tokenization_spaces=False, **special, **kept)
+
+
+def add_tokens(tokenizer: Any, typed: Iterable[str]) -> None:
+    # A line break that was normalised like the text would match every space.
+    tokenizer.add_tokens(
+        [AddedToken(t, normalized=False) if t.isspace() else t for t in map(typed_token, typed)]
+    )
+
+
+def typed_token(typed: str) -> str:
+    return {r"\n": "\n", r"\t": "\t"}.get(typed, typed)
 
 
 def _thinned(texts: Iterable[str]) -> list[str]:

@@ -17,16 +17,16 @@ from ignite_lm import InputError
 from ignite_lm.config.schema import DialogueConfig, WikitextConfig
 from ignite_lm.data.files import text_encoding
 from ignite_lm.data.files.splits import Splits
-from ignite_lm.data.paired.pairs import joined, load_pairs
+from ignite_lm.data.paired.reading import read_splits
 from ignite_lm.data.text.passages import read_passages
 from sample_files import OBJECTS, ROWS, parquet, table, write
 
 
 def read(content, name="data.csv", **options):
-    found = load_pairs(Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options)).pairs[
-        "valid"
-    ]
-    return [(joined(pair.context), *pair.references) for pair in found]
+    found = read_splits(
+        Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options)
+    ).conversations["valid"]
+    return [(pair.source, *pair.references) for pair in found]
 
 
 def workbook():
@@ -117,7 +117,7 @@ def test_two_stray_quotes_do_not_join_the_rows_between_them():
 def test_two_guessed_columns_must_keep_their_order():
     files = {"train": [write("en,de\na,b\n", "train.csv")], "valid": [write("de,en\nb,a\n", "valid.csv")]}
     with pytest.raises(InputError, match="the other way round"):
-        load_pairs(Splits("", files), DialogueConfig())
+        read_splits(Splits("", files), DialogueConfig())
 
 
 def test_rows_with_an_empty_side_are_skipped_and_named(capsys):
@@ -180,7 +180,7 @@ KOREAN = table([("오늘 날씨가 좋다", "네")])
         (bytes(range(256)) * 4, {}, "binary"),
         (gzip.compress(table().encode())[:-9], {}, "Cannot read"),
         ("source,target\n", {}, "no rows"),
-        ("a,b,c\n1,2,3\n", {}, "columns a, b, c.*--source and --target"),
+        ("a,b,c\n1,2,3\n", {}, "(?s)columns a, b, c.*--source and --target"),
         ("word,opposite\nhot,cold\nquestion,answer\nup,down\n", {}, "header on line 1 or on line 3"),
         ('{"id": 1, "conversation": ["a", "b"], "summary": "c"}', {}, "--source and --target"),
         (table(), {"source": "body"}, "no column 'body'. Its columns are source, target"),

@@ -92,6 +92,7 @@ def test_weights_that_do_not_fit_are_reported_and_pickles_refused(capsys):
 
 
 def test_the_cache_follows_the_content_of_data_and_tokenizer(monkeypatch, cli):
+    monkeypatch.setattr(corpus, "_GROUP_BYTES", 0)  # as if each file were large
     written, write = [], corpus._write
     monkeypatch.setattr(
         corpus, "_write", lambda folder, *more: written.append(more[-1]) or write(folder, *more)

@@ -1,0 +1,88 @@
+"""What --source and --target name: a column, or a template over the columns."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ignite_lm import console
+from ignite_lm.config.schema import RULES
+from ignite_lm.data.files.records import Record
+from ignite_lm.data.files.tables import normal
+from ignite_lm.errors import InputError, first_line
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def unescaped(typed: str) -> str:
+    """With a line break for a typed `\\n`, a tab for `\\t`, and one backslash for two."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], typed)
+
+
+class _MissingField(Exception):
+    pass
+
+
+class _Undefined(jinja2.Undefined):
+    """False in a condition, and an error where it would be written out."""
+
+    __str__ = jinja2.StrictUndefined.__str__
+
+
+class Field:
+    def __init__(self, spec: str, option: str, rules: int = RULES) -> None:
+        self.spec, self.option, self._first_rules = spec, option, rules == 1
+        self.columns, self._template = [spec], None
+        if "{{" in spec or "{%" in spec:
+            sandbox = ImmutableSandboxedEnvironment(
+                undefined=_Undefined, finalize=self._shown, keep_trailing_newline=rules > 1
+            )
+            if rules > 1:  # inside its brackets Jinja has escapes of its own
+                parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
+                spec = "".join(part if at % 2 else unescaped(part) for at, part in enumerate(parts))
+            try:
+                self.columns = sorted(jinja2.meta.find_undeclared_variables(sandbox.parse(spec)))
+                self._template = sandbox.from_string(spec)
+            except jinja2.TemplateError as error:
+                raise InputError(f"The {option} template is malformed: {first_line(error)}.") from None
+
+    @property
+    def is_template(self) -> bool:
+        return self._template is not None
+
+    def _shown(self, value: Any) -> Any:
+        if value is None and self._first_rules:
+            raise _MissingField
+        return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else value
+
+    def check(self, path: Path, found: list[str]) -> None:
+        for name in self.columns:
+            if normal(name) not in map(normal, found):
+                raise InputError(
+                    f"{path} has no column {name!r}. Its columns are {console.some(found, 20)}. "
+                    f"Name one of them in {self.option}."
+                )
+
+    def value(self, record: Record) -> Any:
+        """None where the record lacks the column, or all the fields of the template."""
+        if self._template is None:
+            return record.get(self.spec)
+        values = {name: value for name in self.columns if (value := record.get(name)) not in (None, "")}
+        if not self._first_rules:
+            if self.columns and not values:
+                return None
+            values = dict.fromkeys(self.columns, "") | values
+        try:
+            return self._template.render(values)
+        except (_MissingField, jinja2.UndefinedError):
+            return None
+        except Exception as error:  # a template can raise anything
+            raise InputError(
+                f"{record.place}: the {self.option} template failed: {first_line(error)}."
+            ) from None
+
+    def text(self, record: Record) -> str:
+        return record.text(self.value(record), self.spec)

@@ -1,0 +1,258 @@
+"""Which columns are the source and the target. Names decide, and the content must bear them out."""
+
+import re
+from collections.abc import Sequence
+
+from ignite_lm import console
+from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.records import Record
+from ignite_lm.data.files.tables import normal
+from ignite_lm.data.paired import messages
+from ignite_lm.data.paired.conversation import Context, Conversation, Layout, Turn, trimmed
+from ignite_lm.errors import InputError
+
+# The columns that make the source, in the order in which they are joined, and the target.
+_KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
+    (("instruction", "input"), "output"),
+    (("instruction", "input"), "response"),
+    (("instruction", "context"), "response"),
+    (("context", "question"), "answer"),
+    (("instruction",), "output"),
+    (("instruction",), "response"),
+    (("source",), "target"),
+    (("initiator_message",), "reply_message"),
+    (("mr",), "ref"),
+    (("q",), "a"),
+    (("question",), "answer"),
+    (("article",), "highlights"),
+    (("article",), "summary"),
+    (("document",), "summary"),
+    (("dialogue",), "summary"),
+    (("text",), "summary"),
+    (("prompt",), "completion"),
+    (("prompt",), "response"),
+    (("context",), "response"),
+    (("input",), "output"),
+    (("src",), "tgt"),
+)
+_SOURCES, _TARGETS = {name for names, _ in _KNOWN for name in names}, {name for _, name in _KNOWN}
+_CONVERSATIONS, _SYSTEM = ("messages", "conversations", "conversation"), ("system", "system_prompt")
+_LANGUAGE = re.compile(
+    "en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|hi|tr|pl|cs|ro|english|german|french|spanish|italian|portuguese|"
+    "dutch|russian|chinese|japanese|korean|arabic|hindi|turkish|polish|czech|romanian"
+)
+KNOWN_NAMES = _SOURCES | _TARGETS
+_NAME_THEM = "Say which to use with --source and --target."
+
+
+def _system(record: Record, column: str | None, turns: Context) -> Context:
+    text = trimmed(record.text(record.get(column), column)) if column else ""
+    if text and turns and turns[0].role in ("system", "developer"):
+        if trimmed(turns[0].content) != text:
+            raise InputError(
+                f"{record.place}: {column} and the first message differ. Keep one system prompt."
+            )
+        return turns
+    return (Turn("system", text), *turns) if text and turns else turns
+
+
+def conversation_of(turns: Context, variables: str = "", labelled: bool = True) -> Conversation:
+    """Up to the last reply that counts. For `generate`, one that ends unanswered is all context."""
+    last = max(
+        (at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.scored), default=None
+    )
+    if last is None or not (labelled or last == len(turns) - 1):
+        return Conversation(turns, (), variables)
+    return Conversation(turns[:last], turns[last : last + 1], variables)
+
+
+def _messages(table: Table, name: str, labelled: bool) -> Layout:
+    system = table.find(*_SYSTEM)
+
+    def read(record: Record) -> Conversation:
+        turns = _system(record, system, messages.turns_of(record, record.get(name), name))
+        return conversation_of(turns, messages.variables_of(record), labelled)
+
+    roles = {"source": name, "target": name} | ({"system": system} if system else {})
+    return Layout(roles, [*roles.values(), *messages.VARIABLES], read)
+
+
+def entity_rows() -> Layout:
+    def read(record: Record) -> Conversation:
+        try:
+            entities = sorted(record.get("entities") or [], key=lambda entity: int(entity["start"]))
+            named = [f"{entity['text']} ({entity['type'].replace('_', ' ')})" for entity in entities]
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise InputError(f"{record.place}: each of the entities needs text, type and start.") from None
+        sentence = record.text(record.get("sent_tokens"), "sent_tokens").strip()
+        return Conversation(
+            (Turn("user", record.text(", ".join(named), "entities")),), (Turn("assistant", sentence),)
+        )
+
+    return Layout({"source": "entities", "target": "sent_tokens"}, ("entities", "sent_tokens"), read)
+
+
+def _fields(table: Table, sources: Sequence[Field], target: Field | None) -> Layout:
+    used = [name for field in (*sources, target) if field for name in field.columns]
+    system = table.find(*(name for name in _SYSTEM if name not in map(normal, used)))
+    history = table.find("history") if normal(sources[0].spec) == "instruction" else None
+    is_talk = any(messages.is_messages(sources[0].value(record)) for record in table.head[:20])
+
+    def read(record: Record) -> Conversation:
+        if messages.is_messages(value := sources[0].value(record)):
+            context = messages.turns_of(record, value, sources[0].spec)
+        else:
+            parts = (trimmed(field.text(record)) for field in sources)
+            earlier = [text for pair in record.get(history) or [] for text in pair] if history else []
+            context = (
+                *messages.turns_of(record, earlier, "history"),
+                Turn("user", "\n\n".join(filter(None, parts))),
+            )
+        context, variables = (
+            _system(record, system, context),
+            messages.variables_of(record) if is_talk else "",
+        )
+        wanted = target.value(record) if target else None
+        if target and messages.is_messages(wanted):  # the prompt's own replies are context only
+            prompt = tuple(turn._replace(scored=turn.role != "assistant") for turn in context)
+            return conversation_of(prompt + messages.turns_of(record, wanted, target.spec), variables)
+        texts = (
+            record.text(item, "the target") for item in (wanted if isinstance(wanted, list) else [wanted])
+        )
+        return Conversation(context, tuple(Turn("assistant", trimmed(text)) for text in texts), variables)
+
+    roles = {"source": " + ".join(field.spec for field in sources), "target": target.spec if target else ""}
+    roles |= {role: name for role, name in (("system", system), ("history", history)) if name}
+    return Layout(roles, [*used, *roles.values(), *(messages.VARIABLES if is_talk else ())], read)
+
+
+def _by_language(table: Table, keys: list[str], config: FinetuningConfig, labelled: bool) -> list[str]:
+    """The two of `keys` that --source-lang and --target-lang mean, or that --source and --target name."""
+
+    def meant(named: str | None, code: str | None) -> str | None:
+        asked = (named or code or "").lower().removeprefix("translation.")
+        exact = [key for key in keys if key.lower() in (asked, asked.split("_")[0])]
+        return exact[0] if exact else None
+
+    found = [meant(config.source, config.source_lang), meant(config.target, config.target_lang)]
+    codes = [(code or "").lower() for code in (config.source_lang, config.target_lang)]
+    if len(keys) == 2 and not any(found) and not (config.source or config.target):
+        # eng_Latn starts as `en` does. One such likeness is enough where the other order has none.
+        orders = [o for o in (keys, keys[::-1]) if any(map(str.startswith, codes, map(str.lower, o)))]
+        found = list(orders[0]) if len(orders) == 1 else found
+    elif len(keys) == 2 and found.count(None) == 1:
+        found = [key or next(other for other in keys if other not in found) for key in found]
+    if not found[0] or (labelled and (not found[1] or found[0] == found[1])):
+        raise table.doubt(
+            f"Its languages are {console.some(keys, 20)}. Which is translated into which?",
+            f"Say so with --source-lang and --target-lang, or as --source {keys[0]} --target {keys[-1]}.",
+        )
+    return [key or "" for key in found]
+
+
+def _translation(table: Table, name: str, config: FinetuningConfig, labelled: bool) -> Layout:
+    keys = list(dict.fromkeys(key for value in table.values(name) for key in value))
+    source, target = _by_language(table, keys, config, labelled)
+
+    def read(record: Record) -> Conversation:
+        sides = value if isinstance(value := record.get(name), dict) else {}
+        texts = [trimmed(record.text(sides.get(key), key)) for key in (source, target)]
+        return Conversation((Turn("user", texts[0]),), (Turn("assistant", texts[1]),))
+
+    return Layout({"source": f"{name}.{source}", "target": f"{name}.{target}"}, [name], read)
+
+
+def _two_columns(table: Table, source: str | None, target: str | None) -> tuple[list[str], str]:
+    first, second = table.names
+    if source or target:
+        swapped = normal(source or "") == normal(second) or normal(target or "") == normal(first)
+        return ([second], first) if swapped else ([first], second)
+    names = [normal(name) for name in table.names]
+    if KNOWN_NAMES.isdisjoint(names) and not all(map(_LANGUAGE.fullmatch, names)):
+        table.check_header("--source and --target")
+    if (
+        table.holds(first) == "text"
+        and (names[0] in _TARGETS or names[1] in _SOURCES)
+        and names[0] not in _SOURCES
+    ):
+        if names[0] not in _TARGETS or names[1] in _TARGETS:
+            raise table.doubt("Which one is the source?", _NAME_THEM)
+        first, second = second, first
+    return [first], second
+
+
+def _guess(table: Table, source: str | None, target: str | None) -> tuple[list[str], str]:
+    known = [(names, last) for names, last in _KNOWN if all(map(table.find, (*names, last)))]
+    known = [(n, t) for n, t in known if normal(source or n[0]) == n[0] and normal(target or t) == t]
+    known = [(n, t) for n, t in known if not source or len(n) == 1]
+    # `instruction, input, output` holds `input, output`, and is the whole task.
+    known = [(n, t) for n, t in known if not any(t == u and set(n) < set(m) for m, u in known)]
+    if len(known) == 1:
+        sources, last = [table.find(name) or name for name in known[0][0]], table.find(known[0][1]) or ""
+    elif len(table.names) == 2 and not any(spec and Field(spec, "").is_template for spec in (source, target)):
+        sources, last = _two_columns(table, source, target)
+    else:
+        raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
+    held = [table.holds(name) for name in sources]
+    # In a pair that is known by name, numbers and short answers may well be the task.
+    odd = (
+        ("labels",) * (len(table.names) > 2 and len(table.head) >= 4)
+        if known
+        else ("ids", "labels", "nothing")
+    )
+    if not source and all(what in odd for what in held):
+        raise table.doubt(f"{sources[0]} holds {held[0]}, and is no source of text.", _NAME_THEM)
+    if not (known or target) and table.holds(last) in ("ids", "nothing"):
+        raise table.doubt(f"{last} holds {table.holds(last)}, and is no target.", _NAME_THEM)
+    if not (known or source or target):
+        console.notice(f"{table.path}: reading {sources[0]} as the source and {last} as the target.")
+    return sources, last
+
+
+def _unlabelled_sources(table: Table) -> list[str]:
+    whole = [names for names, _ in _KNOWN if len(names) > 1 and all(map(table.find, names))]
+    likely = [name for name in table.names if normal(name) in _SOURCES]
+    if len(table.names) == 1 and not likely:
+        table.check_header("--source")
+        return table.names
+    return list(whole[0]) if whole else likely if len(likely) == 1 else _guess(table, None, None)[0]
+
+
+def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True) -> Layout:
+    """Without `labelled`, no target is looked for."""
+    source, target = config.source, config.target if labelled else None
+    nested = table.find("translation")
+    nested = (
+        nested
+        if nested and table.values(nested) and all(isinstance(v, dict) for v in table.values(nested))
+        else None
+    )
+    if nested and not any(
+        spec and (table.find(spec) or Field(spec, "").is_template) for spec in (source, target)
+    ):
+        return _translation(table, nested, config, labelled)
+    if not target:
+        talk = table.find(*(name for name in _CONVERSATIONS if normal(source or name) == name))
+        if talk and (source or not table.find(*_TARGETS)):
+            return _messages(table, talk, labelled)
+        if not source and table.find("entities") and (table.find("sent_tokens") or not labelled):
+            return entity_rows()
+    if not (source or target) and config.source_lang and table.find(config.source_lang.split("_")[0]):
+        source, target = _by_language(table, table.names, config, labelled)
+    given = [
+        Field(spec, option) if spec else None for spec, option in ((source, "--source"), (target, "--target"))
+    ]
+    for field in filter(None, given):
+        field.check(table.path, table.names)
+    if not labelled:
+        return _fields(
+            table,
+            [given[0]] if given[0] else [Field(n, "--source") for n in _unlabelled_sources(table)],
+            None,
+        )
+    if given[0] and given[1]:
+        return _fields(table, [given[0]], given[1])
+    sources, last = _guess(table, source, target)
+    return _fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"))

@@ -1,0 +1,81 @@
+"""A table with one turn a row, to conversations."""
+
+import itertools
+from collections.abc import Iterator
+
+from ignite_lm import console
+from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.records import Record
+from ignite_lm.data.paired.conversation import Conversation, Turn, trimmed
+from ignite_lm.data.paired.layouts import conversation_of
+from ignite_lm.data.paired.messages import ROLES
+from ignite_lm.errors import InputError
+
+_ORDER = ("turn", "turn_id", "turn_index", "turn_number", "utterance_idx")
+
+
+class TurnRows:
+    """Rows go in the file's order, or in that of a column that numbers the turns."""
+
+    def __init__(self, table: Table, config: FinetuningConfig) -> None:
+        source = config.source or table.find("text", "content", "utterance", "message")
+        if not source or config.target:
+            raise table.doubt(
+                "With one turn a row, one holds the text.", "Name it with --source, and give no --target."
+            )
+        specs = (source, config.conversation_column, config.role_column)
+        options = ("--source", "--conversation-column", "--role-column")
+        self._fields = [Field(spec or "", option) for spec, option in zip(specs, options, strict=True)]
+        for field in self._fields:
+            field.check(table.path, table.names)
+        self._table, self._order = table, table.find(*_ORDER)
+        self.roles = dict(
+            zip(("source", "conversation", "role"), (f.spec for f in self._fields), strict=True)
+        )
+        self.columns = [name for field in self._fields for name in field.columns] + [self._order or ""]
+        self.skipped: list[tuple[int, str]] = []
+        self.rows = 0
+        self._openers: dict[str, None] = {}
+
+    def conversations(self, labelled: bool) -> Iterator[tuple[int, Conversation]]:
+        groups: dict[str, list[Record]] = {}
+        for record in self._table:
+            self.rows += 1
+            if empty := [field.spec for field in self._fields if not field.text(record).strip()]:
+                self.skipped.append((record.line, empty[0]))
+            else:
+                groups.setdefault(self._fields[1].text(record), []).append(record)
+        for records in groups.values():
+            numbers = [str(record.get(self._order)) for record in records] if self._order else ["?"]
+            if all(map(str.isdecimal, numbers)):
+                records.sort(key=lambda record: int(record.get(self._order or "")))
+            yield records[0].line, conversation_of(self._turns(records), labelled=labelled)
+        if self._openers:
+            console.notice(
+                f"{self._table.path}: who speaks first ({console.some(self._openers)}) is read as the user, "
+                "and the other as the assistant."
+            )
+
+    def _turns(self, records: list[Record]) -> tuple[Turn, ...]:
+        text, _, role = self._fields
+        speakers = [role.text(record).strip().lower() for record in records]
+        names = list(dict.fromkeys(speakers))
+        roles = {name: ROLES.get(name, "") for name in names}
+        # Some data sets call the assistant `system`.
+        if not all(roles.values()) or "assistant" not in roles.values():
+            if len(names) > 2:
+                raise InputError(
+                    f"{records[0].place}: a conversation has the speakers {console.some(names)}. "
+                    "Call them system, user and assistant."
+                )
+            user = next((name for name in names if roles[name] == "user"), None)
+            if user is None:
+                user = next((name for name in names if roles[name] != "assistant"), None)
+                self._openers |= {user: None} if user and "assistant" not in roles.values() else {}
+            roles = {name: "user" if name == user else "assistant" for name in names}
+        runs = itertools.groupby(zip(speakers, records, strict=True), lambda item: roles[item[0]])
+        return tuple(
+            Turn(who, "\n".join(trimmed(text.text(record)) for _, record in run)) for who, run in runs
+        )

@@ -1,0 +1,41 @@
+"""Whether an exported model is whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ignite_lm.store import atomic
+
+RECORD = "training.json"
+
+
+def write_record(folder: Path, step: int, scores: dict[str, Any]) -> None:
+    weights = sorted(folder.rglob("*.safetensors"))
+    sums = {path.relative_to(folder).as_posix(): atomic.checksum(path) for path in weights}
+    atomic.write_json(folder / RECORD, {"step": step, "valid": scores, "crc32": sums})
+
+
+def record(folder: Path) -> dict[str, Any]:
+    try:
+        found = atomic.read_json(folder / RECORD)
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) and {"step", "valid"} <= found.keys() else {}
+
+
+def damaged_file(folder: Path) -> Path | None:
+    sums = {folder / name: sum_ for name, sum_ in record(folder).get("crc32", {}).items()}
+    for path in [*(sums or folder.rglob("*.safetensors")), *folder.rglob("*.json")]:
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path in sums:
+                if sums[path] != atomic.checksum(path):
+                    return path
+            else:
+                safe_open(path, "pt")
+        except (FileNotFoundError, ValueError, SafetensorError):
+            return path
+    return None

@@ -1,0 +1,101 @@
+"""What a run started from, kept in its folder so that a resume needs nothing else but the data."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.config.resolve import Values
+from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.data.cache import Cache, digest
+from ignite_lm.data.tokenization.tokenizer import load_tokenizer
+from ignite_lm.errors import InputError
+from ignite_lm.models import loading
+from ignite_lm.store import atomic, checkpoint, exports
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+
+_SETTINGS = ("model", "weights", "generator", "tokenizer", "chat_template")
+_DEFINING = (".safetensors", ".bin", ".model", "config.json", "tokenizer.json")
+FROM_A_FOLDER = {"weights": None, "generator": None}
+
+
+def _fingerprint(name: Any, cache: Cache) -> str | None:
+    """Of a file, or of the files that define a model. A name on the hub has none."""
+    if not (name and (path := Path(name).expanduser()).exists()):
+        return None
+    files = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.name.endswith(_DEFINING))
+    return digest([cache.content(file) for file in files])
+
+
+def fingerprints(workload: Workload, stored: Mapping[str, Any] | None) -> dict[str, str]:
+    if stored:
+        return stored.get("origins", {})
+    found = {name: _fingerprint(getattr(workload.config, name, None), workload.cache) for name in _SETTINGS}
+    return {name: value for name, value in found.items() if value}
+
+
+def same_files(given: Values, stored: Mapping[str, Any]) -> list[str]:
+    """The given settings that name what the run started from in another way, or in a new place."""
+
+    def is_same(name: str, now: str, before: str) -> bool:
+        if os.path.realpath(os.path.expanduser(now)) == os.path.realpath(os.path.expanduser(before)):
+            return True
+        if "origins" in stored:
+            return (known := stored["origins"].get(name)) and known == _fingerprint(
+                now, Cache(given.get("cache_dir"))
+            )
+        # Such a run has no fingerprints, and all its weights in its checkpoints.
+        return (
+            Path(now).expanduser().exists() and not Path(before).expanduser().exists() and _is_a_path(before)
+        )
+
+    named = ((name, given.get(name), stored["settings"].get(name)) for name in _SETTINGS)
+    return [
+        name for name, now, before in named if now and before and now != before and is_same(name, now, before)
+    ]
+
+
+def _is_a_path(name: str) -> bool:
+    """And so no name on the hub, which has one slash."""
+    return name.startswith(("/", ".", "~")) or name.count("/") != 1 or name.endswith("/")
+
+
+def save(folder: RunFolder, workload: Workload) -> None:
+    if not folder.tokenizer.is_dir() or exports.damaged_file(folder.tokenizer):
+        with atomic.new_folder(folder.tokenizer) as aside:
+            workload.tokenizer.save_pretrained(aside)
+    if (workload.config.model or workload.config.weights) and workload.name in SCHEMAS:
+        with atomic.new_folder(folder.architecture) as aside:
+            for name, model in workload.objective.parts().items():
+                loading.save_architecture(model, aside / name)
+
+
+def saved_tokenizer(folder: RunFolder) -> Any:
+    """None if the run has not saved one yet."""
+    if not folder.tokenizer.is_dir():
+        return None
+    if not (damaged := exports.damaged_file(folder.tokenizer)):
+        return load_tokenizer(str(folder.tokenizer))
+    if not folder.best.is_dir() or exports.damaged_file(folder.best):
+        raise InputError(
+            f"{damaged} is damaged. Restore it, or remove {folder.tokenizer} to have it made again."
+        )
+    console.notice(f"{damaged} is damaged, so the copy in {folder.best} is used.")
+    return load_tokenizer(str(folder.best))
+
+
+def stand_in(folder: RunFolder, workload: Workload) -> Values:
+    """Settings that build the model from the run's own folder, for a checkpoint to fill."""
+    config = workload.config
+    if not ((config.model or config.weights) and checkpoint.listed(folder.checkpoints)):
+        return {}
+    empty = {name: value for name, value in FROM_A_FOLDER.items() if hasattr(config, name)}
+    if folder.architecture.is_dir() and not exports.damaged_file(folder.architecture):
+        return empty | {"model": str(folder.architecture)}
+    # An older run, or a user's own workload, which loads its model in its own way.
+    names = (getattr(config, name, None) for name in ("model", *FROM_A_FOLDER))
+    gone = any(name and not Path(name).expanduser().exists() for name in names)
+    usable = gone and folder.best.is_dir() and not exports.damaged_file(folder.best)
+    return empty | {"model": str(folder.best)} if usable else {}
