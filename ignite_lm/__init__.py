@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ignite_lm.objectives.base import Objective
     from ignite_lm.training.build import build
     from ignite_lm.training.run import Run
+    from ignite_lm.training.trained import load
     from ignite_lm.workloads.base import Workload
 
 __version__ = "0.1.0"
@@ -25,12 +26,14 @@ __all__ = [
     "Sum",
     "Workload",
     "build",
+    "load",
     "option",
 ]
 
 # These import torch, which `--help` must not wait for.
 _LAZY = {
     "build": "training.build",
+    "load": "training.trained",
     "Run": "training.run",
     "RunEvents": "engines.events",
     "Sum": "metrics.sums",

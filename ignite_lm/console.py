@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import importlib.util
 import os
 import re
 import sys
@@ -44,10 +45,17 @@ def notice(text: str) -> None:
         tqdm.write(f"Note: {printable(text)}", file=sys.stderr)
 
 
+def _in_a_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
 def progress(label: str, total: int | None, unit: str, **style: Any) -> tqdm:
-    """A bar that clears itself, and is drawn on a terminal only."""
-    hidden = not (speaks() and sys.stderr.isatty())
-    return tqdm(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)
+    """A bar that clears itself, and is drawn on a terminal or in a notebook only."""
+    hidden = not (speaks() and (sys.stderr.isatty() or _in_a_notebook()))
+    has_widgets = _in_a_notebook() and importlib.util.find_spec("ipywidgets")
+    bar = importlib.import_module("tqdm.notebook").tqdm if has_widgets else tqdm
+    return bar(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)
 
 
 def table(rows: dict[str, str]) -> None:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import click
 
 from ignite_lm import __version__, console, workloads
-from ignite_lm.cli.options import ONCE, WorkloadCommand
-from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.cli.options import ONCE, WorkloadCommand, option_for
+from ignite_lm.config.resolve import declared, gather
+from ignite_lm.config.schema import DECODING, SCHEMAS, Config
 from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
 from ignite_lm.patches import allocator
 
@@ -65,33 +66,78 @@ def cli() -> None:
     """Train small and mid-sized language models. COMMAND may also be a workload's file.py."""
 
 
+def _run_settings(*names: str) -> Any:
+    """Options that change a run's own settings, with the settings' own types and help."""
+
+    def add(command: Any) -> Any:
+        settings = (
+            declared(SCHEMAS["wikitext"]) | declared(SCHEMAS["seq2seq"]) | declared(SCHEMAS["dialogue"])
+        )
+        command.params += [option_for(name, settings[name]) for name in names]
+        return command
+
+    return add
+
+
+@_run_settings(*DECODING, "system", "prefix", "source_lang", "target_lang", "device", "precision")
 @cli.command()
-@click.argument("run_dir", type=_PATH)
+@click.argument("run_dir", metavar="RUN")
 @click.argument("text", nargs=-1)
 @click.option("--input", "table", type=_PATH, **ONCE, help="A table, or a text file with one input a line.")
 @click.option("--source", help="The table's column, or a Jinja template over its columns.")
 @click.option("--encoding", help="The input's encoding, where it is not UTF-8 or UTF-16.")
-@click.option("--output", type=_PATH, help="One output a line; with .jsonl, beside its source.")
-@click.option("--beam-size", type=click.IntRange(1, 1024), help="Default: the run's.")
-@click.option("--max-new-tokens", type=click.IntRange(1), help="Default: the run's.")
+@click.option(
+    "--output", type=_PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table, or else text."
+)
 @click.option("--temperature", type=click.FloatRange(0), help="Sample, at this temperature.")
 @click.option(
     "--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample, from this much probability."
 )
+@click.option("--top-k", type=click.IntRange(0), help="Sample, from this many tokens.")
+@click.option(
+    "--num-return-sequences",
+    type=click.IntRange(1, 1024),
+    help="Outputs for each input: the n best, or samples.",
+)
 @click.option("--seed", type=click.IntRange(0, 2**32), help="For samples that repeat.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
-@click.option("--precision", type=click.Choice(["auto", "bf16", "fp16", "fp32"]), help="Default: the run's.")
 @_own_workload
-def generate(
-    run_dir: Path, text: list[str], workload: str | None, device: str, precision: str | None, **more: Any
-) -> None:
-    """Put TEXT, --input or standard input through a run's best model."""
+def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -> None:
+    """Put TEXT, --input or standard input through a run's best model.
+
+    RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
+    """
     from ignite_lm.cli import generate as command
     from ignite_lm.models.generation import Decoding
+    from ignite_lm.training.trained import load
 
-    decoding = Decoding(*(more.pop(name) for name in ("beam_size", "max_new_tokens", "temperature", "top_p")))
+    names = (*DECODING, "temperature", "top_p", "top_k", "num_return_sequences")
+    decoding = {name: more.pop(name) for name in names}
+    own = {name: more.pop(name) for name in ("system", "prefix", "source_lang", "target_lang", "precision")}
+    device = more.pop("device") or "auto"
+    gather(
+        SCHEMAS["dialogue"],
+        {"device": device, "precision": own["precision"]} | {n: decoding[n] for n in DECODING},
+    )
     with console.quiet_libraries():
-        command.generate(command.TextGenerator(run_dir, workload, decoding, device, precision), text, **more)
+        command.generate(load(run_dir, workload, device, **own), Decoding(**decoding), text, **more)
+
+
+@_run_settings(
+    "source", "target", "encoding", *DECODING, "system", "prefix", "generate", "stride", "max_length"
+)
+@_run_settings("eval_limit", "eval_batch_size", "device", "precision", "cache_dir")
+@cli.command()
+@click.argument("run_dir", metavar="RUN", type=_PATH)
+@click.option("--test", **ONCE, help="The data to score: a file, folder or glob. Default: the run's own.")
+@click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
+@_own_workload
+def evaluate(run_dir: Path, test: str | None, as_json: bool, workload: str | None, **options: Any) -> None:
+    """Score a run's best model, or a checkpoint. Settings default to the run's."""
+    from ignite_lm.cli import evaluate as command
+
+    gather(Config, {"test": test, "device": options["device"]})
+    with console.quiet_libraries():
+        command.evaluate(run_dir, test, workload, as_json, options)
 
 
 @cli.command()
@@ -115,13 +161,15 @@ def report(run_dirs: list[Path], output: Path) -> None:
 @cli.command()
 @click.argument("checkpoint", type=_PATH)
 @click.argument("output", type=_PATH)
+@click.option("--adapter", is_flag=True, help="The LoRA adapter alone; of a run, that of its best model.")
+@click.option("--model", help="Where a LoRA run's base model is now, if it has moved.")
 @_own_workload
-def export(checkpoint: Path, output: Path, workload: str | None) -> None:
+def export(checkpoint: Path, output: Path, workload: str | None, adapter: bool, model: str | None) -> None:
     """Turn a checkpoint, or a run's newest, into a transformers folder."""
     from ignite_lm.cli import export as command
 
     with console.quiet_libraries():
-        command.export(checkpoint, output, workload)
+        command.export(checkpoint, output, workload, adapter, model)
 
 
 @cli.command()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ignite_lm.config.resolve import DATA, declared, flag
+from ignite_lm.config.resolve import DATA, Setting, declared, flag
 from ignite_lm.config.schema import SECTIONS, Config
 from ignite_lm.errors import InputError
 
@@ -20,7 +20,7 @@ def _only_value(context: click.Context, option: click.Parameter, values: tuple[A
 
 # For an option that names a file: click would keep the last one, and drop the others in silence.
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
-_FILES = (*DATA, "weights", "source", "target")
+_FILES = (*DATA, "weights", "adapter", "source", "target")
 
 
 def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:
@@ -30,6 +30,10 @@ def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) 
     click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(choices) or "TEXT"))
     more |= ONCE if name in _FILES else {"multiple": value_type is tuple}
     return click.Option([flag(name), name], type=click_type, metavar=metavar, **more)
+
+
+def option_for(name: str, setting: Setting) -> click.Option:
+    return _option(name, setting.value_type, setting.rules.choices, help=setting.rules.help)
 
 
 class WorkloadCommand(click.Command):

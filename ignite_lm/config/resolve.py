@@ -43,7 +43,7 @@ _NEVER_EMPTY: tuple[str, ...] = (
     "cache_dir",
     "handler",
 )
-_NEVER_EMPTY += ("source", "target", "chat_template", "sheet")
+_NEVER_EMPTY += ("source", "target", "chat_template", "sheet", "adapter")
 # These may change on a resume, but only when asked: a default must not prune kept checkpoints.
 _STICKY = ("keep_checkpoints", "save_every", "save_minutes", "log_every")
 # Giving the setting on the left sets aside what a lower layer said about those on the right.
@@ -107,7 +107,7 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
         value = float(value)
     if not isinstance(value, value_type) or isinstance(value, bool) != (value_type is bool):
         wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(value_type, "text")
-        raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+        raise InputError(f"{flag(name)} must be {wanted}, not {console.excerpt(repr(value), 60)}.")
     if name in _NEVER_EMPTY and isinstance(value, str) and not value.strip():
         raise InputError(f"{flag(name)} is empty. Is a shell variable unset? Give it a value, or drop it.")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
@@ -138,7 +138,7 @@ def _typed(schema: type[Config], values: Mapping[str, Any]) -> Values:
             close = difflib.get_close_matches(key, settings, n=1)
             hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
             raise InputError(f"This workload has no setting {key!r}. {hint}")
-        if value is not None and value != () and value != []:
+        if value is not None and not (isinstance(value, list | tuple) and not value):
             value = _convert(name, settings[name], value)
             if name in DATA and typed.get(name, value) != value:
                 raise InputError(f"{flag(name)} is given twice, once as {flag(key)}. Drop one.")
@@ -259,8 +259,13 @@ def _check(config: Config) -> None:
         )
     if config.vocab_size and config.tokenizer != "train":
         raise InputError("--vocab-size sizes a trained tokenizer. Add --tokenizer train, or drop it.")
-    if config.tokenizer == "train" and (config.model or config.weights):
+    if config.tokenizer == "train" and (config.model or config.weights) and not config.random_init:
         raise InputError("A newly trained tokenizer cannot fit trained weights. Name their own --tokenizer.")
+    if config.random_init and (not config.model or config.weights):
+        raise InputError("--random-init takes the architecture of --model. Give that, and no --weights.")
+    lora = [name for name in ("lora_alpha", "lora_dropout", "lora_target") if getattr(config, name, None)]
+    if lora and not getattr(config, "lora_rank", None):
+        raise InputError(f"{flag(lora[0])} describes adapters. Add --lora-rank.")
     if config.eval_only and not (config.model or config.weights):
         raise InputError("--eval-only needs a model to score. Add --model.")
     if config.trains and config.epochs is None and config.max_steps is None:

@@ -24,6 +24,14 @@ def option(default: Any, help: str, **rules: Any) -> Any:
 
 
 RULES = 2
+DECODING: tuple[str, ...] = (
+    "beam_size",
+    "max_new_tokens",
+    "min_new_tokens",
+    "length_penalty",
+    "repetition_penalty",
+)
+DECODING += ("no_repeat_ngram_size",)
 ARCHS = ("nanochat", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
 
 
@@ -49,6 +57,7 @@ class Config:
     num_workers: int | None = option(None, "Threads that prepare batches ahead of the step. Default: 1 on a GPU, 0 on a CPU.", low=0, free=True)
 
     model: str | None = option(None, "Hub name or folder of the model to start from.")
+    random_init: bool = option(False, "Take the architecture and tokenizer of --model, and not its weights.")
     weights: str | None = option(None, "A bare state dict to load into the model.")
     tokenizer: str | None = option(None, "Hub name, folder, SentencePiece file, or `train`.")
     vocab_size: int | None = option(None, "Size of a trained tokenizer.", low=261, high=1 << 22)
@@ -147,7 +156,18 @@ class ElectraConfig(PretrainingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuningConfig(Config):
+class AdaptingConfig(Config):
+    freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
+    freeze_layers: int = option(0, "Do not train this many of the lowest layers (of each stack).", low=0)
+    lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1, high=4096)
+    lora_alpha: float | None = option(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.", low=1e-9)
+    lora_dropout: float = option(0.0, "The dropout probability of the adapters' input.", low=0, high=0.99)
+    lora_target: tuple[str, ...] = option((), "A layer to adapt, by the end of its name. Repeatable. Default: every linear layer.")
+    adapter: str | None = option(None, "A folder with a LoRA adapter to go on training. --model may name it too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuningConfig(AdaptingConfig):
     target: str | None = option(None, "The column with the target text, or a Jinja template over the columns.")
     conversation_column: str | None = option(None, "In a table with one turn a row: the column that names the conversation.")
     role_column: str | None = option(None, "There, the column that names the speaker. --source names the text.")
@@ -155,9 +175,10 @@ class FinetuningConfig(Config):
     target_lang: str | None = option(None, "The target's language.")
     beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1, high=1024)
     max_new_tokens: int = option(64, "The longest output, in tokens.", low=1)
-    freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
-    freeze_layers: int = option(0, "Do not train this many of the lowest layers (of each stack).", low=0)
-    lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1, high=4096)
+    min_new_tokens: int = option(0, "The shortest output, in tokens.", low=0)
+    length_penalty: float | None = option(None, "With beams, above 1 favours longer outputs and below 1 shorter ones.")
+    repetition_penalty: float | None = option(None, "Above 1, tokens that have come before are less likely.", low=1e-9)
+    no_repeat_ngram_size: int = option(0, "No run of this many tokens comes twice; 0 allows any.", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,11 @@ class Result(NamedTuple):
     predictions: list[dict[str, Any]]
 
 
+def result_of(metrics: dict[str, Any]) -> Result:
+    predictions = metrics.pop("predictions", [])
+    return Result({name: v for name, v in metrics.items() if isinstance(v, int | float | str)}, predictions)
+
+
 def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
     return "\n\n".join(
         f"source:     {console.excerpt(row['source'])}\n"
@@ -50,9 +55,7 @@ class Evaluation:
 
     def score(self, split: str) -> Result:
         self._stopping.check()
-        metrics = self._evaluator.score(split, self.loaders[split])
-        predictions = metrics.pop("predictions", [])
-        scores = {name: value for name, value in metrics.items() if isinstance(value, int | float | str)}
+        scores, predictions = result_of(self._evaluator.score(split, self.loaders[split]))
         # A user's metric may differ between ranks, and all must take the same decisions.
         return Result(self._ranks.broadcast(scores), predictions)
 

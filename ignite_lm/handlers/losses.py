@@ -62,7 +62,7 @@ class Losses:
             values[name] = statistics.fmean(seen) if seen else float("nan")
         values |= {
             "lr": self._optimizer.param_groups[0]["lr"],
-            "tokens_per_second": self._speed.per_second("tokens"),
+            "tokens_per_second": self._speed.lately(),
         }
         if skipped:
             values["skipped"] = len(skipped)

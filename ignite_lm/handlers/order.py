@@ -90,12 +90,8 @@ class Handlers:
                 (RunEvents.CHECKPOINT_SAVED, best.prune),
             ],
         )
-        evaluating: list[tuple[Any, ...]] = [
-            (Events.STARTED, self.progress.evaluation_started),
-            (Events.ITERATION_COMPLETED, self.progress.evaluated),
-            (Events.ITERATION_COMPLETED, self.stopping.check_between_batches),
-            (Events.EPOCH_COMPLETED, lambda: self.progress.close("evaluate")),
-        ]
+        checking = (Events.ITERATION_COMPLETED, self.stopping.check_between_batches)
+        evaluating = [*self.progress.evaluation.handlers(), checking]
         _attach(self._evaluator, evaluating)
         self._evaluator.built_in = [handler for _, handler in evaluating]
 

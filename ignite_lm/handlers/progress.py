@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 from ignite_lm import console
@@ -55,17 +55,17 @@ class _Meter:
 class Progress:
     def __init__(self, speed: Speed, losses: Losses, optimizer: Any) -> None:
         self._speed, self._losses, self._optimizer = speed, losses, optimizer
-        self._meters: dict[str, _Meter] = {}
-        self._started = 0.0
+        self._meter: _Meter | None = None
+        self.evaluation = EvaluationProgress()
 
     def training_started(self, trainer: Trainer) -> None:
-        self._meters["train"] = _Meter("step", trainer.total, trainer.state.iteration)
+        self._meter = _Meter("step", trainer.total, trainer.state.iteration)
 
     def trained(self, trainer: Trainer) -> None:
-        if (meter := self._meters["train"]).due():
+        if self._meter and self._meter.due():
             output: Any = trainer.state.output
             loss = float(output["loss"]) if output["loss"].is_cpu else self._losses.latest  # a GPU would wait
-            meter.show(
+            self._meter.show(
                 trainer.state.iteration,
                 self._speed.per_second("updates"),
                 *([] if loss is None else [f"loss {loss:.3f}"]),
@@ -73,18 +73,35 @@ class Progress:
                 f"{self._speed.per_second('tokens'):,.0f} tokens/s",
             )
 
-    def evaluation_started(self, evaluator: Engine) -> None:
-        label = getattr(evaluator.state, "split", "evaluation")
-        self._meters["evaluate"] = _Meter(label, evaluator.state.epoch_length or 0)
-        self._started = time.monotonic()
+    def close(self) -> None:
+        self.evaluation.close()
+        if self._meter:
+            self._meter.close()
 
-    def evaluated(self, evaluator: Engine) -> None:
-        if (meter := self._meters["evaluate"]).due():
-            meter.show(
-                evaluator.state.iteration, evaluator.state.iteration / (time.monotonic() - self._started)
-            )
 
-    def close(self, which: str | None = None) -> None:
-        for name in [which] if which else list(self._meters):
-            if name in self._meters:
-                self._meters.pop(name).close()
+class EvaluationProgress:
+    def __init__(self) -> None:
+        self._meter: _Meter | None = None
+        self._since = 0.0
+
+    def handlers(self) -> list[tuple[Any, ...]]:
+        return [
+            (Events.STARTED, self._started),
+            (Events.ITERATION_COMPLETED, self._evaluated),
+            (Events.EPOCH_COMPLETED, self.close),
+        ]
+
+    def _started(self, evaluator: Engine) -> None:
+        self._meter = _Meter(
+            getattr(evaluator.state, "split", "evaluation"), evaluator.state.epoch_length or 0
+        )
+        self._since = time.monotonic()
+
+    def _evaluated(self, evaluator: Engine) -> None:
+        if self._meter and self._meter.due():
+            done = evaluator.state.iteration
+            self._meter.show(done, done / (time.monotonic() - self._since))
+
+    def close(self) -> None:
+        if self._meter:
+            self._meter.close()

@@ -26,6 +26,7 @@ class Speed:
     def __init__(self, device: torch.device) -> None:
         self._device, self._seen, self._since = device, 0, 0.0
         self._totals = dict.fromkeys(("updates", "examples", "tokens", "seconds"), 0.0)
+        self._asked = dict(self._totals)
 
     def _lap(self, wait: bool = False) -> None:
         if wait and self._device.type != "cpu":
@@ -57,6 +58,12 @@ class Speed:
     def per_second(self, name: str) -> float:
         return self._totals[name] / self._totals["seconds"] if self._totals["seconds"] else 0.0
 
+    def lately(self) -> float:
+        """Tokens a second since the last call."""
+        tokens, seconds = (self._totals[name] - self._asked[name] for name in ("tokens", "seconds"))
+        self._asked = dict(self._totals)
+        return tokens / seconds if seconds else 0.0
+
     def summary(self) -> dict[str, Any]:
         return {
             "examples_per_second": self.per_second("examples"),
@@ -69,4 +76,4 @@ class Speed:
         return dict(self._totals)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self._totals = dict(state)
+        self._totals, self._asked = dict(state), dict(state)

@@ -42,10 +42,10 @@ class _Words:
         return [token for word in words for token in ([word] if keeps(word) else _stemmed(word))]
 
 
-def rouge(
-    predictions: Sequence[str], references: References, names: Sequence[str] = ROUGES
-) -> dict[str, Any]:
-    """The mean over examples of the best F score against their references."""
+def rouge_by_example(
+    predictions: Sequence[str], references: References, names: Sequence[str]
+) -> tuple[list[dict[str, Any]], bool]:
+    """Each one's scores against its best reference, and whether the text was taken for English."""
     foreign = r"[\p{L}--\p{ASCII}]"
     texts = [" ".join(texts) for texts in references]
     # English with a stray accent or Greek letter is scored as published figures are.
@@ -56,6 +56,14 @@ def rouge(
         scorer = scorers[not english or _fraction(foreign, text) > 0.2]
         generated, *wanted = ("\n".join(sentences(text)) for text in (prediction, *targets))
         rows.append(scorer.score_multi(wanted, generated))
+    return rows, english
+
+
+def rouge(
+    predictions: Sequence[str], references: References, names: Sequence[str] = ROUGES
+) -> dict[str, Any]:
+    """The mean over examples of the best F score against their references."""
+    rows, english = rouge_by_example(predictions, references, names)
     scores: dict[str, Any] = {
         name: 100 * statistics.fmean(row[name].fmeasure for row in rows) for name in names
     }

@@ -1,14 +1,16 @@
 """Choosing what trains in a loaded model: freezing, LoRA adapters, and single rows of the embeddings."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ignite_lm import console
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import AdaptingConfig
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.models.loading import read_architecture
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.patches.model import layer_stacks
 
@@ -21,35 +23,83 @@ def _is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
 
 
-def _targets(model: Any) -> list[str]:
+def base_dtype(config: AdaptingConfig, in_bf16: bool) -> torch.dtype:
+    """Under LoRA a model that is stored in bf16 stays so, if the step is in bf16. That loses nothing."""
+    if (
+        not (in_bf16 and config.lora_rank and config.model and config.rules > 1)
+        or config.weights
+        or config.random_init
+    ):
+        return torch.float32
+    return torch.bfloat16 if read_architecture(config.model).dtype == torch.bfloat16 else torch.float32
+
+
+def _targets(model: Any, wanted: Sequence[str]) -> list[str]:
     head = model.get_output_embeddings()
-    linear = (name for name, module in model.named_modules() if _is_linear(module) and module is not head)
-    return [name for name in linear if not name.endswith(_READ_DIRECTLY)]
+    linear = [name for name, module in model.named_modules() if _is_linear(module) and module is not head]
+    linear = [name for name in linear if not name.endswith(_READ_DIRECTLY) and not is_head(model, name)]
+    ends = [end.strip() for names in wanted for end in names.split(",") if end.strip() != "all-linear"]
+    for end in ends:
+        if not any(f".{name}".endswith(f".{end}") for name in linear):
+            there = dict.fromkeys(name.rpartition(".")[2] for name in linear)
+            raise InputError(
+                f"--lora-target {end}: the model has no such layer. It has {console.some(there, 20)}."
+            )
+    return [name for name in linear if not ends or f".{name}".endswith(tuple(f".{end}" for end in ends))]
 
 
-def add_adapters(model: Any, config: FinetuningConfig) -> Any:
+def is_head(model: Any, name: str) -> bool:
+    """Whether this part belongs to a classifier's new head, which is trained whole."""
+    return model.get_output_embeddings() is None and not name.startswith(f"{model.base_model_prefix}.")
+
+
+def load_adapter(wrapper: Any, folder: str) -> None:
+    import peft
+
+    weights = peft.load_peft_weights(str(Path(folder).expanduser()), device="cpu")
+    try:
+        unused = peft.set_peft_model_state_dict(wrapper, weights).unexpected_keys
+    except RuntimeError as error:
+        unused = [" ".join(str(error).split("\n")[1:2]).strip()]
+    if unused:
+        raise InputError(
+            f"The adapter in {folder} does not fit the model: {console.some(unused, 2)}. "
+            "Name its own base with --model."
+        )
+
+
+def add_adapters(model: Any, config: AdaptingConfig) -> Any:
     """Change `model` in place, and return peft's wrapper of it."""
     try:
         import peft
     except ImportError:
         raise InputError("--lora-rank needs peft. Run `pip install peft`.") from None
-    targets, rank = _targets(model), config.lora_rank or 0
+    targets, rank = _targets(model, config.lora_target), config.lora_rank or 0
     if experts := sum(p.numel() for name, p in model.named_parameters() if "experts" in name and p.ndim == 3):
         console.notice(
             f"LoRA does not reach this model's experts, so their {experts:,} parameters stay as they are."
         )
     transposed = any(type(model.get_submodule(name)) is not nn.Linear for name in targets)
-    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, fan_in_fan_out=transposed)
+    settings = peft.LoraConfig(
+        r=rank,
+        lora_alpha=config.lora_alpha or 2 * rank,
+        lora_dropout=config.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=transposed,
+    )
     try:
-        return peft.get_peft_model(model, settings)
+        wrapper = peft.get_peft_model(model, settings)
     except (ValueError, TypeError) as error:
         raise InputError(
             f"peft cannot add adapters to a {model.config.model_type} model: {first_line(error)}. "
             "Drop --lora-rank; --freeze-layers saves memory too."
         ) from None
+    if config.adapter:
+        load_adapter(wrapper, config.adapter)
+    return wrapper
 
 
-def _freeze(model: Any, config: FinetuningConfig) -> None:
+def _freeze(model: Any, config: AdaptingConfig) -> None:
     if config.freeze_embeddings:
         for table in (model.get_input_embeddings(), *position_tables(model)):
             table.requires_grad_(False)
@@ -74,9 +124,11 @@ def _train_rows(matrix: Any, rows: Sequence[int]) -> None:
     matrix.decays = False
 
 
-def choose_what_trains(objective: Any, config: FinetuningConfig) -> None:
+def choose_what_trains(objective: Any, config: AdaptingConfig) -> None:
     model = objective.model
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = [
+        table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None
+    ]
     if config.lora_rank:
         objective.adapters.append(add_adapters(model, config))
         for table in tables if config.add_token else ():  # no adapter reaches the new rows
@@ -85,3 +137,11 @@ def choose_what_trains(objective: Any, config: FinetuningConfig) -> None:
     for table in tables if config.token_rows else ():
         if not table.weight.requires_grad:
             _train_rows(table.weight, config.token_rows or ())
+    for name, param in model.named_parameters():
+        if is_head(model, name):
+            param.requires_grad_(True)
+        if param.requires_grad:  # what trains is fp32, in a base of any type
+            param.data = param.data.float()
+    objective.saves_frozen = not (config.lora_rank and config.model and config.rules > 1) or bool(
+        config.weights or config.random_init
+    )

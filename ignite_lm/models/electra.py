@@ -34,8 +34,7 @@ def _discriminator_class(architecture: Any, name: str) -> Any:
     return getattr(transformers, _DISCRIMINATORS[architecture.model_type])
 
 
-def _from_scratch(config: ElectraConfig, tokenizer: Any) -> tuple[Any, Any]:
-    architecture = loading.with_dropout(scratch.architecture(config, "masked", tokenizer), config.dropout)
+def _from_scratch(config: ElectraConfig, architecture: Any) -> tuple[Any, Any]:
     generator = transformers.AutoModelForMaskedLM.from_config(_smaller(architecture, config.generator_size))
     discriminator = _discriminator_class(architecture, "--arch").from_config(architecture)
     for model in (generator, discriminator):
@@ -49,13 +48,15 @@ def _pretrained(name: str, config: ElectraConfig, tokenizer: Any) -> tuple[Any, 
     architecture = loading.with_dropout(loading.read_architecture(name), config.dropout)
     auto = _discriminator_class(architecture, name)
     beside = Path(name, "generator").expanduser()
+    if config.random_init and not (config.generator or beside.is_dir()):
+        return _from_scratch(config, loading.for_tokenizer(architecture, config, tokenizer))
     if not (config.generator or beside.is_dir()):
         raise InputError(f"{name} has no generator/ folder. Name its generator with --generator.")
     other = config.generator or str(beside)
     small = loading.with_dropout(loading.read_architecture(other), config.dropout)
     pair = (
-        loading.load_pretrained(auto, name, architecture),
-        loading.load_pretrained(transformers.AutoModelForMaskedLM, other, small),
+        loading.load_pretrained(auto, name, architecture, config.random_init),
+        loading.load_pretrained(transformers.AutoModelForMaskedLM, other, small, config.random_init),
     )
     shapes = [model.get_input_embeddings().weight.shape for model in pair]
     if small.model_type != architecture.model_type or shapes[0] != shapes[1]:
@@ -71,4 +72,8 @@ def load_pair(config: ElectraConfig, tokenizer: Any) -> tuple[Any, Any]:
     """The discriminator and the generator."""
     if config.weights or (config.generator and not config.model):
         raise InputError("ELECTRA continues from two models. Give --model, with --generator if it has none.")
-    return _pretrained(config.model, config, tokenizer) if config.model else _from_scratch(config, tokenizer)
+    if config.model:
+        return _pretrained(config.model, config, tokenizer)
+    return _from_scratch(
+        config, loading.with_dropout(scratch.architecture(config, "masked", tokenizer), config.dropout)
+    )

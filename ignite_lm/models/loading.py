@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
+from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import scratch, weights
 from ignite_lm.patches.model import freeze_unsaved
@@ -52,7 +53,7 @@ def read_architecture(name: str) -> Any:
         raise _unavailable(name, error) from None
 
 
-def _lm_type_of(architecture: Any) -> str | None:
+def lm_type_of(architecture: Any) -> str | None:
     family = architecture.model_type
     if getattr(architecture, "is_encoder_decoder", False):
         return "seq2seq" if family in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else None
@@ -71,6 +72,17 @@ def with_dropout(architecture: Any, dropout: float | None) -> Any:
             )
             if is_probability and type(value) in (int, float):
                 setattr(architecture, name, dropout)
+    return architecture
+
+
+def for_tokenizer(architecture: Any, config: Config, tokenizer: Any) -> Any:
+    """A new model's vocabulary and special tokens are those of the tokenizer that it is given."""
+    if config.random_init and config.tokenizer:
+        start, end = boundary_ids(tokenizer)
+        ids = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": tokenizer.pad_token_id}
+        architecture.get_text_config().update(ids | {"vocab_size": len(tokenizer)})
+        if architecture.is_encoder_decoder and getattr(architecture, "decoder_start_token_id", None) is None:
+            architecture.decoder_start_token_id = tokenizer.pad_token_id
     return architecture
 
 
@@ -94,24 +106,48 @@ def _from_architecture(auto: Any, folder: Path, architecture: Any) -> Any:
     return model.eval()
 
 
-def load_pretrained(auto: Any, name: str, architecture: Any) -> Any:
+def has_no_weights(name: str) -> bool:
+    """Whether this is a folder with a model's config and none of its weights."""
+    folder = Path(name).expanduser()
+    endings = (
+        ".safetensors",
+        ".bin",
+        ".index.json",
+        ".h5",
+        ".msgpack",
+        ".gguf",
+        ".onnx",
+        ".pt",
+        ".pth",
+        ".ckpt",
+    )
+    is_model = (folder / "config.json").is_file() and not (folder / "history.jsonl").exists()
+    return is_model and not any(path.name.endswith(endings) for path in folder.iterdir())
+
+
+def load_pretrained(
+    auto: Any, name: str, architecture: Any, random_init: bool = False, dtype: torch.dtype = torch.float32
+) -> Any:
     if Path(name, _NOTES).is_file():
         return _from_architecture(auto, Path(name), architecture)
+    if random_init:
+        return auto.from_config(architecture, dtype=torch.float32).eval()
     try:
         model, report = auto.from_pretrained(
-            locate(name), config=architecture, dtype=torch.float32, output_loading_info=True
+            locate(name), config=architecture, dtype=dtype, output_loading_info=True
         )
     except Exception as error:
         raise _unavailable(name, error) from None
     for param in model.parameters():
-        if param.data_ptr() % 64:  # as it lies in its file; a CPU's sums would then differ after a resume
+        # As it lies in its file, it would give a CPU other sums than after a resume from a checkpoint.
+        if param.data_ptr() % 64 and dtype == torch.float32:
             param.data = param.data.clone()
     if missing := sorted(report["missing_keys"]):
         console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
     return model
 
 
-def load_model(config: Config, lm_type: str, tokenizer: Any) -> Any:
+def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype = torch.float32) -> Any:
     """`lm_type` is causal, masked or seq2seq."""
     auto = getattr(transformers, _AUTO[lm_type])
     state = weights.read_weights(config.weights) if config.weights else None
@@ -121,7 +157,7 @@ def load_model(config: Config, lm_type: str, tokenizer: Any) -> Any:
         architecture = weights.gpt2_architecture(state, config, tokenizer)
     else:
         architecture = scratch.architecture(config, lm_type, tokenizer)
-    if (found := _lm_type_of(architecture)) != lm_type:
+    if (found := lm_type_of(architecture)) != lm_type:
         use = f"Use it with {_COMMANDS[found]}, or choose" if found else "Choose"
         raise InputError(
             f"{config.model or config.weights} is {f'a {found}' if found else 'no'} language model, and this "
@@ -129,7 +165,9 @@ def load_model(config: Config, lm_type: str, tokenizer: Any) -> Any:
         )
     with_dropout(architecture, config.dropout)
     if config.model:
-        model = load_pretrained(auto, config.model, architecture)
+        model = load_pretrained(
+            auto, config.model, for_tokenizer(architecture, config, tokenizer), config.random_init, dtype
+        )
     else:
         model = auto.from_config(architecture, dtype=torch.float32)
         scratch.initialize(model)

@@ -1,6 +1,5 @@
 """What the Engines ask of a workload's model."""
 
-import copy
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from ignite_lm.data.batches import Batch
+from ignite_lm.models import adapting, merging
 from ignite_lm.objectives.shapes import Shapes
 
 M = TypeVar("M", bound=nn.Module)
@@ -28,6 +28,7 @@ class Objective(nn.Module):
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
     adapters: list[Any]
+    saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
     prepares_ahead = False  # `prepare` depends on its batch alone, and so may run early, on another thread
 
     def __init__(self, model: Any) -> None:
@@ -74,12 +75,20 @@ class Objective(nn.Module):
         return {".": self.model}
 
     def export(self, folder: Path, tokenizer: Any) -> None:
-        parts = {".": copy.deepcopy(self.adapters[0]).merge_and_unload()} if self.adapters else self.parts()
-        for name, model in parts.items():
-            model.save_pretrained(folder / name)
+        for name, model in self.parts().items():
+            merging.save_merged(self.adapters[0], folder) if self.adapters else model.save_pretrained(
+                folder / name
+            )
             tokenizer.save_pretrained(folder / name)
+        if self.adapters:
+            merging.save_adapter(self.adapters[0], folder / merging.ADAPTER)
 
     def load_export(self, folder: Path) -> None:
+        if self.adapters and any(param.dtype != torch.float32 for param in self.model.parameters()):
+            adapting.load_adapter(
+                self.adapters[0], str(folder / merging.ADAPTER)
+            )  # merged, it would be rounded
+            return
         if self.adapters:
             self.adapters.pop().unload()
         for name, model in self.parts().items():

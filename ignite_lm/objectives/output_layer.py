@@ -75,10 +75,12 @@ class OutputLayer:
         with probing(self.model):
             try:
                 found = self._without_logits(inputs, positions, scored_only).hidden
+                expected = self._without_logits(inputs, positions, None).hidden
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
                 return False
-            expected = self._without_logits(inputs, positions, None).hidden
-        return found.shape == expected.shape and bool((found - expected).norm() <= 1e-5 * expected.norm())
+        return found.shape == expected.shape and bool(
+            (found - expected).norm() <= (1e-5 if found.dtype == torch.float32 else 0.02) * expected.norm()
+        )
 
     @contextlib.contextmanager
     def one_gradient(self) -> Iterator[None]:

@@ -168,4 +168,5 @@ class TokenPrediction(Objective):
                 error, leak = ((run(inputs) - alone).abs().max() for inputs in (packed, mixed))
             except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no such masks
                 return False
-        return bool(error <= 1e-4 * alone.abs().max() and leak > 10 * error)
+        rounding, margin = (1e-4, 10) if alone.dtype == torch.float32 else (0.05, 3)
+        return bool(error <= rounding * alone.abs().max() and leak > margin * error)

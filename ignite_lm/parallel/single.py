@@ -1,16 +1,20 @@
 """One process, which also says what every way to spread a model must do."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_lm.errors import InputError
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.store.checkpoint import FROZEN
 
 
 class SingleProcess:
@@ -23,6 +27,9 @@ class SingleProcess:
 
     def __init__(self, objective: Objective, ranks: Ranks) -> None:
         self.objective, self.ranks = objective.to(ranks.device), ranks
+        frozen = () if objective.saves_frozen else objective.named_parameters()
+        self._from_base = {name for name, param in frozen if not param.requires_grad}
+        self._frozen_checksum = self._checksum()
 
     def wrap(self, loss: nn.Module) -> nn.Module:
         """The module to call in training, around the one that holds the objective."""
@@ -47,12 +54,31 @@ class SingleProcess:
         yield self.objective
 
     def weights(self) -> dict[str, Tensor]:
-        """What a checkpoint holds, whole on rank 0."""
-        return self.objective.saved_tensors()
+        """What a checkpoint holds, whole on rank 0. For frozen weights that it leaves out, their checksum."""
+        # A handler may have set some of them training since.
+        self._from_base -= {name for name, param in self.objective.named_parameters() if param.requires_grad}
+        tensors = {
+            name: t for name, t in self.objective.saved_tensors().items() if name not in self._from_base
+        }
+        return tensors | ({FROZEN: torch.tensor(self._frozen_checksum)} if self._from_base else {})
+
+    def _checksum(self) -> int:
+        total = 0
+        for name in sorted(self._from_base):  # in bf16, which is how the base may be loaded at another start
+            values = self.objective.get_parameter(name).detach().to("cpu", torch.bfloat16).contiguous()
+            total = zlib.crc32(values.view(torch.int16).numpy(), total)  # type: ignore[arg-type]
+        return total
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        if FROZEN in weights and int(weights[FROZEN]) != self._frozen_checksum:
+            raise InputError(
+                "--model has other weights than the model that this run's adapters were trained on. "
+                "Name that model, wherever it is now."
+            )
         for name, tensor in self.objective.saved_tensors().items():
-            tensor.copy_(weights[name])
+            if name in weights:
+                tensor.copy_(weights[name])
+                self._from_base.discard(name)
 
     def _parameter_names(self, optimizer: Optimizer) -> list[str]:
         names = {id(param): name for name, param in self.objective.named_parameters()}

@@ -8,11 +8,13 @@ import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 from typing import Any
 
 import jinja2
 
+from ignite_lm.reporting import comparison
 from ignite_lm.store.folder import TOTALS, RunFolder
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -21,7 +23,15 @@ _SPLITS = {"baseline": "untrained", "train": "train", "valid": "valid", "test": 
 # Counts, constants and rescalings of what is drawn already.
 _NOT_DRAWN = {*TOTALS, "majority_accuracy"}
 _NOT_DRAWN |= {"unigram_nll", "first_sentence_rouge1", "bits_per_byte", "pseudo_word_ppl", "rougeLsum"}
-_MOST_POINTS, _PREDICTIONS = 1000, 8
+_NOT_DRAWN |= {"ppl", "word_ppl", "rouge2", "distinct_1"}
+_BASELINES = {
+    "nll": {"token frequencies alone": "unigram_nll"},
+    "rouge1": {"the first sentence": "first_sentence_rouge1"},
+    "accuracy": {"the commonest label": "majority_accuracy"},
+}
+_LOSS = "training and validation loss"
+_LABELLING = ("classify", "tag")
+_MOST_POINTS, _PREDICTIONS, _MOST_SCORED = 1000, 4, 5000
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,37 @@ class Stored:
     rows: list[dict[str, Any]]
     predictions: list[dict[str, Any]]
     data: dict[str, Any]
+    chosen: list[str]
+    predicted_split: str
+
+    @cached_property
+    def example_scores(self) -> list[float]:
+        return (
+            comparison.example_scores(self.predictions, self.settings["workload"] in _LABELLING)
+            if self.predictions
+            else []
+        )
+
+    @property
+    def example_score(self) -> str:
+        return "all labels right, %" if self.settings["workload"] in _LABELLING else "ROUGE-1"
+
+    def extremes(self) -> dict[str, list[tuple[float, dict[str, Any]]]]:
+        ranked = sorted(zip(self.example_scores, self.predictions, strict=True), key=lambda item: -item[0])
+        count = min(_PREDICTIONS, (len(ranked) + 1) // 2)
+        return {"Best": ranked[:count], "Worst": ranked[count:][::-1][:_PREDICTIONS]}
+
+    def headline(self) -> dict[str, Any]:
+        """The score that picked the best model, and what it should be read against."""
+        name, valid = self.settings.get("best_metric"), self.metrics.get("valid", {})
+        against = {"untrained": self.metrics.get("baseline", {}).get(name)}
+        against |= {label: valid.get(key) for label, key in _BASELINES.get(name or "", {}).items()}
+        found = {"valid": valid.get(name), "test": self.metrics.get("test", {}).get(name)}
+        return {"name": name, **found, "against": {label: v for label, v in against.items() if v is not None}}
+
+    def losses(self) -> tuple[str, str]:
+        """The training loss and its like in validation."""
+        return "train/loss", "valid/loss" if self.curve("valid/loss") else "valid/nll"
 
     def scores(self) -> dict[str, float]:
         return {
@@ -47,14 +88,28 @@ class Stored:
 
 
 def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
-    stored, predictions = folder.require(), []
+    stored, predictions, predicted = folder.require(), [], ""
     for split in ("valid", "test"):
-        with contextlib.suppress(FileNotFoundError), folder.predictions(split).open("rb") as file:
-            predictions = [json.loads(line) for line in itertools.islice(file, _PREDICTIONS)]
-    settings = {"workload": stored["workload"], **stored["settings"]}
+        with contextlib.suppress(FileNotFoundError, ValueError), folder.predictions(split).open("rb") as file:
+            predictions, predicted = (
+                [json.loads(line) for line in itertools.islice(file, _MOST_SCORED)],
+                split,
+            )
+    settings, plan = {"workload": stored["workload"], **stored["settings"]}, stored["plan"]
     del settings["run_dir"]
+    if plan["updates"]:  # as they came to be, after --min-steps and the smaller of the two budgets
+        epochs = round(plan["updates"] / plan["updates_per_epoch"], 2)
+        settings |= {"epochs": int(epochs) if epochs.is_integer() else epochs, "max_steps": plan["updates"]}
+    metrics = metrics or folder.result()
     return Stored(
-        str(folder.path), settings, metrics or folder.result(), folder.rows(), predictions, stored["data"]
+        str(folder.path),
+        settings,
+        metrics,
+        folder.rows(),
+        predictions,
+        stored["data"],
+        stored["chosen"],
+        predicted,
     )
 
 
@@ -66,14 +121,19 @@ def _chart(runs: Sequence[Stored], name: str) -> str:
     """An SVG of numbers alone: all words are the page's, where they are escaped."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.2, 2.5))
-    axes = figure.add_axes((0.18, 0.12, 0.78, 0.8))
+    figure = Figure(figsize=(8.4, 3.2) if name == _LOSS else (4.2, 2.5))
+    axes = figure.add_axes((0.07, 0.1, 0.91, 0.86) if name == _LOSS else (0.18, 0.12, 0.78, 0.8))
     for number, run in enumerate(runs):
-        if points := run.curve(name):
-            colour, dashes = _style(number)
+        (colour, dashes), (training, drawn) = _style(number), run.losses() if name == _LOSS else ("", name)
+        if points := run.curve(training):
+            axes.plot(*zip(*points, strict=True), color=colour, ls=dashes, lw=1, alpha=0.45)
+        if points := run.curve(drawn):
             axes.plot(
-                *zip(*points, strict=True), color=colour, ls=dashes, lw=1.4, marker="." * (len(points) < 30)
+                *zip(*points, strict=True), color=colour, ls=dashes, lw=1.6, marker="." * (len(points) < 30)
             )
+        for step, value in points if drawn.startswith("valid/") else ():
+            if step == run.metrics.get("best_step"):
+                axes.plot(step, value, "o", color=colour, markerfacecolor="none", markersize=11)
     axes.locator_params(nbins=5)
     axes.locator_params("x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -117,9 +177,21 @@ def differently_scored(runs: Sequence[Stored]) -> list[str]:
     return [split for split, own in scored.items() if len({rows_of(run, split) for run in own}) > 1]
 
 
+def _differences(runs: Sequence[Stored]) -> list[tuple[Stored, comparison.Difference]]:
+    """Of each run from the first, where both have predictions for the same examples."""
+
+    def examples(run: Stored) -> list[Any]:
+        return [(row["source"], row["references"]) for row in run.predictions]
+
+    alike = (run for run in runs[1:] if run.predictions and examples(run) == examples(runs[0]))
+    return [(run, comparison.paired_bootstrap(runs[0].example_scores, run.example_scores)) for run in alike]
+
+
 def page(runs: Sequence[Stored]) -> str:
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
     drawn = [n for n in logged if n not in ("step", "epoch") and n.removeprefix("valid/") not in _NOT_DRAWN]
+    drawn = [name for name in drawn if not all(name in run.losses() for run in runs)]
+    chosen = {"workload", *(name for run in runs for name in run.chosen)}
     scores = [run.scores() for run in runs]
     names = dict.fromkeys(name for run in runs for name in run.settings)
     settings = {name: [run.settings.get(name) for run in runs] for name in names}
@@ -138,6 +210,9 @@ def page(runs: Sequence[Stored]) -> str:
             for name, row in settings.items()
             if row.count(row[0]) == len(row) and row[0] not in (None, [])
         },
+        loss_chart=_chart(runs, _LOSS) if any(run.curve("train/loss") for run in runs) else None,
+        chosen=chosen,
+        differences=_differences(runs),
         differently_scored=differently_scored(runs),
         seeds=_over_seeds(runs),
     )

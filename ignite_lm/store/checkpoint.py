@@ -18,6 +18,7 @@ from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, check_format
 
 _WEIGHTS, _STATE, _MANIFEST = "weights.safetensors", "state.pt", "manifest.json"
+FROZEN = "frozen.crc32"  # among the weights of format 2, in place of those that do not train
 Weights = dict[str, torch.Tensor]
 
 
@@ -59,14 +60,24 @@ def write(folder: Path, step: int, best_step: int | None, weights: Weights, stat
             )
         sums = {name: atomic.checksum(aside / name) for name in (_WEIGHTS, _STATE)}
         atomic.write_json(
-            aside / _MANIFEST, {"format": FORMAT, "step": step, "best_step": best_step, "crc32": sums}
+            aside / _MANIFEST,
+            {
+                "format": 2 if FROZEN in weights else FORMAT,
+                "step": step,
+                "best_step": best_step,
+                "crc32": sums,
+            },
         )
+
+
+def has_all_weights(path: Path) -> bool:
+    return manifest(path).get("format", FORMAT) == FORMAT
 
 
 def is_whole(path: Path) -> bool:
     try:
         found = manifest(path)
-        check_format(found.get("format", FORMAT), path)
+        check_format(found.get("format", FORMAT), path, newest=2)
         return all(found["crc32"][name] == atomic.checksum(path / name) for name in (_WEIGHTS, _STATE))
     except (FileNotFoundError, KeyError):
         return False
@@ -91,6 +102,8 @@ def newest_whole(folder: Path) -> Path | None:
 def read_weights(path: Path, like: Weights) -> Weights:
     """The saved tensors, once they are known to have the names and shapes of those in `like`."""
     saved = load_file(path / _WEIGHTS)
+    if FROZEN in saved:  # the strategy checks the rest by their checksum
+        like = {name: tensor for name, tensor in like.items() if name in saved} | {FROZEN: saved[FROZEN]}
     odd = [name for name in saved.keys() & like.keys() if saved[name].shape != like[name].shape]
     if odd := odd + sorted(saved.keys() ^ like.keys()):
         raise InputError(f"{path} does not fit the model at {console.some(odd)}. Has --model changed?")

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from ignite_lm.store import atomic
 
-RECORD = "training.json"
+RECORD, FORMAT_RECORD = "training.json", "ignite_lm.json"
 
 
 def write_record(folder: Path, step: int, scores: dict[str, Any]) -> None:

@@ -22,9 +22,9 @@ _SPARE = ".config.json"
 TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
 
 
-def check_format(found: Any, path: Path) -> None:
-    if found != FORMAT:
-        raise InputError(f"{path} has format {found}, and this version reads {FORMAT}. Upgrade ignite_lm.")
+def check_format(found: Any, path: Path, newest: int = FORMAT) -> None:
+    if found not in range(1, newest + 1):
+        raise InputError(f"{path} has format {found}, and this version reads {newest}. Upgrade ignite_lm.")
 
 
 @dataclass(frozen=True)

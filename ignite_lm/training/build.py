@@ -16,7 +16,7 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import global_state
 from ignite_lm.plugins import blame
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity
+from ignite_lm.training import identity, objects
 from ignite_lm.training.run import Run
 from ignite_lm.training.startup import Setup, amend, start_up
 from ignite_lm.workloads.base import Workload
@@ -24,7 +24,10 @@ from ignite_lm.workloads.base import Workload
 
 def build(workload: str | type[Workload], **options: Any) -> Run:
     """A Run that is ready for handlers and `fit()`. `options` are the command line's, as keywords."""
-    return build_run(workloads.find(workload), options, time.monotonic())
+    started = time.monotonic()
+    with console.quiet_libraries():
+        options = objects.as_files(options)
+    return build_run(workloads.find(workload), options, started)
 
 
 def set_up_only(workload_class: type[Workload], options: Mapping[str, Any]) -> Setup:

@@ -81,6 +81,9 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
             "name": workload.splits.name,
             "fingerprint": fingerprint,
             "files": {split: list(map(str, paths)) for split, paths in workload.splits.files.items()},
+            "contents": {"train": workload.splits.contents("train", workload.cache)}
+            if "train" in workload.splits.files
+            else {},
             "left_out": workload.splits.left_out,
             "scored": _scored(workload),
             "splits": workload.data_accounts(),

@@ -16,9 +16,9 @@ from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
-_SETTINGS = ("model", "weights", "generator", "tokenizer", "chat_template")
+_SETTINGS = ("model", "weights", "generator", "tokenizer", "chat_template", "adapter")
 _DEFINING = (".safetensors", ".bin", ".model", "config.json", "tokenizer.json")
-FROM_A_FOLDER = {"weights": None, "generator": None}
+FROM_A_FOLDER = {"weights": None, "generator": None, "adapter": None}
 
 
 def _fingerprint(name: Any, cache: Cache) -> str | None:
@@ -92,6 +92,16 @@ def stand_in(folder: RunFolder, workload: Workload) -> Values:
     if not ((config.model or config.weights) and checkpoint.listed(folder.checkpoints)):
         return {}
     empty = {name: value for name, value in FROM_A_FOLDER.items() if hasattr(config, name)}
+    if not all(map(checkpoint.has_all_weights, checkpoint.listed(folder.checkpoints))):
+        if (
+            "model" in (folder.stored() or {}).get("origins", {})
+            and not Path(config.model).expanduser().exists()
+        ):
+            raise InputError(
+                f"The checkpoints of {folder.path} hold only its adapters, and their base "
+                f"{config.model} is gone. Name its new place with --model."
+            )
+        return {"adapter": None}
     if folder.architecture.is_dir() and not exports.damaged_file(folder.architecture):
         return empty | {"model": str(folder.architecture)}
     # An older run, or a user's own workload, which loads its model in its own way.

@@ -1,7 +1,7 @@
 """A Run: the Engines of one training run, and what handlers can do with it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ignite.handlers import ReduceLROnPlateauScheduler
@@ -27,8 +27,8 @@ from ignite_lm.objectives.output_layer import probing
 from ignite_lm.optim.optimizers import build_optimizer
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.strategies import choose_strategy
-from ignite_lm.reporting import card
 from ignite_lm.store.folder import RunFolder
+from ignite_lm.training import exporting
 from ignite_lm.training.fitting import Fitting
 from ignite_lm.training.startup import Setup
 
@@ -62,7 +62,12 @@ class Run:
             split: EvaluationLoader(dataset, config.eval_batch_size, ranks.rank, ranks.size)
             for split, dataset in setup.evaluated().items()
         }
-        best = BestModel(folder, self._export, strategy, config.best_metric)
+        best = BestModel(
+            folder,
+            functools.partial(exporting.export, workload, record["data"]),
+            strategy,
+            config.best_metric,
+        )
         deadline = started + seconds(config.max_time) if config.max_time else None
         self._handlers = Handlers(
             self.trainer,
@@ -156,7 +161,7 @@ class Run:
     def generate(self, texts: Sequence[str], **decoding: Any) -> list[str]:
         """What the `generate` command would answer, from the weights as they are now."""
         with probing(self.objective), self._precision.autocast(), self._precision.backend_settings():
-            return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding(**decoding))
+            return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding.of(decoding))
 
     def fit(self) -> dict[str, Any]:
         """Train, or go on training, and return what metrics.json holds. `model` is then the best one."""
@@ -170,6 +175,3 @@ class Run:
         """Check --best-metric, once handlers have added theirs."""
         best = self._handlers.best
         best.lower_is_better = check_metric(best.metric, self._metrics, self._better) == "lower"
-
-    def _export(self, folder: Path, step: int, scores: dict[str, Any]) -> None:
-        card.export(self._workload, folder, self._workload.splits.name, step, scores)

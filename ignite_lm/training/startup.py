@@ -18,6 +18,7 @@ from ignite_lm.data.batches import Example
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.tokenization.codec import codec_of
 from ignite_lm.data.tokenization.tokenizer import add_tokens
+from ignite_lm.engines.precision import has_native_bf16
 from ignite_lm.errors import InputError
 from ignite_lm.handlers import trackers
 from ignite_lm.metrics.directions import check_metric
@@ -26,7 +27,7 @@ from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity, origins
+from ignite_lm.training import identity, inherited, origins
 from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.finetuning import Finetuning
@@ -61,6 +62,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     # 1. Settings. A folder that holds a run has its say in them.
     folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
     stored = identity.stored_run(folder, workload_class.name) if folder else None
+    given = inherited.settings_of_model(workload_class, given)
     moved = origins.same_files(given, stored) if stored else []
     workload = workload_class(
         resolve(workload_class.schema, given, workload_class.defaults, world_size(), stored, moved)
@@ -74,19 +76,24 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     # 2. Data.
     _find_data(workload, ranks)
     with ranks.main_first():
+        if not (stored and workload.config.trains) and workload.config.rules > 1:
+            workload.splits, held = inherited.holding_out(workload)
+            amend(workload, **held)
         fingerprint = workload.splits.fingerprint(workload.cache)
         if folder and stored:
             identity.check_data(stored, workload.splits.name, fingerprint, folder)
 
         # 3. Tokenizer. 4. Model. 5. Lengths.
         _load_tokenizer(workload, folder)
+        asked = workload.config.precision
+        workload.in_bf16 = asked == "bf16" or (asked == "auto" and has_native_bf16(ranks.device))
         _build_model(workload, origins.stand_in(folder, workload) if folder and stored else {})
         amend(workload, **workload.fitted_lengths())
         if final and not plugins:
             check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
 
         # 6. Data sets, and with them the number of updates.
-        datasets = _build_datasets(workload)
+        datasets = build_datasets(workload)
         if workload.config.rules < RULES and ranks.is_main:
             _compare_with_todays_rules(workload)
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
@@ -103,8 +110,8 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     )
 
 
-def reopen(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
-    """A stored run's workload without its data, for the commands that use its model.
+def stored_workload(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
+    """A stored run's workload, with its settings and nothing loaded.
 
     `spec` names a user's own workload. A run's files never do, so opening a run executes nothing.
     """
@@ -118,9 +125,13 @@ def reopen(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:
         raise InputError(
             f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
         )
-    workload = workload_class(as_stored(workload_class.schema, stored, changes))
+    return workload_class(as_stored(workload_class.schema, stored, changes))
+
+
+def load_model(workload: Workload, folder: RunFolder | None, stand_in: Values) -> Workload:
+    """Start-up's tokenizer, model and lengths, for the commands that use a model without training it."""
     _load_tokenizer(workload, folder)
-    _build_model(workload, {} if "model" in changes else origins.stand_in(folder, workload))
+    _build_model(workload, stand_in)
     amend(workload, **workload.fitted_lengths())
     return workload
 
@@ -180,10 +191,10 @@ def _dataset(workload: Workload, examples: Sequence[Example]) -> Dataset:
     return Dataset(examples, workload.codec.pad_id, workload.corrupt)
 
 
-def _build_datasets(workload: Workload) -> dict[str, Dataset]:
+def build_datasets(workload: Workload) -> dict[str, Dataset]:
     config = workload.config
     built: Mapping[str, Sequence[Example]] = workload.build_datasets()
-    for split in ("train", "valid") if config.trains else built:
+    for split in ("train", "valid") if config.trains and "train" in workload.splits.files else built:
         if not len(built.get(split, ())):
             raise InputError(f"The {split} split has no examples. Name some with --{split}.")
     limits = {"train": config.train_limit}

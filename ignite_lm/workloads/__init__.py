@@ -16,8 +16,12 @@ def find(spec: "str | type[Workload]") -> "type[Workload]":
     """A built-in workload, or a user's: `file.py[:Class]` or `package.module[:Class]`."""
     from ignite_lm.workloads.base import Workload
 
-    if not isinstance(spec, str):
+    if isinstance(spec, type) and issubclass(spec, Workload):
         return spec
+    if not isinstance(spec, str):
+        raise InputError(
+            f"A workload is a name or a subclass of ignite_lm.Workload, not a {type(spec).__name__}."
+        )
     if spec in SCHEMAS:
         module, name = import_module(f"{__name__}.{spec}"), None
     elif spec.isidentifier():

@@ -40,6 +40,7 @@ class Workload(ABC):
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     _sample: str | None = None
     # Start-up sets these, in this order.
+    in_bf16 = False  # whether the step will compute in bf16
     tokenizer: Any
     codec: Codec
     objective: Objective

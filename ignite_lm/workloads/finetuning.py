@@ -10,7 +10,7 @@ from ignite.metrics import Metric
 
 from ignite_lm import console
 from ignite_lm.config.resolve import SCRATCH, Values
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import DECODING, FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch
 from ignite_lm.data.files.columns import Account
@@ -41,7 +41,9 @@ class Finetuning(Workload):
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
-        values = super().defaults(given) | (_FROM_SCRATCH_LR if "lora_rank" in given else {})
+        values = super().defaults(given) | (
+            _FROM_SCRATCH_LR if "lora_rank" in given or given.get("random_init") else {}
+        )
         sized = not given.keys().isdisjoint(SCRATCH)
         if "model" not in given and (sized or {"weights", "tokenizer"} <= given.keys()):
             del values["model"]
@@ -57,12 +59,15 @@ class Finetuning(Workload):
 
     def build_objective(self) -> TokenPrediction:
         config = self.config
-        model = loading.load_model(config, self.lm_type, self.tokenizer)
+        model = loading.load_model(
+            config, self.lm_type, self.tokenizer, adapting.base_dtype(config, self.in_bf16)
+        )
         positions, new_tokens = loading.usable_positions(model), config.max_new_tokens
         if positions and new_tokens >= positions and "max_new_tokens" not in config.chosen:
             new_tokens = positions // 2
+        decoding = {name: getattr(config, name) for name in DECODING} | {"max_new_tokens": new_tokens}
         generation.set_decoding(
-            model, self.codec, config.beam_size, new_tokens, **self._generation_tokens(model)
+            model, self.codec, generation.Decoding(**decoding), **self._generation_tokens(model)
         )
         objective = TokenPrediction(model, self.lm_type, config.max_length, balancing=config.rules > 1)
         if config.token_rows is None:
@@ -157,7 +162,7 @@ class Finetuning(Workload):
         }
 
     def scoring(self) -> dict[str, Any]:
-        decoding = {"beam_size": self.config.beam_size, "max_new_tokens": self.config.max_new_tokens}
+        decoding = {name: value for name in DECODING if (value := getattr(self.config, name))}
         return super().scoring() | (decoding if self._generates else {})
 
     def data_accounts(self) -> dict[str, Account]:

@@ -31,7 +31,7 @@ class Pretraining(Workload):
     @classmethod
     def defaults(cls, given: Values) -> Values:
         preset = super().defaults(given)
-        if "model" in given or "weights" in given:
+        if ("model" in given or "weights" in given) and not given.get("random_init"):
             return CONTINUING | {name: preset[name] for name in _KEPT_WHEN_CONTINUING if name in preset}
         return preset | cls._recipe(given)
 

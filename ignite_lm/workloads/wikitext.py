@@ -79,6 +79,8 @@ class Wikitext(Pretraining):
     @classmethod
     def _recipe(cls, given: Values) -> Values:
         masked = given.get("mlm", False)
+        if "model" in given:  # an architecture that the presets were not tuned for
+            return (MASKED if masked else {}) | GENTLE if given.get("preset") != "reference" else {}
         if given.get("preset") == "reference":
             return {"arch": "bert" if masked else "gpt2"}
         arch = "modernbert" if masked else "nanochat"
@@ -96,7 +98,7 @@ class Wikitext(Pretraining):
         model = loading.load_model(self.config, self.lm_type, self.tokenizer)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
-            generation.set_decoding(model, self.codec, 1, min(64, positions // 2))
+            generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
         return TokenPrediction(model, self.lm_type, balancing=self.config.rules > 1)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
@@ -135,6 +137,8 @@ class Wikitext(Pretraining):
         room = generation.prompt_room(model, self.max_length, decoding.max_new_tokens)
         prompts = [(codec.prefix + codec.encode(text))[-room:] or [codec.start_id] for text in texts]
         generated = generation.generate(model, prompts, **decoding.overrides())
+        each = decoding.num_return_sequences or 1
+        texts, prompts = [t for t in texts for _ in range(each)], [p for p in prompts for _ in range(each)]
         # Decoded with the prompt, since some tokenizers drop the space before a first word.
         whole = [(codec.decode(p), codec.decode(p + w.ids)) for p, w in zip(prompts, generated, strict=True)]
         return [text + after[len(before) :] for text, (before, after) in zip(texts, whole, strict=True)]

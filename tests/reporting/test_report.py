@@ -56,3 +56,51 @@ def test_scores_over_different_rows_are_not_compared_in_silence(cli):
     assert "different data" not in cli("report", same, tiny.fit("seq2seq").dir)[2]
     assert "different data" in cli("report", same, other)[2]
     assert "valid and test scores are over different data" in Page("report.html").text
+
+
+def test_the_page_leads_with_the_result_and_has_the_settings_as_they_came_to_be():
+    run = tiny.fit("seq2seq", eval_first=True, epochs=1, min_steps=12, best_metric="nll")
+    result, text = tiny.metrics(run.dir), Page(run.dir / "report.html").text
+    assert (
+        f"|nll|{result['valid']['nll']:.4g}|{result['test']['nll']:.4g}|"
+        f"{result['baseline']['nll']:.4g} untrained|" in text
+    )
+    order = [
+        "untrained",
+        "Loss|",
+        "Best test predictions",
+        "Worst test",
+        "were chosen",
+        "|epochs|3|",
+        "The other",
+        "|adam_eps|",
+    ]
+    assert [text.index(part) for part in order] == sorted(text.index(part) for part in order)
+
+
+def test_a_difference_between_runs_has_a_bootstrap_interval(cli):
+    folders = [tiny.fit("seq2seq", max_steps=1).dir for _ in range(2)]
+    for folder, right in zip(folders, (100, 160), strict=True):
+        rows = [
+            {"source": str(n), "prediction": "yes" if n < right else "no", "references": ["yes"]}
+            for n in range(400)
+        ]
+        tiny.write_rows(folder / "predictions/test.jsonl", rows)
+    cli("report", *folders)
+    mean, low, high = map(
+        float, re.search(r"\|([+.\d]+)\|([+.\d]+) to ([+.\d]+)\|beyond", Page("report.html").text).groups()
+    )
+    half_width = 1.96 * 100 * (0.15 * 0.85 / 400) ** 0.5
+    assert (mean, low, high) == pytest.approx((15, 15 - half_width, 15 + half_width), abs=0.4)
+
+
+def test_the_logged_speed_is_the_current_one(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("ignite_lm.handlers.speed.time.perf_counter", lambda: now[0])
+    run = tiny.build(train_limit=8, max_steps=7)
+    run.add_batch_transform(
+        lambda _: now.__setitem__(0, now[0] + (10 if run.trainer.state.iteration == 7 else 1))
+    )
+    run.fit()
+    speeds = [row["train/tokens_per_second"] for row in tiny.lines(run.dir / "history.jsonl")]
+    assert speeds[-1] == pytest.approx(speeds[-2] / 10)

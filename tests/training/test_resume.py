@@ -210,7 +210,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(capsys):
 def test_neither_missing_nor_unreadable_checkpoints_cost_the_best_model(monkeypatch):
     before = tiny.contents(tiny.fit(run_dir="run").dir)
 
-    def unreadable(path):
+    def unreadable(path, checksum=checkpoint.atomic.checksum):
+        if "checkpoints" not in path.parts:
+            return checksum(path)
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     monkeypatch.setattr(checkpoint.atomic, "checksum", unreadable)

@@ -32,6 +32,11 @@ class Conversation(NamedTuple):
     def asking(cls, text: str) -> "Conversation":
         return cls((Turn("user", trimmed(text)),))
 
+    @classmethod
+    def saying(cls, line: str) -> "Conversation":
+        """A line to the character, as a model that continues text needs it."""
+        return cls((Turn("user", line.rstrip("\n")),))
+
     @property
     def source(self) -> str:
         return "\n".join(turn.content for turn in self.context)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.data import sampling
@@ -38,12 +39,13 @@ def _open(path: Path, config: FinetuningConfig) -> Table:
     return Table(path, Reading.of(config), [*named, *known])
 
 
-def read_inputs(path: Path, config: FinetuningConfig) -> list[Conversation]:
-    """One for each row, to generate for. Targets are not needed."""
+def read_inputs(path: Path, config: FinetuningConfig) -> list[tuple[dict[str, Any], Conversation]]:
+    """Each row with what to generate for. Targets are not needed."""
     table = _open(path, config)
     if config.conversation_column and table.find(config.conversation_column):
-        return [each for _, each in TurnRows(table, config).conversations(labelled=False)]
-    return list(map(layouts.choose_layout(table, config, labelled=False).read, table))
+        return [({}, each) for _, each in TurnRows(table, config).conversations(labelled=False)]
+    layout = layouts.choose_layout(table, config, labelled=False)
+    return [(record.fields, layout.read(record)) for record in table]
 
 
 def _read(path: Path, config: FinetuningConfig) -> tuple[list[Conversation], Account]:

@@ -1,0 +1,101 @@
+"""Adapters as peft has them: exported alone, trained further, and all that a checkpoint holds."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import ignite_lm
+import tiny
+from chats import base_model
+from ignite_lm import InputError
+from ignite_lm.models import merging
+
+peft = pytest.importorskip("peft")
+IDS = torch.tensor([[5, 6, 7, 8]])
+LORA = {"lora_rank": 2, "lr": 0.02, "max_length": 32}
+
+
+def logits(folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model)(input_ids=IDS).logits
+
+
+def test_the_exported_adapter_gives_the_best_models_logits(cli):
+    options = {
+        "lora_alpha": 7,
+        "lora_dropout": 0.1,
+        "lora_target": ["q_proj", "mlp.up_proj"],
+        "eval_every": 2,
+    }
+    run = tiny.build("dialogue", model=base_model(arch="llama"), best_metric="score", **LORA, **options)
+    tiny.scripted_scores(run, {2: 3, 4: 1, 6: 2})
+    run.fit()
+    assert cli("export", run.dir, "adapter", "--adapter")[0] == 0
+    torch.testing.assert_close(logits("base", "adapter"), logits(run.dir / "best"))
+    assert not torch.allclose(logits("base"), logits(run.dir / "best"), atol=1e-3)
+    settings = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert (settings["r"], settings["lora_alpha"], settings["lora_dropout"]) == (2, 7, 0.1)
+    saved = tiny.last_weights(run.dir)
+    assert {name.split(".")[-4] for name in saved if name != "frozen.crc32"} == {"q_proj", "up_proj"}
+    with pytest.raises(InputError, match="--lora-target query.*It has q_proj"):
+        tiny.build("dialogue", model="base", lora_target=["query"], **LORA)
+
+
+def test_training_goes_on_from_an_adapter_which_a_resume_no_longer_needs(cli):
+    first = tiny.fit("dialogue", model=base_model(), **LORA)
+    assert cli("export", first.dir, "adapter", "--adapter")[0] == 0
+    options = {"name": "dialogue", "model": "adapter", "max_length": 32, "eval_first": True}
+    whole = tiny.fit(**options)
+    assert tiny.metrics(whole.dir)["baseline"]["nll"] == pytest.approx(
+        tiny.metrics(first.dir)["valid"]["nll"]
+    )
+    tiny.interrupted(3, run_dir="cut", **options)
+    shutil.rmtree("adapter")
+    ignite_lm.build("dialogue", run_dir="cut", precision="fp32").fit()
+    tiny.assert_same_run(whole.dir, "cut")
+
+
+def test_the_base_is_known_by_its_content_and_may_move(cli):
+    options = {"name": "dialogue", "run_dir": "run", **LORA}
+    whole = tiny.fit("dialogue", model=base_model(), **LORA).dir
+    tiny.interrupted(3, model="base", **options)
+    shutil.move("base", "moved")
+    with pytest.raises(InputError, match="base is gone.*--model"):
+        tiny.build(model="base", **options)
+    base_model(seed=1)
+    with pytest.raises(InputError, match="other weights"):
+        tiny.fit(model="base", **options)
+    assert cli("export", "run", "exported", "--model", "moved")[0] == 0
+    tiny.fit(model="moved", **options)
+    torch.testing.assert_close(tiny.last_weights("run"), tiny.last_weights(whole), rtol=0, atol=0)
+
+
+def test_a_base_that_is_stored_in_bf16_stays_so(monkeypatch):
+    monkeypatch.setattr(merging, "_SHARD_BYTES", 4000)
+    transformers.AutoModelForCausalLM.from_pretrained(
+        base_model(arch="llama"), dtype=torch.bfloat16
+    ).save_pretrained("base")
+    run = tiny.build("dialogue", model="base", precision="bf16", generate=True, run_dir="run", **LORA)
+    assert {(p.requires_grad, p.dtype) for p in run.model.parameters()} == {
+        (True, torch.float32),
+        (False, torch.bfloat16),
+    }
+    assert run.objective.layout == "packed"
+    half, full = run.fit(), tiny.build("dialogue", model="base", **LORA).fit()
+    assert half["test"]["nll"] == pytest.approx(full["test"]["nll"], abs=0.01)
+    torch.testing.assert_close(logits("base", "run/best/adapter"), logits("run/best"))
+    assert len(list(Path("run/best").glob("model-*.safetensors"))) > 1
+    assert (
+        tiny.build("dialogue", model="base", run_dir="run", generate=True, max_steps=8, **LORA).fit()["step"]
+        == 8
+    )
+
+
+def test_a_stored_checkpoint_of_format_2_resumes():
+    shutil.copytree(tiny.ROOT / "tests/stored/format-2", ".", dirs_exist_ok=True)
+    result = ignite_lm.build("dialogue", run_dir="run", precision="fp32", device="cpu").fit()
+    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
