@@ -36,7 +36,7 @@ SMALL = {
     "num_heads": 2,
 }
 SMALL |= {"max_length": 64, "dropout": 0.1, "batch_size": 8, "micro_batch_size": 4, "train_limit": 50}
-SMALL |= {"eval_limit": 6, "eval_every": 4, "save_every": 3, "log_every": 2, "patience": 0, "device": "cpu"}
+SMALL |= {"eval_limit": 6, "eval_every": 8, "save_every": 5, "log_every": 2, "patience": 0, "device": "cpu"}
 SMALL |= {"test_size": 6}
 WORK: dict[str, tuple[str, dict[str, Any]]] = {
     "wikitext": ("wikitext", {"arch": "gpt2"}),
@@ -50,9 +50,9 @@ WORK: dict[str, tuple[str, dict[str, Any]]] = {
 
 # Where a kill is aimed: the function whose call starts its delay, and the longest delay in seconds.
 PHASES: dict[str, tuple[Any, str, float]] = {
-    "start-up": (build, "start_up", 0.4),
+    "start-up": (build, "start_up", 0.15),
     "tokenizing": (Cache, "entry", 0.2),
-    "training": (Update, "__call__", 0.1),  # saving and evaluating take most of a run this small
+    "training": (Update, "__call__", 0.05),  # saving and evaluating take most of a run this small
     "export": (Objective, "export", 0.02),
     "the final test": (BestModel, "load", 0.08),
 }
@@ -99,7 +99,7 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 def soak(work: str, kills: int, seed: int, home: Path) -> bool:
-    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 6 * kills + 20
+    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 10 * kills + 20
     workloads.find(name)
     whole, broken = (
         SMALL
@@ -111,7 +111,7 @@ def soak(work: str, kills: int, seed: int, home: Path) -> bool:
     each, landed = max(1, kills // 8), Counter[str]()
     middle = ["start-up", "export"] * each + ["training"] * max(1, kills - 4 * each)
     rng.shuffle(middle)
-    places = iter(sorted(rng.sample(range(1, steps - 10), middle.count("training"))))
+    places = iter(sorted(rng.sample(range(1, steps // 2), middle.count("training"))))
     for phase in ["tokenizing"] * each + middle + ["the final test"] * each:
         moment = (phase, next(places) if phase == "training" else 0, rng.uniform(0, PHASES[phase][2]))
         was_over = (broken["run_dir"] / "metrics.json").exists()

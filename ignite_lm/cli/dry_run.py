@@ -13,6 +13,7 @@ from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.training.startup import Setup
 from ignite_lm.workloads.base import Workload
+from ignite_lm.workloads.labelling import LabellingWorkload
 
 _MEASURED, _SHOWN = 20_000, 3  # examples of each split
 
@@ -34,6 +35,8 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
     if "decoder_input_ids" in example:
         source, target = codec.decode(ids, True), codec.decode(labels.tolist(), True)
         return f"{source} => {target}", f"{source} => [[{target}]]"
+    if isinstance(workload, LabellingWorkload):
+        return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{' '.join(example['actual'])}]]"
     if labels.shape != (len(ids),):
         rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"

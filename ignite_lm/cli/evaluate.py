@@ -18,7 +18,6 @@ from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import examples_of, result_of
 from ignite_lm.handlers.progress import EvaluationProgress, show_scores
-from ignite_lm.metrics.sums import count
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.store import atomic
@@ -26,6 +25,7 @@ from ignite_lm.store.folder import FORMAT, RunFolder
 from ignite_lm.training import identity, startup, trained
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.finetuning import Finetuning
+from ignite_lm.workloads.labelling import LabellingWorkload
 
 
 def _own_data(workload: Workload, folder: RunFolder) -> Splits:
@@ -43,7 +43,7 @@ def _choose_data(workload: Workload, folder: RunFolder, test: str | None) -> Non
     other = find_splits(only, dict)
     # The training text gives the unigram baseline, and a user's workload may take its labels from it.
     with contextlib.suppress(InputError):
-        if not isinstance(workload, Finetuning):
+        if not isinstance(workload, Finetuning | LabellingWorkload):
             own = _own_data(workload, folder)
             workload.splits = dataclasses.replace(own, files=own.files | other.files)
             return
@@ -84,8 +84,8 @@ def evaluate(path: Path, test: str | None, spec: str | None, as_json: bool, opti
         choose_precision(config.precision, ranks.device, objective.model.config.model_type), ranks.device
     )
     accelerate(objective, config, ranks, precision.dtype, datasets.get("train") or datasets[split])
-    evaluator, progress = Evaluator(strategy, workload.infer, precision), EvaluationProgress()
-    for name, metric in (workload.build_metrics() | {"examples": count("examples")}).items():
+    evaluator, progress = Evaluator(strategy, workload.infer_from, precision), EvaluationProgress()
+    for name, metric in workload.all_metrics().items():
         metric.attach(evaluator, name)
     if not as_json:
         for event, handler in progress.handlers():

@@ -9,18 +9,21 @@ from typing import Any
 import torch
 
 from ignite_lm import console
-from ignite_lm.config.schema import RULES, Config, FinetuningConfig
+from ignite_lm.config.schema import RULES, FinetuningConfig
 from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.names import CONLL
 from ignite_lm.data.paired.conversation import Context, Conversation, Turn, trimmed
 from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.errors import InputError
 from ignite_lm.models.generation import Decoding
 from ignite_lm.store import atomic
 from ignite_lm.training.trained import Trained
+from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.dialogue import Dialogue
 from ignite_lm.workloads.finetuning import Finetuning
+from ignite_lm.workloads.labelling import LabellingWorkload
 
 Row = tuple[dict[str, Any], Conversation]  # the input's own columns, and what to generate for
 
@@ -61,11 +64,15 @@ def _answer_aloud(model: Trained, asked: Conversation, decoding: Decoding) -> st
     return first
 
 
-def _read(path: Path, source: str | None, encoding: str | None, run: Config) -> list[Row]:
+def _read(path: Path, source: str | None, encoding: str | None, workload: Workload) -> list[Row]:
+    run = workload.config
     if not path.is_file():
         raise InputError(f"--input {path} is not a file. Check its path.")
-    if not (source or records.is_table(path, encoding)):
+    if not (source or records.is_table(path, encoding) or text_encoding.suffix(path) in CONLL):
         return [({}, Conversation.saying(line)) for line in text_encoding.lines(path, encoding)]
+    if isinstance(workload, LabellingWorkload):
+        workload.config = dataclasses.replace(run, source=source or run.source, encoding=encoding)
+        return [(columns, Conversation.of_parts(parts)) for columns, parts in workload.inputs(path)]
     config = run if isinstance(run, FinetuningConfig) else FinetuningConfig(no_header=run.no_header)
     config = dataclasses.replace(config, encoding=encoding, rules=RULES)
     if run.source and not source:
@@ -126,7 +133,7 @@ def generate(
     torch.manual_seed(torch.seed() if seed is None else seed)
     rows: list[Row]
     if table:
-        rows = _read(table, source, encoding, model.config)
+        rows = _read(table, source, encoding, model.workload)
     elif texts or not sys.stdin.isatty():
         rows = [({}, Conversation.saying(text)) for text in texts or sys.stdin]
     else:

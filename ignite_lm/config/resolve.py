@@ -199,7 +199,9 @@ def resolve(
 
 
 def _decided(stored: Mapping[str, Any]) -> Values:
-    return {"rules": stored.get("rules", 1), "token_rows": tuple(stored.get("token_rows", ()))}
+    return {"rules": stored.get("rules", 1)} | {
+        n: tuple(stored.get(n, ())) for n in ("token_rows", "label_names")
+    }
 
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
@@ -220,7 +222,7 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
     differences = [
         f"  {flag(name)}: the run has {before[name]!r}, this command {getattr(config, name)!r}"
         for name in defining
-        if name in stated and getattr(config, name) != before[name] and name not in same_files
+        if name in stated and getattr(config, name) not in (before[name], "auto") and name not in same_files
     ]
     if differences:
         raise InputError(

@@ -125,6 +125,8 @@ class Config:
     rules: int = RULES
     # The tokens whose embeddings train though the rest are frozen. Start-up decides it once for a run.
     token_rows: tuple[int, ...] | None = None
+    # A classifier's labels, in the order of its outputs. Start-up decides them once too.
+    label_names: tuple[str, ...] = ()
 
     @property
     def trains(self) -> bool:
@@ -205,6 +207,26 @@ class DialogueConfig(FinetuningConfig):
     eval_train: bool = option(False, "Score the training split too, at the end.", free=True)
     generate: bool = option(False, "Generate replies in evaluation, and score them with ROUGE and BLEU.")
     generate_on: str = option("last", "The replies that --generate generates: each conversation's last, or all.", choices=("last", "replies"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabellingConfig(AdaptingConfig):
+    target: str | None = option(None, "The column with the labels. In a CoNLL file, its number from 1, or a CoNLL-U field.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyConfig(LabellingConfig):
+    """Fine-tune a model to give a text one label, several, or a number."""
+
+    second_source: str | None = option(None, "The column with the second text of a pair.")
+    problem: str = option("auto", "One label, several, or a number. `auto` tells by the labels.", choices=("auto", "single", "multi", "regression"))
+    label_separator: str | None = option(None, "What stands between several labels in one cell.")
+    class_weights: str | None = option(None, "`balanced`, or weights in the training loss such as `spam=5,ham=1`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagConfig(LabellingConfig):
+    """Fine-tune a model to give each word a tag."""
 # fmt: on
 
 
@@ -223,4 +245,6 @@ SCHEMAS: dict[str, type[Config]] = {
     "summarize": SummarizeConfig,
     "seq2seq": Seq2SeqConfig,
     "dialogue": DialogueConfig,
+    "classify": ClassifyConfig,
+    "tag": TagConfig,
 }

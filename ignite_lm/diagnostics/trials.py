@@ -51,6 +51,8 @@ CASES: dict[str, dict[str, Any]] = {
     "summarize": {"arch": "gpt2", **_GENERATING},
     "seq2seq": {"arch": "t5", **_GENERATING},
     "dialogue": {"arch": "llama", **_GENERATING},
+    "classify": {"arch": "bert"},
+    "tag": {"arch": "bert"},
 }
 
 

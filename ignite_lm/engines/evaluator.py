@@ -20,7 +20,10 @@ class Evaluator(Engine):
     """Its output holds the batch's counts, what the objective returns, and what `infer` adds."""
 
     def __init__(
-        self, strategy: Strategy, infer: Callable[[Batch], dict[str, Any]], precision: Precision
+        self,
+        strategy: Strategy,
+        infer: Callable[[Batch, dict[str, Any]], dict[str, Any]],
+        precision: Precision,
     ) -> None:
         super().__init__(self._inference)
         quieten(self)
@@ -32,7 +35,8 @@ class Evaluator(Engine):
         inputs = to_device(self._objective.prepare(batch), self._strategy.ranks.device)
         try:
             with torch.no_grad(), self._precision.autocast():
-                return count(self._objective, batch) | self._objective(inputs) | self._infer(batch)
+                output = count(self._objective, batch) | self._objective(inputs)
+                return output | self._infer(batch, output)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -6,11 +6,12 @@ from ignite_lm.errors import InputError
 
 DIRECTIONS = dict.fromkeys(
     ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
-    + ("generator_nll", "discriminator_loss"),
+    + ("generator_nll", "discriminator_loss", "mse"),
     "lower",
 ) | dict.fromkeys(
     ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
-    + ("rouge1", "rouge2", "rougeL", "rougeLsum", "chrf", "distinct_1", "distinct_2"),
+    + ("rouge1", "rouge2", "rougeL", "rougeLsum", "chrf", "distinct_1", "distinct_2")
+    + ("macro_f1", "micro_f1", "mcc", "pearson", "spearman"),
     "higher",
 )
 

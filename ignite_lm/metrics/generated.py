@@ -18,7 +18,14 @@ class Corpus:
 
     def __init__(self, rows: list[dict[str, Any]]) -> None:
         self.rows = rows
-        self.texts, self.references = [r["prediction"] for r in rows], [r["references"] for r in rows]
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return [row["prediction"] for row in self.rows]
+
+    @cached_property
+    def references(self) -> list[list[str]]:
+        return [row["references"] for row in self.rows]
 
     @cached_property
     def scores(self) -> dict[str, Any]:

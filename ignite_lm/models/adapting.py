@@ -50,7 +50,9 @@ def _targets(model: Any, wanted: Sequence[str]) -> list[str]:
 
 def is_head(model: Any, name: str) -> bool:
     """Whether this part belongs to a classifier's new head, which is trained whole."""
-    return model.get_output_embeddings() is None and not name.startswith(f"{model.base_model_prefix}.")
+    return model.get_output_embeddings() is None and (
+        ".pooler." in name or not name.startswith(f"{model.base_model_prefix}.")
+    )
 
 
 def load_adapter(wrapper: Any, folder: str) -> None:
@@ -79,6 +81,9 @@ def add_adapters(model: Any, config: AdaptingConfig) -> Any:
         console.notice(
             f"LoRA does not reach this model's experts, so their {experts:,} parameters stay as they are."
         )
+    heads = [
+        n for n, m in model.named_modules() if is_head(model, f"{n}.") and list(m.parameters(recurse=False))
+    ]
     transposed = any(type(model.get_submodule(name)) is not nn.Linear for name in targets)
     settings = peft.LoraConfig(
         r=rank,
@@ -86,6 +91,7 @@ def add_adapters(model: Any, config: AdaptingConfig) -> Any:
         lora_dropout=config.lora_dropout,
         target_modules=targets,
         fan_in_fan_out=transposed,
+        modules_to_save=heads or None,
     )
     try:
         wrapper = peft.get_peft_model(model, settings)
@@ -137,9 +143,7 @@ def choose_what_trains(objective: Any, config: AdaptingConfig) -> None:
     for table in tables if config.token_rows else ():
         if not table.weight.requires_grad:
             _train_rows(table.weight, config.token_rows or ())
-    for name, param in model.named_parameters():
-        if is_head(model, name):
-            param.requires_grad_(True)
+    for param in model.parameters():
         if param.requires_grad:  # what trains is fp32, in a base of any type
             param.data = param.data.float()
     objective.saves_frozen = not (config.lora_rank and config.model and config.rules > 1) or bool(

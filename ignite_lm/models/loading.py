@@ -126,7 +126,12 @@ def has_no_weights(name: str) -> bool:
 
 
 def load_pretrained(
-    auto: Any, name: str, architecture: Any, random_init: bool = False, dtype: torch.dtype = torch.float32
+    auto: Any,
+    name: str,
+    architecture: Any,
+    random_init: bool = False,
+    dtype: torch.dtype = torch.float32,
+    new_head: bool = False,
 ) -> Any:
     if Path(name, _NOTES).is_file():
         return _from_architecture(auto, Path(name), architecture)
@@ -134,7 +139,11 @@ def load_pretrained(
         return auto.from_config(architecture, dtype=torch.float32).eval()
     try:
         model, report = auto.from_pretrained(
-            locate(name), config=architecture, dtype=dtype, output_loading_info=True
+            locate(name),
+            config=architecture,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=new_head,
         )
     except Exception as error:
         raise _unavailable(name, error) from None
@@ -142,7 +151,12 @@ def load_pretrained(
         # As it lies in its file, it would give a CPU other sums than after a resume from a checkpoint.
         if param.data_ptr() % 64 and dtype == torch.float32:
             param.data = param.data.clone()
-    if missing := sorted(report["missing_keys"]):
+    in_body = (
+        name
+        for name in report["missing_keys"]
+        if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name
+    )
+    if missing := sorted(in_body if new_head else report["missing_keys"]):
         console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
     return model
 

@@ -29,7 +29,8 @@ def save_adapter(wrapper: Any, folder: Path) -> None:
 def _merged_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if "lora_" not in name and id(tensor) not in seen:
+        name = name.replace(".modules_to_save.default.", ".")  # a classifier's head
+        if "lora_" not in name and ".original_module." not in name and id(tensor) not in seen:
             seen.add(id(tensor))
             merged = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
             if name.endswith(".base_layer.weight"):

@@ -1,6 +1,8 @@
 """Several examples in one row, each seeing only itself, so that next to no padding is computed."""
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 from ignite_lm.data.batches import IGNORE, Batch, lengths, sides
 from ignite_lm.patches.varlen import BOUNDARIES
 
+_WINDOW = re.compile(r"(\w+_)?window(_size)?|attention_chunk_size|local_(attention|radius)|\w*block_size")
 _ATTENTION_COST = 2048  # the row width at which attention costs about as much as the rest of a layer
 
 
@@ -59,7 +62,7 @@ def boundaries(segments: Tensor) -> Tensor:
     return torch.from_numpy(np.append(np.flatnonzero(starts), starts.size).astype(np.int32))
 
 
-def _mask(queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
+def attention_mask(queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
     """[rows, 1, queries, keys]. Padding may look anywhere, so that no softmax is over nothing."""
     allowed = (queries[:, :, None] == keys[:, None, :]) | (queries < 0)[:, :, None]
     return (allowed.tril() if causal else allowed)[:, None]
@@ -68,7 +71,7 @@ def _mask(queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
 def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
     segments = packed["segments"]
     if "decoder_segments" not in packed:
-        mask = _mask(segments, segments, causal=True)
+        mask = attention_mask(segments, segments, causal=True)
         return {
             "input_ids": packed["input_ids"],
             "position_ids": packed["position_ids"],
@@ -76,10 +79,46 @@ def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
         } | ({BOUNDARIES: packed["boundaries"]} if "boundaries" in packed else {})
     decoder = packed["decoder_segments"]
     # The stock forward has one mask for the encoder and for cross-attention, so the encoder runs first.
-    encoded = model.get_encoder()(input_ids=packed["input_ids"], attention_mask=_mask(segments, segments))
+    encoded = model.get_encoder()(
+        input_ids=packed["input_ids"], attention_mask=attention_mask(segments, segments)
+    )
     return {
         "encoder_outputs": encoded,
-        "attention_mask": _mask(decoder, segments),
+        "attention_mask": attention_mask(decoder, segments),
         "decoder_input_ids": packed["decoder_input_ids"],
-        "decoder_attention_mask": _mask(decoder, decoder, causal=True),
+        "decoder_attention_mask": attention_mask(decoder, decoder, causal=True),
     }
+
+
+def _windows(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Each setting, at any depth, that limits how far attention reaches."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and "vision" not in str(name) and "audio" not in str(name):
+            yield from _windows(value)
+        elif type(value) is int and value > 0 and _WINDOW.fullmatch(str(name)):
+            yield name, value
+
+
+def window_within(model: Any, length: int) -> str | None:
+    """A setting that keeps attention from reaching `length` tokens. Our masks would override it."""
+    return next((name for name, size in _windows(model.config.to_dict()) if size < length), None)
+
+
+@contextlib.contextmanager
+def no_zero_matrices(model: Any) -> Iterator[None]:
+    """A layer that starts at zero would hide what its attention sees."""
+    zeros = [param.data for param in model.parameters() if param.ndim == 2 and not param.any()]
+    for zero in zeros:
+        zero.copy_(torch.arange(zero.numel()).view(zero.shape).sin() / zero.shape[1] ** 0.5)
+    try:
+        yield
+    finally:
+        for zero in zeros:
+            zero.zero_()
+
+
+def is_exact(error: Tensor, leak: Tensor, scale: Tensor, model: Any) -> bool:
+    """Whether packing changed an output by rounding alone, and far less than letting examples mix did."""
+    in_fp32 = all(param.dtype == torch.float32 for param in model.parameters())
+    rounding, margin = (1e-4, 10) if in_fp32 else (0.05, 3)
+    return bool(error <= rounding * scale and leak > margin * error)

@@ -1,9 +1,6 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
-import contextlib
 import functools
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,8 +14,6 @@ from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches import varlen
 from ignite_lm.patches.attention import known_padding
-
-_WINDOW = re.compile(r"(\w+_)?window(_size)?|attention_chunk_size|local_(attention|radius)|\w*block_size")
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -36,28 +31,6 @@ def padded_rows(batch: Batch, shapes: Shapes | None) -> Batch:
     if not (rounds or lengths(batch).min() < batch["input_ids"].shape[1]):
         del inputs["attention_mask"]
     return inputs
-
-
-def _windows(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
-    """Each setting, at any depth, that limits how far attention reaches."""
-    for name, value in settings.items():
-        if isinstance(value, dict) and "vision" not in str(name) and "audio" not in str(name):
-            yield from _windows(value)
-        elif type(value) is int and value > 0 and _WINDOW.fullmatch(str(name)):
-            yield name, value
-
-
-@contextlib.contextmanager
-def _no_zero_matrices(model: Any) -> Iterator[None]:
-    """A layer that starts at zero would hide what its attention sees."""
-    zeros = [param.data for param in model.parameters() if param.ndim == 2 and not param.any()]
-    for zero in zeros:
-        zero.copy_(torch.arange(zero.numel()).view(zero.shape).sin() / zero.shape[1] ** 0.5)
-    try:
-        yield
-    finally:
-        for zero in zeros:
-            zero.zero_()
 
 
 class TokenPrediction(Objective):
@@ -84,10 +57,10 @@ class TokenPrediction(Objective):
     def _choose_layout(self, length: int) -> None:
         if "aux_loss" in self.terms:
             reason = "its balancing loss needs to know the padding"
-        elif windows := [name for name, size in _windows(self.model.config.to_dict()) if size < length]:
-            reason = f"packing would override its {windows[0]}"
+        elif window := packing.window_within(self.model, length):
+            reason = f"packing would override its {window}"
         else:
-            with _no_zero_matrices(self.model):
+            with packing.no_zero_matrices(self.model):
                 self.layout = next((name for name in ("packed", "rows") if self._isolates(name)), "padded")
             reason = "it cannot keep packed examples apart"
         if self.layout == "padded":
@@ -168,5 +141,4 @@ class TokenPrediction(Objective):
                 error, leak = ((run(inputs) - alone).abs().max() for inputs in (packed, mixed))
             except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no such masks
                 return False
-        rounding, margin = (1e-4, 10) if alone.dtype == torch.float32 else (0.05, 3)
-        return bool(error <= rounding * alone.abs().max() and leak > margin * error)
+        return packing.is_exact(error, leak, alone.abs().max(), self.model)

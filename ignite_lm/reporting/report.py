@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from typing import Any
 
 import jinja2
 
+from ignite_lm.metrics import labels
 from ignite_lm.reporting import comparison
 from ignite_lm.store.folder import TOTALS, RunFolder
 
@@ -31,7 +33,7 @@ _BASELINES = {
 }
 _LOSS = "training and validation loss"
 _LABELLING = ("classify", "tag")
-_MOST_POINTS, _PREDICTIONS, _MOST_SCORED = 1000, 4, 5000
+_MOST_POINTS, _PREDICTIONS, _MOST_SCORED = 1000, 4, 20_000
 
 
 @dataclass(frozen=True)
@@ -45,22 +47,50 @@ class Stored:
     chosen: list[str]
     predicted_split: str
 
+    @property
+    def labels_things(self) -> bool:
+        """A user's own workload may have the same name, and other settings."""
+        return self.settings["workload"] in _LABELLING and "lora_rank" in self.settings
+
     @cached_property
     def example_scores(self) -> list[float]:
-        return (
-            comparison.example_scores(self.predictions, self.settings["workload"] in _LABELLING)
-            if self.predictions
-            else []
-        )
+        return comparison.example_scores(self.predictions, self.labels_things) if self.predictions else []
 
     @property
     def example_score(self) -> str:
-        return "all labels right, %" if self.settings["workload"] in _LABELLING else "ROUGE-1"
+        return "all labels right, %" if self.labels_things else "ROUGE-1"
 
     def extremes(self) -> dict[str, list[tuple[float, dict[str, Any]]]]:
         ranked = sorted(zip(self.example_scores, self.predictions, strict=True), key=lambda item: -item[0])
         count = min(_PREDICTIONS, (len(ranked) + 1) // 2)
         return {"Best": ranked[:count], "Worst": ranked[count:][::-1][:_PREDICTIONS]}
+
+    def _labels(self, text: str) -> list[str]:
+        if self.settings["workload"] == "tag":
+            return text.split(" ")
+        several = self.settings["problem"] == "multi"
+        return list(filter(None, text.split(self.settings["label_separator"] or ", "))) if several else [text]
+
+    @cached_property
+    def label_pairs(self) -> list[tuple[list[str], list[str]]]:
+        """Each row's predicted and actual labels, in a run that has classes."""
+        if not self.labels_things or self.settings.get("problem") == "regression":
+            return []
+        return [
+            (self._labels(row["prediction"]), self._labels(row["references"][0])) for row in self.predictions
+        ]
+
+    def classes(self) -> dict[str, dict[str, float]]:
+        items = (
+            labels.spans if self.settings["workload"] == "tag" else lambda names: {(name,) for name in names}
+        )
+        return labels.by_class((items(predicted), items(actual)) for predicted, actual in self.label_pairs)
+
+    def confusion(self) -> tuple[list[str], Counter[tuple[str, str]]]:
+        """The labels, and how often each actual one was predicted as each."""
+        pairs = [] if self.settings.get("problem") == "multi" else self.label_pairs
+        counts = Counter(pair for predicted, actual in pairs for pair in zip(actual, predicted, strict=False))
+        return sorted({name for pair in counts for name in pair}), counts
 
     def headline(self) -> dict[str, Any]:
         """The score that picked the best model, and what it should be read against."""

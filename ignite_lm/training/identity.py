@@ -13,7 +13,7 @@ from typing import Any
 
 from ignite_lm import __version__, console
 from ignite_lm.config.resolve import values_of
-from ignite_lm.config.schema import PretrainingConfig
+from ignite_lm.config.schema import SCHEMAS, PretrainingConfig
 from ignite_lm.data.cache import digest
 from ignite_lm.errors import InputError
 from ignite_lm.parallel.ranks import restarts
@@ -73,10 +73,12 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
     return {
         "format": FORMAT,
         "workload": workload.name,
+        "built_in": workload.is_built_in(),
         "settings": values_of(workload.config),
         "chosen": sorted(workload.config.chosen),
         "rules": workload.config.rules,
         "token_rows": workload.config.token_rows or [],
+        "label_names": workload.config.label_names,
         "data": {
             "name": workload.splits.name,
             "fingerprint": fingerprint,
@@ -94,13 +96,20 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
     }
 
 
-def stored_run(folder: RunFolder, workload: str) -> dict[str, Any] | None:
+def is_built_in(stored: dict[str, Any]) -> bool:
+    """A user's own workload may have the name of a built-in one that came after it."""
+    return stored.get("built_in", stored["workload"] in set(SCHEMAS) - {"classify", "tag"})
+
+
+def stored_run(folder: RunFolder, workload: type[Workload]) -> dict[str, Any] | None:
     """The config.json of the run to resume, if the folder holds one."""
     stored = folder.stored()
-    if stored and stored["workload"] != workload:
+    if stored and stored["workload"] != workload.name:
         raise InputError(
-            f"{folder.path} holds a {stored['workload']} run, not {workload}. Choose another --run-dir."
+            f"{folder.path} holds a {stored['workload']} run, not {workload.name}. Choose another --run-dir."
         )
+    if stored and workload.is_built_in() and not is_built_in(stored):
+        raise InputError(f"{folder.path} holds a run of your own {workload.name} workload. Name its file.")
     return stored
 
 

@@ -23,7 +23,17 @@ _FORMAT: tuple[str, ...] = (
     "loss_on",
     "max_length",
 )
-_FORMAT += ("generate", "generate_on", "documents", "stride", "mlm_probability", *DECODING)
+_FORMAT += (
+    "generate",
+    "generate_on",
+    "documents",
+    "stride",
+    "mlm_probability",
+    "problem",
+    "second_source",
+    "label_separator",
+    *DECODING,
+)
 _HOLDING_OUT = (
     "valid_size",
     "test_size",
@@ -38,7 +48,6 @@ _OTHER_LORAS = (
     "use_rslora",
     "rank_pattern",
     "alpha_pattern",
-    "modules_to_save",
     "target_parameters",
 )
 
@@ -49,7 +58,7 @@ def description(workload: Workload, data: dict[str, Any]) -> dict[str, Any]:
     settings = {name: getattr(workload.config, name) for name in names}
     trained_on = {"train": data.get("contents", {}).get("train", []), "splits": list(data.get("files", ()))}
     return {
-        "workload": workload.name,
+        "workload": workload.name if workload.is_built_in() else f"own {workload.name}",
         "settings": settings,
         "rules": workload.config.rules,
         "data": trained_on,

@@ -7,7 +7,6 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.config.resolve import Values
-from ignite_lm.config.schema import SCHEMAS
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
@@ -66,7 +65,7 @@ def save(folder: RunFolder, workload: Workload) -> None:
     if not folder.tokenizer.is_dir() or exports.damaged_file(folder.tokenizer):
         with atomic.new_folder(folder.tokenizer) as aside:
             workload.tokenizer.save_pretrained(aside)
-    if (workload.config.model or workload.config.weights) and workload.name in SCHEMAS:
+    if (workload.config.model or workload.config.weights) and workload.is_built_in():
         with atomic.new_folder(folder.architecture) as aside:
             for name, model in workload.objective.parts().items():
                 loading.save_architecture(model, aside / name)

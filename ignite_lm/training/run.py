@@ -21,7 +21,6 @@ from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.checkpoints import PlateauState, Stateful
 from ignite_lm.handlers.order import Handlers
 from ignite_lm.metrics.directions import check_metric
-from ignite_lm.metrics.sums import count
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.optim.optimizers import build_optimizer
@@ -56,7 +55,7 @@ class Run:
         self._optimizer = build_optimizer(objective, config, precision.dtype)
         update = Update(strategy, self.optimizer, precision, compilation, config)
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
-        self.evaluator = Evaluator(strategy, workload.infer, precision)
+        self.evaluator = Evaluator(strategy, workload.infer_from, precision)
 
         loaders = {
             split: EvaluationLoader(dataset, config.eval_batch_size, ranks.rank, ranks.size)
@@ -91,7 +90,7 @@ class Run:
         )
         self._metrics: dict[str, Metric] = {}
         self._better = dict(workload.better)
-        for key, metric in (workload.build_metrics() | {"examples": count("examples")}).items():
+        for key, metric in workload.all_metrics().items():
             self.add_metric(key, metric)
         self._replaceable = set(_NEWER_SCORES)
 

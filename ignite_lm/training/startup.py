@@ -12,7 +12,7 @@ import torch
 
 from ignite_lm import console, workloads
 from ignite_lm.config.resolve import DATA, Values, as_stored, resolve
-from ignite_lm.config.schema import RULES, SCHEMAS
+from ignite_lm.config.schema import RULES
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.loaders import Dataset
@@ -30,7 +30,6 @@ from ignite_lm.store.folder import RunFolder
 from ignite_lm.training import identity, inherited, origins
 from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
-from ignite_lm.workloads.finetuning import Finetuning
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     """`final` says that no handler will come but those in `given`. Quick checks come before slow work."""
     # 1. Settings. A folder that holds a run has its say in them.
     folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
-    stored = identity.stored_run(folder, workload_class.name) if folder else None
+    stored = identity.stored_run(folder, workload_class) if folder else None
     given = inherited.settings_of_model(workload_class, given)
     moved = origins.same_files(given, stored) if stored else []
     workload = workload_class(
@@ -116,7 +115,7 @@ def stored_workload(folder: RunFolder, spec: str | None, **changes: Any) -> Work
     `spec` names a user's own workload. A run's files never do, so opening a run executes nothing.
     """
     stored = folder.require()
-    if not spec and stored["workload"] not in SCHEMAS:
+    if not spec and not identity.is_built_in(stored):
         raise InputError(
             f"{folder.path} is a {stored['workload']} run. Name that workload's file with --workload."
         )
@@ -198,7 +197,7 @@ def build_datasets(workload: Workload) -> dict[str, Dataset]:
         if not len(built.get(split, ())):
             raise InputError(f"The {split} split has no examples. Name some with --{split}.")
     limits = {"train": config.train_limit}
-    if isinstance(workload, Finetuning):  # it has limited its rows, and a row may be several examples
+    if workload.limits_itself:
         limits = dict.fromkeys(built)
     return {
         split: _dataset(workload, sampling.limited(built[split], limits.get(split, config.eval_limit)))

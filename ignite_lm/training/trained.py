@@ -15,6 +15,7 @@ from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading
+from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import Ranks, choose_device
@@ -25,6 +26,7 @@ from ignite_lm.store.folder import RunFolder
 from ignite_lm.training import inherited, origins, startup
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.finetuning import Finetuning
+from ignite_lm.workloads.labelling import LabellingWorkload
 
 # best/ has all of these in it already.
 _BAKED_IN = {"lora_rank": None, "random_init": False, **origins.FROM_A_FOLDER}
@@ -93,10 +95,13 @@ def _open_model(name: str, **changes: Any) -> Workload:
     if record.get("workload") in SCHEMAS:
         command, given = record["workload"], inherited.format_of(record)
     else:
-        lm_type = loading.lm_type_of(loading.read_architecture(name))
+        architecture = loading.read_architecture(name)
+        lm_type = loading.lm_type_of(architecture)
         chats = lm_type == "causal" and load_tokenizer(name, "--model").chat_template
         command = "seq2seq" if lm_type == "seq2seq" else "dialogue" if chats else "wikitext"
         given = {"mlm": True} if lm_type == "masked" else {"beam_size": 1} if lm_type == "seq2seq" else {}
+        for labelling, problem in (("classify", None), ("tag", "tags")):
+            command, given = (labelling, {}) if own_labels(architecture, problem) else (command, given)
     workload_class = workloads.find(command)
     given = gather(workload_class.schema, given | changes | {"model": name, "eval_only": True})
     workload = workload_class(resolve(workload_class.schema, given, workload_class.defaults))
@@ -128,7 +133,10 @@ class Trained:
 
     def generate(self, texts: str | Sequence[str], **decoding: Any) -> list[str]:
         """What the `generate` command would answer."""
-        asked = [Conversation.saying(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        asked = [
+            Conversation.saying(text) if isinstance(text, str) else Conversation.of_parts(text)
+            for text in ([texts] if isinstance(texts, str) else texts)
+        ]
         return [text for outputs in self.answer(asked, Decoding.of(decoding)) for text in outputs]
 
     def answer(self, rows: Sequence[Conversation], decoding: Decoding) -> list[list[str]]:
@@ -159,6 +167,13 @@ class Trained:
         with probing(self.workload.objective), self._precision.autocast(), self._precision.backend_settings():
             if isinstance(self.workload, Finetuning):
                 return self.workload.generate(rows, decoding)
+            if isinstance(
+                self.workload, LabellingWorkload
+            ):  # a pair's texts, or a sentence's words, are turns
+                texts: list[Any] = [
+                    [t.content for t in row.context] if len(row.context) > 1 else row.source for row in rows
+                ]
+                return self.workload.respond(texts, decoding)
             return self.workload.respond([row.source for row in rows], decoding)
 
 

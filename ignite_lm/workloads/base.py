@@ -22,7 +22,7 @@ from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer, train_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.sums import mean
+from ignite_lm.metrics.sums import count, mean
 from ignite_lm.models import loading
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
@@ -38,6 +38,9 @@ class Workload(ABC):
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
+    limits_itself = (
+        False  # it applies --train-limit and --eval-limit to rows, each of which may be several examples
+    )
     _sample: str | None = None
     # Start-up sets these, in this order.
     in_bf16 = False  # whether the step will compute in bf16
@@ -50,6 +53,10 @@ class Workload(ABC):
 
     def __init__(self, config: Any) -> None:
         self.config = config
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith(f"{__package__}.")
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
@@ -71,6 +78,9 @@ class Workload(ABC):
         """ignite metrics over the evaluator's output. By default, the mean of each loss term."""
         return {name: mean(name, per) for name, (_, per) in self.objective.terms.items()}
 
+    def all_metrics(self) -> dict[str, Metric]:
+        return self.build_metrics() | {"examples": count("examples")}
+
     def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
         """The example as it is seen this time. `rng` follows the example's place in the run."""
         return example
@@ -78,6 +88,10 @@ class Workload(ABC):
     def infer(self, batch: Batch) -> dict[str, Any]:
         """What evaluation adds to the objective's output, such as generated text."""
         return {}
+
+    def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
+        """The same, for a workload that needs the objective's `output` for it."""
+        return self.infer(batch)
 
     def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
         """What the `generate` command answers to each text."""

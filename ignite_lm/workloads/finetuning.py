@@ -37,6 +37,7 @@ _TRIED = 5000  # rows that a tokenizer is tried on
 class Finetuning(Workload):
     config: FinetuningConfig
     lm_type = "causal"
+    limits_itself = True
     _sample = "summaries"
 
     @classmethod

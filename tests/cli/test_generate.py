@@ -90,6 +90,7 @@ def test_a_runs_own_decoding_reaches_evaluation_and_the_export(trained):
     run = tiny.fit(
         trained.workload.name, model=trained.dir / "best", max_steps=1, max_length=32, **options, **own
     )
+    trained = ignite_lm.load(run.dir)
     for row in tiny.lines(run.dir / "predictions/test.jsonl"):
         assert [row["prediction"]] == by_transformers(trained, run.dir / "best", row["source"])
         assert [row["prediction"]] == by_transformers(trained, run.dir / "best", row["source"], **options)

@@ -12,6 +12,7 @@ _NAMES = {
     "test": re.compile("test(ing)?(set|data)?"),
 }
 _TEXT = (".txt", ".text", ".md", ".tokens", ".raw")
+CONLL = (".conll", ".conllu", ".conll03", ".bio", ".iob", ".iob2")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?", re.I)
 _BY_TOOLS = re.compile(r"(dataset_infos?|dataset_dict)\.json|(vocab|merges)\.txt|~\$.*")
 
@@ -47,7 +48,8 @@ def is_paperwork(path: PurePath) -> bool:
 
 
 def is_data(path: PurePath) -> bool:
-    return looks_like_data(path) and not (is_paperwork(path) or _BY_TOOLS.fullmatch(path.name))
+    is_tagged = text_encoding.suffix(Path(path)) in CONLL
+    return (is_tagged or looks_like_data(path)) and not (is_paperwork(path) or _BY_TOOLS.fullmatch(path.name))
 
 
 def is_hidden(path: PurePath) -> bool:

@@ -2,17 +2,27 @@
 
 import ast
 import hashlib
+import io
+import itertools
+import keyword
 import re
 import sys
 import sysconfig
 import tokenize
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from ignite_lm.data.cache import Cache
 from ignite_lm.store.atomic import json_line
 
+_TAGS = {
+    tokenize.NAME: "B-name",
+    tokenize.STRING: "B-constant",
+    tokenize.NUMBER: "B-constant",
+    tokenize.OP: "O",
+}
 _PAIRS = {"summaries": (192, 24, 24), "dialogues": (320, 40, 40)}  # train, valid, test
 
 
@@ -56,11 +66,39 @@ def _write_pairs(folder: Path, genre: str) -> None:
         rows = rows[size:]
 
 
+def _write_labels(folder: Path) -> None:
+    """Which of the best-documented modules a docstring is from."""
+    rows = {f"{head} {body}"[:200]: name.split(".")[0] for name, head, body in _docstrings()}
+    largest = dict(Counter(rows.values()).most_common(8))
+    lines = (json_line({"text": text, "label": module}) for text, module in rows.items() if module in largest)
+    (folder / "train.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+def _write_tags(folder: Path) -> None:
+    """Lines of code, with the tags that Python's own tokenizer gives their words."""
+    source = Path(sysconfig.get_path("stdlib"), "argparse.py").read_bytes()
+    tokens = [
+        t
+        for t in tokenize.tokenize(io.BytesIO(source).readline)
+        if t.type in _TAGS and " " not in t.string.replace("\n", " ")
+    ]
+    lines = {}
+    for _, line in itertools.groupby(tokens, lambda token: token.start[0]):
+        pairs = [(t.string, "B-keyword" if keyword.iskeyword(t.string) else _TAGS[t.type]) for t in line]
+        lines[json_line({"words": [word for word, _ in pairs], "tags": [tag for _, tag in pairs]})] = len(
+            pairs
+        )
+    (folder / "train.jsonl").write_text(
+        "".join([line for line, n in lines.items() if n > 4][:400]), encoding="utf-8"
+    )
+
+
 def sample_files(genre: str, cache: Cache) -> dict[str, list[Path]]:
-    """`genre` is text, summaries or dialogues."""
+    """`genre` is text, summaries, dialogues, labels or tags."""
 
     def build(folder: Path) -> None:
-        _write_text(folder) if genre == "text" else _write_pairs(folder, genre)
+        writers = {"text": _write_text, "labels": _write_labels, "tags": _write_tags}
+        writers[genre](folder) if genre in writers else _write_pairs(folder, genre)
 
     folder = cache.entry("sample", (genre, sys.version), build)
     return {path.stem: [path] for path in folder.iterdir() if path.suffix in (".txt", ".jsonl")}

@@ -37,6 +37,10 @@ class Conversation(NamedTuple):
         """A line to the character, as a model that continues text needs it."""
         return cls((Turn("user", line.rstrip("\n")),))
 
+    @classmethod
+    def of_parts(cls, parts: Sequence[str]) -> "Conversation":
+        return cls(tuple(Turn("user", part) for part in parts))
+
     @property
     def source(self) -> str:
         return "\n".join(turn.content for turn in self.context)

@@ -111,6 +111,33 @@ class Codec:
             raise InputError(f"The text has {len(ids):,} tokens, and this run takes {room}. Split it.")
         return self.prefix + ids[:room] + self.suffix
 
+    def with_pair(self, texts: list[list[int]], length: int) -> dict[str, Any]:
+        """One text or two between the special tokens, with `cut` if the longer had to lose its end."""
+        if len(texts) == 1:
+            ids = self.with_special_tokens(texts[0], length)
+            types = {"token_type_ids": [0] * len(ids)} if self._pair[1] else {}
+            return {
+                "input_ids": ids,
+                "cut": int(len(ids) < len(self.prefix + texts[0] + self.suffix)),
+            } | types
+        around, marks = self._pair
+        room = max(2, length - sum(map(len, around)))
+        first = texts[0][: max(room // 2, room - len(texts[1]))]
+        second = texts[1][: room - len(first)]
+        opening, closing = around[0] + first + around[1], second + around[2]
+        types = {"token_type_ids": [marks[0]] * len(opening) + [marks[1]] * len(closing)} if marks else {}
+        return {"input_ids": opening + closing, "cut": int([first, second] != texts)} | types
+
+    @cached_property
+    def _pair(self) -> tuple[list[list[int]], tuple[int, int] | None]:
+        """The special tokens before, between and after a pair, and the texts' token types if any."""
+        encoded = self.tokenizer("a", "a", return_special_tokens_mask=True)
+        ids, size = encoded.input_ids, len(self.encode("a"))
+        inside = [at for at, added in enumerate(encoded.special_tokens_mask) if not added]
+        between = ids[inside[size - 1] + 1 : inside[size]] or [self.end_id]  # GPT-2 would run them together
+        types = encoded.get("token_type_ids")
+        return [ids[: inside[0]], between, ids[inside[-1] + 1 :]], (types[0], types[-1]) if types else None
+
     def encode(self, text: str) -> list[int]:
         return self.encode_markup(self.escape(text)).ids
 

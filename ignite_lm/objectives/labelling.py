@@ -1,0 +1,137 @@
+"""A stock classifier's loss, for texts or for tokens, with the model's body run on packed rows."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ignite_lm.data.batches import IGNORE, Batch, collate, lengths
+from ignite_lm.models.scratch import position_tables
+from ignite_lm.objectives import packing
+from ignite_lm.objectives.base import Objective, StepSettings
+from ignite_lm.objectives.output_layer import probing
+from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.objectives.token_prediction import scored_positions
+from ignite_lm.patches.attention import known_padding
+from ignite_lm.patches.model import replaced_forward
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+class Labelling(Objective):
+    """`problem` is single, multi, regression or tags. `weights` count in training alone."""
+
+    prepares_ahead = True
+
+    def __init__(self, model: Any, problem: str, length: int, weights: Tensor | None = None) -> None:
+        super().__init__(model)
+        self.problem = problem
+        self._shapes: Shapes | None = None
+        self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
+        self.register_buffer("weights", weights, persistent=False)
+        self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
+        # RoBERTa numbers its positions from after the padding index.
+        padded = (table.padding_idx + 1 for table in position_tables(model) if table.padding_idx is not None)
+        self._first_position, self._causal, self.packs = max(padded, default=0), False, False
+        for causal in () if packing.window_within(model, length) else (False, True):
+            if not self.packs:
+                self._causal = causal
+                self.packs = self._packs_exactly()
+
+    def configure_step(self, settings: StepSettings) -> None:
+        self._shapes = settings.shapes
+
+    def count(self, batch: Batch) -> dict[str, int]:
+        return {"words": int((batch["labels"].numpy() != IGNORE).sum())} if self.problem == "tags" else {}
+
+    def prepare(self, batch: Batch) -> Batch:
+        if not self._takes_types:  # as DistilBERT, whose tokenizer has them
+            batch = {key: value for key, value in batch.items() if key != "token_type_ids"}
+        inputs = {key: batch[key] for key in _INPUTS if key in batch}
+        if self.problem == "tags":
+            inputs |= scored_positions(batch["labels"])
+        else:
+            inputs["targets"] = torch.as_tensor(np.array(batch["target"]))
+        return inputs | (self._packed(batch, self._shapes) if self.packs else {})
+
+    def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:
+        examples = len(batch["input_ids"])
+        rows = packing.choose_rows(batch, shapes.packed_rows(examples) if shapes else None)
+        width = functools.partial(shapes.packed_width, examples=examples) if shapes else int
+        packed = packing.pack(
+            batch | {"labels": batch.get("token_type_ids", batch["input_ids"])}, rows, width
+        )
+        segments, positions = packed["segments"].numpy(), packed["position_ids"].numpy()
+        places = np.zeros(batch["input_ids"].shape, np.int64)  # of each token in the flattened rows
+        places[segments[segments >= 0], positions[segments >= 0]] = np.flatnonzero(segments >= 0)
+        types = {"packed_types": packed["labels"].clamp(min=0)} if "token_type_ids" in batch else {}
+        named = {
+            "packed_ids": packed["input_ids"],
+            "segments": packed["segments"],
+            "places": torch.from_numpy(places),
+        }
+        return named | types | {"position_ids": packed["position_ids"] + self._first_position}
+
+    def _on_packed_rows(self, forward: Callable[..., Any], inputs: Batch) -> Callable[..., Any]:
+        """A stand-in for the body's forward, which gives the head what it would get from padded rows."""
+
+        def run(*_: Any, **__: Any) -> Any:
+            more = {"token_type_ids": inputs["packed_types"]} if "packed_types" in inputs else {}
+            output = forward(
+                input_ids=inputs["packed_ids"],
+                attention_mask=packing.attention_mask(inputs["segments"], inputs["segments"], self._causal),
+                position_ids=inputs["position_ids"],
+                **more | ({"use_cache": False} if self._causal else {}),
+            )
+            hidden = output.last_hidden_state.flatten(0, 1).index_select(0, inputs["places"].flatten())
+            output["last_hidden_state"] = hidden.view(*inputs["places"].shape, -1)
+            if output.get("pooler_output") is not None:
+                output["pooler_output"] = self.model.base_model.pooler(output.last_hidden_state)
+            return output
+
+        return run
+
+    def logits(self, inputs: Batch) -> Tensor:
+        body = self.model.base_model
+        packed = (
+            replaced_forward(body, self._on_packed_rows(body.forward, inputs))
+            if "segments" in inputs
+            else None
+        )
+        with packed or contextlib.nullcontext(), known_padding(True):
+            logits = self.model(**{key: inputs[key] for key in _INPUTS if key in inputs}).logits.float()
+        return logits.flatten(0, 1).index_select(0, inputs["positions"]) if "positions" in inputs else logits
+
+    def forward(self, inputs: Batch) -> dict[str, Tensor]:
+        logits, targets = self.logits(inputs), inputs["targets"]
+        weights: Any = self.weights if self.training else None
+        if self.problem == "regression":
+            loss = functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")
+        elif self.problem == "multi":
+            losses = functional.binary_cross_entropy_with_logits(
+                logits, targets.float(), reduction="none", pos_weight=weights
+            )
+            loss = losses.mean(1).sum()
+        else:
+            loss = functional.cross_entropy(logits, targets, weights, reduction="sum")
+        return {"loss": loss, "logits": logits, "targets": targets}
+
+    def _packs_exactly(self) -> bool:
+        """Whether packed examples give what padded ones do, and would not if the masks let them mix."""
+        pad = self.model.config.get_text_config().pad_token_id
+        batch = collate([{"input_ids": ids} for ids in ([5, 6, 7], [8, 4, 9, 5, 6])], pad or 0)
+        plain = batch | ({"positions": torch.tensor([0, 2, 5, 9])} if self.problem == "tags" else {})
+        with probing(self), packing.no_zero_matrices(self.model):
+            try:
+                packed = plain | self._packed(batch, Shapes(4, 1, int(lengths(batch).max()), False, 8))
+                mixed = packed | {"segments": torch.zeros_like(packed["segments"])}
+                expected = self.logits(plain)
+                error, leak = ((self.logits(inputs) - expected).abs().max() for inputs in (packed, mixed))
+            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError):
+                return False
+        return packing.is_exact(error, leak, expected.abs().max(), self.model)
