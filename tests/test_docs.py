@@ -16,6 +16,7 @@ from torch.distributed.run import get_args_parser
 import tiny
 from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
+from sample_files import table, write
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
 MODELS = {
@@ -44,6 +45,17 @@ def stand_ins(tmp_path_factory):
         rng = random.Random(0)
         Path("reviews.csv").write_text(
             "text,label\n" + "".join(f"{tiny.sentence(rng)},{'ab'[n % 2]}\n" for n in range(40))
+        )
+        rows = [(tiny.sentence(rng), tiny.sentence(rng)) for _ in range(20)]
+        for name in ("questions.csv", "new_questions.csv"):
+            write(table(rows, ("question", "answer")), name)
+        write(
+            table([(*row, row[1].split()[1]) for row in rows], ("question", "context", "answer")),
+            "passages.csv",
+        )
+        write(
+            "".join(f"{word}\tB-x\n{n}\tO\n\n" for n, word in enumerate(tiny.WORDS)),
+            "my_entities/train.conll",
         )
         return Path.cwd()
 
@@ -84,16 +96,20 @@ def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
         elif language == "python":
             exec(block, {"__name__": "__main__"})
         for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if words := arguments(line):
+            if (words := arguments(line)) and words[0] != "check":  # which has its own tests, and takes long
                 redirected = words[-2:-1] == [">"]
                 status, output, errors = cli(*(words[:-2] if redirected else words))
                 assert status == 0, f"{line}\n{errors}"
                 if redirected:
                     Path(words[-1]).write_text(output)
-    sys.modules.pop("classify", None)
+    sys.modules.pop("answering", None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        assert (path := page.parent / (target or page.name)).exists()
+        if anchor:
+            assert anchor in [
+                text.lower().replace(" ", "-") for text in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            ]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.config.schema import Config, Option
+from ignite_lm.config.schema import AdaptingConfig, Config, Option
 from ignite_lm.errors import InputError, first_line
 
 Values = dict[str, Any]
@@ -198,17 +198,17 @@ def resolve(
     return config
 
 
-def _decided(stored: Mapping[str, Any]) -> Values:
-    return {"rules": stored.get("rules", 1)} | {
-        n: tuple(stored.get(n, ())) for n in ("token_rows", "label_names")
-    }
+def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
+    """What a run's first start decided, beside its settings."""
+    names = ("token_rows", "label_names") if issubclass(schema, AdaptingConfig) else ()
+    return {"rules": stored.get("rules", 1)} | {name: tuple(stored.get(name, ())) for name in names}
 
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """The settings in a run's config.json. One that was added since has its default."""
     names = declared(schema)
     known = {name: value for name, value in (stored["settings"] | changes).items() if name in names}
-    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(stored))
+    return schema(**_typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(schema, stored))
 
 
 def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[str]) -> Config:
@@ -236,7 +236,7 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
     if before["handler"] and not config.handler:
         console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
     return dataclasses.replace(
-        config, **{name: before[name] for name in kept}, chosen=chosen, **_decided(stored)
+        config, **{name: before[name] for name in kept}, chosen=chosen, **_decided(type(config), stored)
     )
 
 

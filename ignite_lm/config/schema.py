@@ -123,10 +123,6 @@ class Config:
     chosen: frozenset[str] = frozenset()
     # How files become examples, and what trains. A stored run keeps the rules that it started under.
     rules: int = RULES
-    # The tokens whose embeddings train though the rest are frozen. Start-up decides it once for a run.
-    token_rows: tuple[int, ...] | None = None
-    # A classifier's labels, in the order of its outputs. Start-up decides them once too.
-    label_names: tuple[str, ...] = ()
 
     @property
     def trains(self) -> bool:
@@ -166,6 +162,11 @@ class AdaptingConfig(Config):
     lora_dropout: float = option(0.0, "The dropout probability of the adapters' input.", low=0, high=0.99)
     lora_target: tuple[str, ...] = option((), "A layer to adapt, by the end of its name. Repeatable. Default: every linear layer.")
     adapter: str | None = option(None, "A folder with a LoRA adapter to go on training. --model may name it too.")
+
+    # The tokens whose embeddings train though the rest are frozen. Start-up decides it once for a run.
+    token_rows: tuple[int, ...] | None = None
+    # A classifier's labels, in the order of its outputs. Start-up decides them once too.
+    label_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class Labelling(Objective):
         if self.problem == "tags":
             inputs |= scored_positions(batch["labels"])
         else:
-            inputs["targets"] = torch.as_tensor(np.array(batch["target"]))
+            inputs["targets"] = torch.as_tensor(batch["target"])
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
     def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:

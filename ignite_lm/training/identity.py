@@ -77,8 +77,7 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
         "settings": values_of(workload.config),
         "chosen": sorted(workload.config.chosen),
         "rules": workload.config.rules,
-        "token_rows": workload.config.token_rows or [],
-        "label_names": workload.config.label_names,
+        **{name: getattr(workload.config, name, None) or [] for name in ("token_rows", "label_names")},
         "data": {
             "name": workload.splits.name,
             "fingerprint": fingerprint,
