@@ -75,7 +75,12 @@ def evaluate(path: Path, test: str | None, spec: str | None, as_json: bool, opti
     with ranks.main_first():
         workload = trained.open_run(folder, path, spec, **unused_penalty | changes | {"compile": False})
         _choose_data(workload, folder, test)
+        vars(workload).pop("rows", None)  # a user's workload may have read the run's own to build its model
         datasets = startup.build_datasets(workload)
+    if test and "test" not in datasets:
+        raise InputError(
+            f"The {workload.name} workload builds no test split. Return one from build_datasets()."
+        )
     split = "test" if "test" in datasets else "valid"
 
     config, objective = workload.config, workload.objective

@@ -19,6 +19,9 @@ from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
 _PATH = click.Path(path_type=Path)
+_moved_base = click.option(
+    "--model", help="For a LoRA checkpoint: where its base model is now, if it has moved."
+)
 _own_workload = click.option("--workload", metavar="FILE", help="The file of a workload of your own.")
 
 
@@ -100,6 +103,7 @@ def _run_settings(*names: str) -> Any:
     help="Outputs for each input: the n best, or samples.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), help="For samples that repeat.")
+@_moved_base
 @_own_workload
 def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -> None:
     """Put TEXT, --input or standard input through a run's best model.
@@ -112,7 +116,10 @@ def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -
 
     names = (*DECODING, "temperature", "top_p", "top_k", "num_return_sequences")
     decoding = {name: more.pop(name) for name in names}
-    own = {name: more.pop(name) for name in ("system", "prefix", "source_lang", "target_lang", "precision")}
+    own = {
+        name: more.pop(name)
+        for name in ("system", "prefix", "source_lang", "target_lang", "precision", "model")
+    }
     device = more.pop("device") or "auto"
     gather(
         SCHEMAS["dialogue"],
@@ -130,6 +137,7 @@ def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -
 @click.argument("run_dir", metavar="RUN", type=_PATH)
 @click.option("--test", **ONCE, help="The data to score: a file, folder or glob. Default: the run's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
+@_moved_base
 @_own_workload
 def evaluate(run_dir: Path, test: str | None, as_json: bool, workload: str | None, **options: Any) -> None:
     """Score a run's best model, or a checkpoint. Settings default to the run's."""
@@ -162,7 +170,7 @@ def report(run_dirs: list[Path], output: Path) -> None:
 @click.argument("checkpoint", type=_PATH)
 @click.argument("output", type=_PATH)
 @click.option("--adapter", is_flag=True, help="The LoRA adapter alone; of a run, that of its best model.")
-@click.option("--model", help="Where a LoRA run's base model is now, if it has moved.")
+@_moved_base
 @_own_workload
 def export(checkpoint: Path, output: Path, workload: str | None, adapter: bool, model: str | None) -> None:
     """Turn a checkpoint, or a run's newest, into a transformers folder."""

@@ -217,8 +217,9 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
     before = values_of(as_stored(type(config), stored, {}))
     # Data is compared by content and the budget in updates, once both are known.
     defining = [name for name, s in settings.items() if not s.rules.free and name not in BUDGET + DATA]
-    chosen = config.chosen if config.chosen.intersection(defining) else config.chosen | set(stored["chosen"])
-    stated = config.chosen | set(stored["chosen"]) if config.chosen.intersection(defining) else set()
+    restated = config.chosen.intersection(defining).difference(same_files)  # a new place alone states nothing
+    chosen = config.chosen if restated else config.chosen | set(stored["chosen"])
+    stated = config.chosen | set(stored["chosen"]) if restated else set()
     differences = [
         f"  {flag(name)}: the run has {before[name]!r}, this command {getattr(config, name)!r}"
         for name in defining

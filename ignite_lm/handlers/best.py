@@ -1,6 +1,7 @@
 """The best model so far, in best/."""
 
 import math
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,24 @@ class BestModel:
         console.notice(f"{damaged} is damaged or missing, and is made again from {source}.")
         now = {name: tensor.cpu().clone() for name, tensor in self._strategy.weights().items()}
         self._strategy.load_weights(checkpoint.read_weights(source, self._strategy.objective.saved_tensors()))
-        self._strategy.export(lambda: self._replace(step or 0, scores))
+        self._strategy.export(lambda: self._remake(step or 0, scores))
         self._strategy.load_weights(now)
         return True
+
+    def _remake(self, step: int, scores: dict[str, Any]) -> None:
+        """Weights that are whole stay, since a handler may have swapped them for the evaluation."""
+        best, sums = self._folder.best, exports.record(self._folder.best).get("crc32", {})
+        with atomic.new_folder(best) as aside:
+            self._export(aside, step, scores)
+            for name, sum_ in sums.items():
+                if (best / name).is_file() and atomic.checksum(best / name) == sum_:
+                    shutil.copyfile(best / name, aside / name)
+                elif (aside / name).is_file() and atomic.checksum(aside / name) != sum_:
+                    console.notice(
+                        f"The checkpoint's weights are not those that {best} had, so the run's scores are "
+                        "not theirs. `evaluate` gives their own."
+                    )
+            exports.write_record(aside, step, scores)
 
     def _put_back(self, resumed_at: int) -> None:
         best, there = self._folder.best, exports.record(self._folder.best).get("step")

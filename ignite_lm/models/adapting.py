@@ -19,8 +19,9 @@ _READ_DIRECTLY = (".mixer.out_proj", ".mixer.dt_proj", ".mamba.out_proj", ".mamb
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Exactly: a subclass, such as a router, may return something else."""
-    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+    """A router may be a subclass, and return something else."""
+    name = type(module).__name__
+    return (isinstance(module, nn.Linear) or name == "Conv1D") and "Router" not in name
 
 
 def base_dtype(config: AdaptingConfig, in_bf16: bool) -> torch.dtype:
@@ -84,12 +85,12 @@ def add_adapters(model: Any, config: AdaptingConfig) -> Any:
     heads = [
         n for n, m in model.named_modules() if is_head(model, f"{n}.") and list(m.parameters(recurse=False))
     ]
-    transposed = any(type(model.get_submodule(name)) is not nn.Linear for name in targets)
+    transposed = any(not isinstance(model.get_submodule(name), nn.Linear) for name in targets)
     settings = peft.LoraConfig(
         r=rank,
         lora_alpha=config.lora_alpha or 2 * rank,
         lora_dropout=config.lora_dropout,
-        target_modules=targets,
+        target_modules=targets if config.rules > 1 else "all-linear",
         fan_in_fan_out=transposed,
         modules_to_save=heads or None,
     )

@@ -125,6 +125,11 @@ def has_no_weights(name: str) -> bool:
     return is_model and not any(path.name.endswith(endings) for path in folder.iterdir())
 
 
+def is_new(param: torch.Tensor) -> bool:
+    """Whether start-up made some of its values, so that loading the model again may not give them."""
+    return getattr(param, "made_at_start", False)
+
+
 def load_pretrained(
     auto: Any,
     name: str,
@@ -151,6 +156,12 @@ def load_pretrained(
         # As it lies in its file, it would give a CPU other sums than after a resume from a checkpoint.
         if param.data_ptr() % 64 and dtype == torch.float32:
             param.data = param.data.clone()
+    made = {
+        *report["missing_keys"],
+        *(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]),
+    }
+    for key, param in model.named_parameters():
+        param.made_at_start = key in made
     in_body = (
         name
         for name in report["missing_keys"]
@@ -211,6 +222,8 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> None:
     if old is not None:  # resizing ties T5's head to the embedding, whatever it was before
         grown = torch.cat([old, old.mean(0, keepdim=True).expand(len(tokenizer) - rows, -1)])
         model.get_output_embeddings().weight = torch.nn.Parameter(grown)
+    for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        table.weight.made_at_start = True
 
 
 def usable_positions(model: Any) -> int | None:

@@ -83,6 +83,7 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         sizes |= {"local_attention": config.local_window or 128, "layer_types": layer_types}
         # With biases a head can attend by position alone, which is the first thing to learn.
         sizes |= {"cls_token_id": start, "sep_token_id": end, "attention_bias": True}
+        sizes["classifier_pooling"] = "mean"  # through a narrow window the first token sees little
     return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
 
 

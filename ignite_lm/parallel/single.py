@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_lm.errors import InputError
+from ignite_lm.models.loading import is_new
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store.checkpoint import FROZEN
@@ -28,7 +29,7 @@ class SingleProcess:
     def __init__(self, objective: Objective, ranks: Ranks) -> None:
         self.objective, self.ranks = objective.to(ranks.device), ranks
         frozen = () if objective.saves_frozen else objective.named_parameters()
-        self._from_base = {name for name, param in frozen if not param.requires_grad}
+        self._from_base = {name for name, param in frozen if not (param.requires_grad or is_new(param))}
         self._frozen_checksum = self._checksum()
 
     def wrap(self, loss: nn.Module) -> nn.Module:

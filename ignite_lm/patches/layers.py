@@ -65,9 +65,9 @@ class RMSNorm(nn.Module):
             y = functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
         else:
             y = _Normalized.apply(x.float(), self.eps)
-        return (
-            y.type_as(x) if self.weight is None else (y * self.weight).to(torch.result_type(x, self.weight))
-        )
+        if self.weight is None:
+            return y.type_as(x)
+        return (y * self.weight).type_as(x) if x.dtype == self.weight.dtype else y * self.weight
 
 
 # By the stock class's name, which only says where to look: `_agrees` decides.

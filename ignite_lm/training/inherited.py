@@ -121,8 +121,35 @@ def _adapter(given: Values, folder: Path) -> Values:
     return tokenizer | dropout | given | own | {"model": base, "adapter": str(folder)}
 
 
-def settings_of_model(workload_class: type[Workload], given: Values) -> Values:
-    """`given`, with what --model says where the user is silent."""
+def _as_before(given: Values, before: Values) -> Values | None:
+    """What the same adapter or bare config gave the run's first start. It may be gone by now."""
+    named = {Path(given[name]).expanduser() for name in ("adapter", "model") if name in given}
+    if before.get("adapter") and Path(before["adapter"]).expanduser() in named:
+        base = given["model"] if len(named) == 2 else before["model"]
+        own = {
+            name: before[name]
+            for name in ("lora_rank", "lora_alpha", "lora_dropout", "tokenizer")
+            if before[name]
+        }
+        own["lora_target"] = tuple(before["lora_target"])
+        return own | given | {"model": base, "adapter": before["adapter"]}
+    if (
+        before.get("random_init")
+        and named == {Path(before["model"]).expanduser()}
+        and not min(named).exists()
+    ):
+        return (
+            ({"tokenizer": "train"} if before["tokenizer"] == "train" else {}) | given | {"random_init": True}
+        )
+    return None
+
+
+def settings_of_model(workload_class: type[Workload], given: Values, stored: Values | None) -> Values:
+    """`given`, with what --model says where the user is silent. `stored` is of a run that is resumed."""
+    if stored and "rules" not in stored:
+        return given
+    if stored and (again := _as_before(given, stored["settings"])):
+        return again
     folder, names = (
         Path(given.get("adapter") or given.get("model") or "").expanduser(),
         declared(workload_class.schema),

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+
 from ignite_lm import console
 from ignite_lm.config.resolve import Values
 from ignite_lm.data.cache import Cache, digest
@@ -61,6 +63,13 @@ def _is_a_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") != 1 or name.endswith("/")
 
 
+def _is_in_the_hubs_cache(name: str) -> bool:
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except ValueError:
+        return False
+
+
 def save(folder: RunFolder, workload: Workload) -> None:
     if not folder.tokenizer.is_dir() or exports.damaged_file(folder.tokenizer):
         with atomic.new_folder(folder.tokenizer) as aside:
@@ -105,6 +114,13 @@ def stand_in(folder: RunFolder, workload: Workload) -> Values:
         return empty | {"model": str(folder.architecture)}
     # An older run, or a user's own workload, which loads its model in its own way.
     names = (getattr(config, name, None) for name in ("model", *FROM_A_FOLDER))
-    gone = any(name and not Path(name).expanduser().exists() for name in names)
+    local = (folder.stored() or {}).get("origins", {}).keys() & {"model", *FROM_A_FOLDER}
+    gone = any(
+        name and (local or _is_a_path(name)) and not Path(name).expanduser().exists() for name in names
+    )
+    if gone and not local and config.model and _is_in_the_hubs_cache(config.model):  # such as `gpt2`
+        return {}
     usable = gone and folder.best.is_dir() and not exports.damaged_file(folder.best)
+    if usable:
+        console.notice(f"{config.model or config.weights} is gone, so the model is built from {folder.best}.")
     return empty | {"model": str(folder.best)} if usable else {}

@@ -61,7 +61,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     # 1. Settings. A folder that holds a run has its say in them.
     folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
     stored = identity.stored_run(folder, workload_class) if folder else None
-    given = inherited.settings_of_model(workload_class, given)
+    given = inherited.settings_of_model(workload_class, given, stored)
     moved = origins.same_files(given, stored) if stored else []
     workload = workload_class(
         resolve(workload_class.schema, given, workload_class.defaults, world_size(), stored, moved)
@@ -167,6 +167,8 @@ def _build_model(workload: Workload, stand_in: Values) -> None:
     torch.manual_seed(workload.config.seed)
     workload.objective = workload.build_objective()
     amend(workload, **own)
+    for wrapper in workload.objective.adapters if own.get("model") else ():
+        wrapper.peft_config["default"].base_model_name_or_path = own["model"]  # and not its stand-in
 
 
 def _compare_with_todays_rules(workload: Workload) -> None:

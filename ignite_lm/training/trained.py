@@ -1,5 +1,6 @@
 """A model that is not being trained: a run's best, a checkpoint, an export, or any on the hub."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ def run_of(path: Path) -> RunFolder | None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.parent.name == "checkpoints"
+    return path.parent.name == "checkpoints" and bool(re.fullmatch(r"step-\d+", path.name))
 
 
 def _stored(folder: RunFolder, spec: str | None, changes: Values) -> Workload:
@@ -84,6 +85,8 @@ def open_run(folder: RunFolder, path: Path, spec: str | None, **changes: Any) ->
             f"{damaged} is damaged. Run the training command again with --run-dir {folder.path}, which "
             "makes it again if a checkpoint has that model."
         )
+    if "model" in changes:
+        raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
     baked = {name: value for name, value in _BAKED_IN.items() if hasattr(workload.config, name)}
     startup.amend(workload, model=str(folder.best), **baked)
     return startup.load_model(workload, folder, {})
@@ -91,6 +94,8 @@ def open_run(folder: RunFolder, path: Path, spec: str | None, **changes: Any) ->
 
 def _open_model(name: str, **changes: Any) -> Workload:
     """An export keeps its run's format. Any other model gets the workload that suits its kind."""
+    if "model" in changes:
+        raise InputError("--model names the base of a LoRA checkpoint. Drop it.")
     record = inherited.described(name)
     if record.get("workload") in SCHEMAS:
         command, given = record["workload"], inherited.format_of(record)

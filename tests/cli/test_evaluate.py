@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import tiny
+from chats import base_model
 from ignite_lm import InputError
 
 
@@ -71,3 +72,17 @@ def test_best_knows_its_format_and_which_rows_it_was_trained_on():
             "seq2seq",
             **again | {"model": tiny.fit("seq2seq").dir / "best", "data": tiny.DATA["pairs"] / "train.jsonl"},
         )
+
+
+def test_a_run_in_a_folder_called_checkpoints(cli):
+    tiny.fit(run_dir="checkpoints/first")
+    assert cli("generate", "checkpoints/first", "red")[0] == cli("evaluate", "checkpoints/first")[0] == 0
+
+
+def test_a_users_workload_that_reads_its_rows_early_scores_the_other_file(cli):
+    own = ["--workload", tiny.ROOT / "tests/stored/classify.py"]
+    rows = [{"text": f"red {n}", "label": "ab"[n % 2]} for n in range(30)]
+    data = ["--data", tiny.write_rows("rows.jsonl", rows), "--model", base_model("mlm"), "--run-dir", "run"]
+    assert cli(own[1], *data)[0] == 0
+    found = evaluated(cli, "run", "--test", tiny.write_rows("other.jsonl", rows[:7]), *own)
+    assert found["test"]["examples"] == 7

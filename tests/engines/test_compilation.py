@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from ignite.engine import Events
+from torch._dynamo.utils import counters
 
 import tiny
 from ignite_lm.patches import compiling
@@ -19,6 +20,7 @@ READS = {"item", "tolist", "nonzero"}
 )
 def test_graphs_are_few_and_none_is_new_in_steady_state(name, changes):
     graphs, counts = [], []
+    counters.clear()
     options = {"num_layers": 3, "epochs": 2, "train_limit": 28, "adam_eps": 1e-4, "eval_limit": 2} | changes
     with compiling.using(lambda graph, inputs: graphs.append(graph) or graph):
         run = tiny.build(name, compile=True, **options)
@@ -29,7 +31,7 @@ def test_graphs_are_few_and_none_is_new_in_steady_state(name, changes):
         str(getattr(node.target, "__name__", node.target)) for graph in graphs for node in graph.graph.nodes
     }
     assert "log_softmax" in called and ("baddbmm" in called) == ("optimizer" in changes)
-    assert not called & READS
+    assert not called & READS and not counters["graph_break"]
     eager = tiny.fit(name, **options)
     assert tiny.curve(run.dir, "train/loss") == pytest.approx(tiny.curve(eager.dir, "train/loss"), rel=1e-4)
 

@@ -55,7 +55,7 @@ def test_training_goes_on_from_an_adapter_which_a_resume_no_longer_needs(cli):
     )
     tiny.interrupted(3, run_dir="cut", **options)
     shutil.rmtree("adapter")
-    ignite_lm.build("dialogue", run_dir="cut", precision="fp32").fit()
+    tiny.fit(run_dir="cut", **options)
     tiny.assert_same_run(whole.dir, "cut")
 
 
@@ -70,7 +70,7 @@ def test_the_base_is_known_by_its_content_and_may_move(cli):
     with pytest.raises(InputError, match="other weights"):
         tiny.fit(model="base", **options)
     assert cli("export", "run", "exported", "--model", "moved")[0] == 0
-    tiny.fit(model="moved", **options)
+    ignite_lm.build("dialogue", run_dir="run", model="moved", precision="fp32").fit()
     torch.testing.assert_close(tiny.last_weights("run"), tiny.last_weights(whole), rtol=0, atol=0)
 
 
@@ -99,3 +99,21 @@ def test_a_stored_checkpoint_of_format_2_resumes():
     shutil.copytree(tiny.ROOT / "tests/stored/format-2", ".", dirs_exist_ok=True)
     result = ignite_lm.build("dialogue", run_dir="run", precision="fp32", device="cpu").fit()
     assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+
+
+def test_a_classifiers_new_head_does_not_count_as_its_base(cli):
+    transformers.AutoModel.from_pretrained(base_model("mlm"), dtype=torch.bfloat16).save_pretrained("base")
+    rows = [{"text": f"red {n}", "label": n % 2} for n in range(20)]
+    ignite_lm.build(
+        "classify", data=rows, model="base", max_steps=2, precision="bf16", run_dir="run", **LORA
+    ).fit()
+    assert cli("export", "run", "exported")[0] == 0
+
+
+def test_subclasses_of_linear_get_adapters():
+    tokenizer = tiny.workload("dialogue").tokenizer
+    config = transformers.FalconConfig(
+        vocab_size=320, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    run = tiny.build("dialogue", model=transformers.FalconForCausalLM(config), tokenizer=tokenizer, **LORA)
+    assert sum(param.requires_grad for param in run.model.parameters()) == 8

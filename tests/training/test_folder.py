@@ -207,3 +207,10 @@ def test_report_and_generate_refuse_what_cannot_be_meant(cli):
         == cli("generate", folder, "red", "--temperature", "nan")[0]
         == 2
     )
+
+
+def test_mending_best_keeps_weights_that_a_handler_averaged():
+    options = {"run_dir": "run", "handler": f"{tiny.ROOT}/handlers/weight_average.py"}
+    weights = (tiny.fit(**options).dir / "best/model.safetensors").read_bytes()
+    cut("run/best/config.json")
+    assert (tiny.fit(**options).dir / "best/model.safetensors").read_bytes() == weights

@@ -140,6 +140,16 @@ def test_class_weights_count_in_training(spec, weights):
     assert tiny.curve(run.dir, "train/loss")[0] == pytest.approx(losses.item() / 4, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("header", "options"), [("tweet,source,label", {}), ("tweet,source,id", {"target": "source"})]
+)
+def test_where_a_row_is_from_is_not_taken_for_its_text(header, options):
+    file = write(f"{header}\n" + "".join(f"a red fox runs {n},{'ab'[n % 2]},{n % 3}\n" for n in range(40)))
+    assert (
+        build("classify", file, **options)._workload.data_accounts()["train"]["columns"]["source"] == "tweet"
+    )
+
+
 def test_held_out_parts_keep_every_class():
     rows = [{"text": f"red {n}", "label": "common" if n >= 15 else f"rare {n % 5}"} for n in range(300)]
     found = build("classify", rows, valid_size=20, test_size=10)._workload._data.rows
@@ -175,6 +185,8 @@ SPAN = {"type": "Gas", "text": "H 2", "start": 1, "end": 3}
         ("a.conll", "#fun\tO\n#\tB-x\n\t\nOslo\tB-loc\n", {}, [("#fun #", "O B-x"), ("Oslo", "B-loc")]),
         ("a.txt", "-DOCSTART- -X- O\n\nEU NNP B-ORG\r\nsays VBZ O", {}, [("EU says", "B-ORG O")]),
         ("a.txt", "EU NNP B-ORG\nsays VBZ O", {"target": "2"}, [("EU says", "NNP VBZ")]),
+        ("a.tsv", "word\ttag\nEU\tB-ORG\nis\tO", {}, [("EU is", "B-ORG O")]),
+        ("a.csv", table([("['a', ',']", "['X' 'Y']")], ("tokens", "tags")), {}, [("a ,", "X Y")]),
         ("a.conllu", CONLLU, {}, [("Do #", "AUX PART")]),
         ("a.conllu", CONLLU, {"target": "xpos"}, [("Do #", "VB RB")]),
         (

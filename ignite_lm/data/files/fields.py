@@ -32,13 +32,22 @@ class _Undefined(jinja2.Undefined):
     __str__ = jinja2.StrictUndefined.__str__
 
 
+class _Empty(jinja2.Undefined):
+    """A row's missing field is empty text. What is missing inside a field is still an error."""
+
+    def __str__(self) -> str:
+        return "" if self._undefined_obj is jinja2.utils.missing else self._fail_with_undefined_error()
+
+
 class Field:
     def __init__(self, spec: str, option: str, rules: int = RULES) -> None:
         self.spec, self.option, self._first_rules = spec, option, rules == 1
         self.columns, self._template = [spec], None
         if "{{" in spec or "{%" in spec:
             sandbox = ImmutableSandboxedEnvironment(
-                undefined=_Undefined, finalize=self._shown, keep_trailing_newline=rules > 1
+                undefined=_Empty if rules > 1 else _Undefined,
+                finalize=self._shown,
+                keep_trailing_newline=rules > 1,
             )
             if rules > 1:  # inside its brackets Jinja has escapes of its own
                 parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
@@ -71,10 +80,8 @@ class Field:
         if self._template is None:
             return record.get(self.spec)
         values = {name: value for name in self.columns if (value := record.get(name)) not in (None, "")}
-        if not self._first_rules:
-            if self.columns and not values:
-                return None
-            values = dict.fromkeys(self.columns, "") | values
+        if self.columns and not (values or self._first_rules):
+            return None
         try:
             return self._template.render(values)
         except (_MissingField, jinja2.UndefinedError):

@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import TypeVar
 
 from ignite_lm import console
-from ignite_lm.data.files import names, text_encoding
+from ignite_lm.data.files import names
 from ignite_lm.errors import InputError
 
 _SHARD = re.compile(r"-[0-9a-f]{16}|(?<![vV\d])\d+")  # not a version, as in train_v2
@@ -31,26 +31,30 @@ def split_names(paths: Sequence[P], where: str, settled: Collection[str] = ()) -
     """Each file's split. In a collection none has one: `The Girl on the Train.txt` is one more document."""
     said = {path: _split_said(path) for path in paths}
     named, others = ([path for path in paths if bool(said[path]) == has] for has in (True, False))
+    kinds = set(map(names.is_table, named))
+    rivals = [path for path in others if names.is_table(path) in kinds and "submission" not in path.name]
     splits_of: dict[tuple[str, ...], set[str | None]] = defaultdict(set, {(): {*settled}})
-    for path in paths:
+    for path in named:
         splits_of[_pattern(path)].add(said[path])
+    # `corpus_test.txt` has its partner in `corpus.txt`, if the folder has nothing else.
+    if len(rivals) == 1 and "train" not in said.values():
+        splits_of[_pattern(rivals[0])].add("train")
     in_step = [path for path in named if len(splits_of[_pattern(path)]) > 1]
     plain = [path for path in named if not _pattern(path)]
-    kinds = {text_encoding.suffix(Path(path)) for path in named}
-    rivals = [path for path in others if text_encoding.suffix(Path(path)) in kinds]
     among_subjects = any(map(names.split_folder, named)) and any(len(path.parts) > 1 for path in rivals)
     tables = all(map(names.is_table, named))
 
     believed: Sequence[P] | None
-    if among_subjects:  # `training/` beside `sales/`
-        believed = None if len({said[path] for path in plain}) > 1 or tables else []
-    elif not rivals and (tables or plain or in_step or not others):
+    if among_subjects and not (in_step and any("train" in path.parts for path in named)):
+        believed = None if in_step or tables else []  # `training/` beside `sales/`
+    elif not rivals:
         believed = named
     elif in_step:
         believed = named if tables else [*in_step, *plain]
-    elif plain:  # only a lone `train.txt` could be one document among others
-        lone = any(said[path] == "train" and not names.split_folder(path) for path in plain)
-        believed = None if lone and not tables else plain
+    elif plain:  # a lone `train.txt` could be one document among others, but not beside one `notes.md`
+        lone = [path for path in plain if said[path] == "train" and not names.split_folder(path)]
+        alike = len(rivals) > 1 or any(path.suffix == rivals[0].suffix for path in lone)
+        believed = None if lone and alike and not tables else plain
     else:
         believed = None if tables else []
     if believed is None:
@@ -80,5 +84,8 @@ def classify(paths: Sequence[P], where: str, settled: Collection[str], tables: b
             )
     if found.get("train") == []:
         rest = [path for path, split in split_of.items() if split is None]
-        found["train"] = [path for path in rest if names.is_table(path) == tables] or rest
+        documents = [path for path in rest if not names.is_table(path)]
+        # A few Markdown files beside tables are notes about them.
+        notes = len(rest) >= 2 * len(documents) and all(path.suffix in (".md", "") for path in documents)
+        found["train"] = [path for path in rest if names.is_table(path) == (tables or notes)] or rest
     return {split: files for split, files in found.items() if files}

@@ -14,6 +14,7 @@ _NAMES = {
 _TEXT = (".txt", ".text", ".md", ".tokens", ".raw")
 CONLL = (".conll", ".conllu", ".conll03", ".bio", ".iob", ".iob2")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?", re.I)
+_ABOUT = re.compile(r"(readme|licen[cs]e|copying|changelog)([._-].*)?", re.I)  # left out, and named
 _BY_TOOLS = re.compile(r"(dataset_infos?|dataset_dict)\.json|(vocab|merges)\.txt|~\$.*")
 
 
@@ -49,7 +50,9 @@ def is_paperwork(path: PurePath) -> bool:
 
 def is_data(path: PurePath) -> bool:
     is_tagged = text_encoding.suffix(Path(path)) in CONLL
-    return (is_tagged or looks_like_data(path)) and not (is_paperwork(path) or _BY_TOOLS.fullmatch(path.name))
+    return (is_tagged or looks_like_data(path)) and not (
+        is_paperwork(path) or _ABOUT.fullmatch(path.name) or _BY_TOOLS.fullmatch(path.name)
+    )
 
 
 def is_hidden(path: PurePath) -> bool:

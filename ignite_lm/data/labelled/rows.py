@@ -1,10 +1,13 @@
 """Labelled rows by split, with held-out parts that keep every class."""
 
+import ast
+import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
@@ -24,6 +27,17 @@ class Labelled(NamedTuple):
 class LabelledData:
     rows: dict[str, list[Labelled]] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
+
+
+def as_list(cell: Any) -> Any:
+    """The list that a table's cell spells, as JSON or as pandas writes one. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            # numpy prints an array without commas, which Python would read as one string.
+            return ast.literal_eval(
+                cell if "," in cell.replace("','", "") else re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", cell)
+            )
+    return cell
 
 
 def read_splits(splits: Splits, read: Callable[[Path], tuple[list[Labelled], Account]]) -> LabelledData:

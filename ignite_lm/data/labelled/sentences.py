@@ -11,7 +11,7 @@ from ignite_lm.data.files import names, records, text_encoding
 from ignite_lm.data.files.columns import Account, Table, report_skipped
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Reading, Record
-from ignite_lm.data.labelled.rows import Labelled
+from ignite_lm.data.labelled.rows import Labelled, as_list
 from ignite_lm.errors import InputError
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -67,6 +67,10 @@ def _conll(path: Path, config: TagConfig) -> tuple[list[Labelled], Account]:
     blocks = list(_blocks(path, config.encoding))
     if not blocks:
         raise InputError(f"{path} has no sentences. Give a word and its tag on each line.")
+    top = [cell.lower() for cell in blocks[0][0][1]]
+    if top[0] in ("word", "token") and top[-1] in ("tag", "label", "ner", "pos"):
+        console.notice(f"{path}, line {blocks[0][0][0]} is read as a header.")
+        blocks = list(filter(None, [blocks[0][1:], *blocks[1:]])) or blocks
     is_conllu = any(len(cells) == 10 and cells[0] == "1" for _, cells in blocks[0])
     if is_conllu:  # without comments, ranges such as 3-4, and empty nodes such as 5.1
         blocks = [[line for line in block if not re.match(r"#|\d+[-.]\d+$", line[1][0])] for block in blocks]
@@ -102,7 +106,7 @@ def _conll(path: Path, config: TagConfig) -> tuple[list[Labelled], Account]:
 
 def listed(record: Record, field: Field) -> tuple[str, ...]:
     """A list as it is, or a text split at its spaces."""
-    value = field.value(record)
+    value = as_list(field.value(record))
     return (
         tuple(record.text(item, field.spec) for item in value)
         if isinstance(value, list)

@@ -1,6 +1,5 @@
 """Tables of texts with one label, several, or a number."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from ignite_lm.config.schema import ClassifyConfig
 from ignite_lm.data.files.columns import Account, Table, report_skipped
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Reading, Record
-from ignite_lm.data.labelled.rows import Labelled
+from ignite_lm.data.labelled.rows import Labelled, as_list
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.errors import InputError
 
@@ -47,9 +46,13 @@ def open_table(
     if not config.source:
         others = [name for name in table.names if not target or name not in map(table.find, target.columns)]
         names = next((pair for pair in _PAIRS if all(map(table.find, pair)) and not sources), None)
-        one = table.find(*_TEXTS) or (
-            others[0] if len(others) == 1 and table.holds(others[0]) == "text" else None
-        )
+        wordy = [name for name in others if table.holds(name) == "text"]
+        known = [name for name in map(table.find, _TEXTS) if name in others]
+        # `source` and `input` may say where a row is from.
+        known = [
+            name for name in known if name and (name.lower() not in ("source", "input") or wordy == [name])
+        ]
+        one = known[0] if known else wordy[0] if len(wordy) == 1 else None
         if not (names or one):
             raise table.doubt("Which one holds the text?", _NAME_THEM)
         sources = [Field(table.find(name) or "", "--source") for name in names or [one or ""]] + sources
@@ -58,14 +61,7 @@ def open_table(
 
 def _labels(record: Record, target: Field, config: ClassifyConfig) -> tuple[str, ...] | None:
     """None for a row that has none. An empty list is a row to which none applies."""
-    value = target.value(record)
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        try:
-            value = json.loads(
-                value.replace("'", '"') if '"' not in value else value
-            )  # as pandas writes a list
-        except ValueError:
-            value = target.value(record)
+    value = as_list(target.value(record))
     if config.label_separator and not isinstance(value, list):
         value = record.text(value, target.spec).split(config.label_separator)
     texts = (

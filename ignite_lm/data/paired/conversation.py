@@ -15,7 +15,10 @@ class Turn(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.content.strip() or self.fields)
+        return not (
+            self.content.strip()
+            or re.search(r'"(tool_calls|tool_call_id|reasoning\w*|thinking)":', self.fields)
+        )
 
 
 Context = tuple[Turn, ...]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ignite_lm import console
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import DialogueConfig, FinetuningConfig
 from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
@@ -69,14 +69,14 @@ def conversation_of(turns: Context, variables: str = "", labelled: bool = True) 
 
 
 def _messages(table: Table, name: str, labelled: bool) -> Layout:
-    system = table.find(*_SYSTEM)
+    system, variables = table.find(*_SYSTEM), messages.variable_columns(table)
 
     def read(record: Record) -> Conversation:
         turns = _system(record, system, messages.turns_of(record, record.get(name), name))
-        return conversation_of(turns, messages.variables_of(record), labelled)
+        return conversation_of(turns, messages.variables_of(record, variables), labelled)
 
     roles = {"source": name, "target": name} | ({"system": system} if system else {})
-    return Layout(roles, [*roles.values(), *messages.VARIABLES], read)
+    return Layout(roles, [*roles.values(), *variables], read)
 
 
 def entity_rows() -> Layout:
@@ -94,26 +94,23 @@ def entity_rows() -> Layout:
     return Layout({"source": "entities", "target": "sent_tokens"}, ("entities", "sent_tokens"), read)
 
 
-def _fields(table: Table, sources: Sequence[Field], target: Field | None) -> Layout:
+def _fields(table: Table, sources: Sequence[Field], target: Field | None, chats: bool) -> Layout:
     used = [name for field in (*sources, target) if field for name in field.columns]
     system = table.find(*(name for name in _SYSTEM if name not in map(normal, used)))
+    # Elsewhere `system` may well name what made a translation.
+    system = system if chats or normal(sources[0].spec) in ("instruction", "prompt") else None
     history = table.find("history") if normal(sources[0].spec) == "instruction" else None
     is_talk = any(messages.is_messages(sources[0].value(record)) for record in table.head[:20])
+    columns = messages.variable_columns(table) if is_talk else []
 
     def read(record: Record) -> Conversation:
         if messages.is_messages(value := sources[0].value(record)):
             context = messages.turns_of(record, value, sources[0].spec)
         else:
             parts = (trimmed(field.text(record)) for field in sources)
-            earlier = [text for pair in record.get(history) or [] for text in pair] if history else []
-            context = (
-                *messages.turns_of(record, earlier, "history"),
-                Turn("user", "\n\n".join(filter(None, parts))),
-            )
-        context, variables = (
-            _system(record, system, context),
-            messages.variables_of(record) if is_talk else "",
-        )
+            earlier = messages.history_of(record, history) if history else ()
+            context = (*earlier, Turn("user", "\n\n".join(filter(None, parts))))
+        context, variables = _system(record, system, context), messages.variables_of(record, columns)
         wanted = target.value(record) if target else None
         if target and messages.is_messages(wanted):  # the prompt's own replies are context only
             prompt = tuple(turn._replace(scored=turn.role != "assistant") for turn in context)
@@ -125,7 +122,7 @@ def _fields(table: Table, sources: Sequence[Field], target: Field | None) -> Lay
 
     roles = {"source": " + ".join(field.spec for field in sources), "target": target.spec if target else ""}
     roles |= {role: name for role, name in (("system", system), ("history", history)) if name}
-    return Layout(roles, [*used, *roles.values(), *(messages.VARIABLES if is_talk else ())], read)
+    return Layout(roles, [*used, *roles.values(), *columns], read)
 
 
 def _by_language(table: Table, keys: list[str], config: FinetuningConfig, labelled: bool) -> list[str]:
@@ -143,12 +140,21 @@ def _by_language(table: Table, keys: list[str], config: FinetuningConfig, labell
         orders = [o for o in (keys, keys[::-1]) if any(map(str.startswith, codes, map(str.lower, o)))]
         found = list(orders[0]) if len(orders) == 1 else found
     elif len(keys) == 2 and found.count(None) == 1:
-        found = [key or next(other for other in keys if other not in found) for key in found]
+        other = next(key for key in keys if key not in found)
+        asked = [config.source or config.source_lang, config.target or config.target_lang][found.index(None)]
+        # NLLB's three letters may stand for it. Any other code is a language that the file does not have.
+        if not asked or re.fullmatch(r"[a-z]{3}_[A-Z][a-z]{3}", asked):
+            found = [key or other for key in found]
     if not found[0] or (labelled and (not found[1] or found[0] == found[1])):
         raise table.doubt(
             f"Its languages are {console.some(keys, 20)}. Which is translated into which?",
             f"Say so with --source-lang and --target-lang, or as --source {keys[0]} --target {keys[-1]}.",
         )
+    if labelled and None in (
+        meant(config.source, config.source_lang),
+        meant(config.target, config.target_lang),
+    ):
+        console.notice(f"{table.path}: reading {found[0]} as the source and {found[1]} as the target.")
     return [key or "" for key in found]
 
 
@@ -172,14 +178,13 @@ def _two_columns(table: Table, source: str | None, target: str | None) -> tuple[
     names = [normal(name) for name in table.names]
     if KNOWN_NAMES.isdisjoint(names) and not all(map(_LANGUAGE.fullmatch, names)):
         table.check_header("--source and --target")
-    if (
-        table.holds(first) == "text"
-        and (names[0] in _TARGETS or names[1] in _SOURCES)
-        and names[0] not in _SOURCES
-    ):
-        if names[0] not in _TARGETS or names[1] in _TARGETS:
-            raise table.doubt("Which one is the source?", _NAME_THEM)
-        first, second = second, first
+    if table.holds(first) != "text" or names[0] in _SOURCES:
+        return [first], second
+    if names[0] in _TARGETS and (names[1] in _SOURCES or names[1] in ("body", "content")):
+        return [second], first
+    sizes = [sum(len(str(value)) for value in table.values(name)) for name in table.names]
+    if names[1] in _SOURCES or (names[0] in _TARGETS - {"a"} and sizes[0] < sizes[1]):
+        raise table.doubt("Which one is the source?", _NAME_THEM)
     return [first], second
 
 
@@ -197,11 +202,8 @@ def _guess(table: Table, source: str | None, target: str | None) -> tuple[list[s
         raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
     held = [table.holds(name) for name in sources]
     # In a pair that is known by name, numbers and short answers may well be the task.
-    odd = (
-        ("labels",) * (len(table.names) > 2 and len(table.head) >= 4)
-        if known
-        else ("ids", "labels", "nothing")
-    )
+    both = len(table.names) > 2 and len(table.head) >= 4 and table.holds(last) == "labels"
+    odd = ("labels",) * both if known else ("ids", "labels", "nothing")
     if not source and all(what in odd for what in held):
         raise table.doubt(f"{sources[0]} holds {held[0]}, and is no source of text.", _NAME_THEM)
     if not (known or target) and table.holds(last) in ("ids", "nothing"):
@@ -246,13 +248,11 @@ def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True)
     ]
     for field in filter(None, given):
         field.check(table.path, table.names)
+    chats = isinstance(config, DialogueConfig)
     if not labelled:
-        return _fields(
-            table,
-            [given[0]] if given[0] else [Field(n, "--source") for n in _unlabelled_sources(table)],
-            None,
-        )
+        inputs = [given[0]] if given[0] else [Field(name, "--source") for name in _unlabelled_sources(table)]
+        return _fields(table, inputs, None, chats)
     if given[0] and given[1]:
-        return _fields(table, [given[0]], given[1])
+        return _fields(table, [given[0]], given[1], chats)
     sources, last = _guess(table, source, target)
-    return _fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"))
+    return _fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"), chats)

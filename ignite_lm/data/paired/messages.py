@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.paired.conversation import Context, Turn
@@ -13,7 +14,7 @@ ROLES |= dict.fromkeys(("user", "human"), "user") | dict.fromkeys(
     ("assistant", "gpt", "bot", "model"), "assistant"
 )
 ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython"), "tool")
-VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
+_VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
 _OURS = ("role", "from", "content", "value", "weight")
 
 
@@ -29,6 +30,24 @@ def _parsed(record: Record, value: Any, name: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError):
         raise InputError(f"{record.place}: {name} must be a list or an object, or JSON for one.") from None
+
+
+def history_of(record: Record, name: str) -> Context:
+    """Alpaca's earlier turns: pairs of texts, or messages."""
+    value = record.get(name)
+    items = _parsed(record, value, name) if isinstance(value, str) and value.strip() else value or []
+    items = items if isinstance(items, list) else [items]
+    flat = [part for item in items for part in (item if isinstance(item, list) else [item])]
+    return turns_of(record, flat, name)
+
+
+def variable_columns(table: Table) -> list[str]:
+    """Those that hold a list or an object. A column of that name with plain text is one like any other."""
+
+    def is_structure(value: Any) -> bool:
+        return not isinstance(value, str) or value.lstrip().startswith(("[", "{"))
+
+    return [name for name in _VARIABLES if all(map(is_structure, table.values(name)))]
 
 
 def _as_json(fields: dict[str, Any]) -> str:
@@ -83,8 +102,8 @@ def turns_of(record: Record, messages: Any, name: str) -> Context:
     return tuple(turn for turn in turns if turn.role != "system" or not turn.is_empty)
 
 
-def variables_of(record: Record) -> str:
-    found = {name: _parsed(record, value, name) for name in VARIABLES if (value := record.get(name))}
+def variables_of(record: Record, columns: list[str]) -> str:
+    found = {name: _parsed(record, value, name) for name in columns if (value := record.get(name))}
     if functions := found.pop("functions", None):
         found["tools"] = [{"type": "function", "function": function} for function in functions]
     more = found.pop("chat_template_kwargs", {})

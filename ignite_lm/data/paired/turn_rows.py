@@ -38,6 +38,7 @@ class TurnRows:
         self.skipped: list[tuple[int, str]] = []
         self.rows = 0
         self._openers: dict[str, None] = {}
+        self._answerers: set[str] = set()
 
     def conversations(self, labelled: bool) -> Iterator[tuple[int, Conversation]]:
         groups: dict[str, list[Record]] = {}
@@ -52,6 +53,13 @@ class TurnRows:
             if all(map(str.isdecimal, numbers)):
                 records.sort(key=lambda record: int(record.get(self._order or "")))
             yield records[0].line, conversation_of(self._turns(records), labelled=labelled)
+        # Two names in all, of which each opens some conversations, are roles and not people.
+        if len({*self._openers, *self._answerers}) == 2 and not self._answerers.isdisjoint(self._openers):
+            raise InputError(
+                f"{self._table.path}: {' and '.join(self._openers)} each open some conversations, so it is "
+                "not clear who replies. Call them user and assistant, or map them with a template "
+                "in --role-column."
+            )
         if self._openers:
             console.notice(
                 f"{self._table.path}: who speaks first ({console.some(self._openers)}) is read as the user, "
@@ -73,6 +81,7 @@ class TurnRows:
             user = next((name for name in names if roles[name] == "user"), None)
             if user is None:
                 user = next((name for name in names if roles[name] != "assistant"), None)
+                self._answerers.update(name for name in names if name != user)
                 self._openers |= {user: None} if user and "assistant" not in roles.values() else {}
             roles = {name: "user" if name == user else "assistant" for name in names}
         runs = itertools.groupby(zip(speakers, records, strict=True), lambda item: roles[item[0]])

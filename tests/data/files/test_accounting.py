@@ -43,6 +43,9 @@ def text(content, name, **options):
         ["training/a.txt", "hr/a.txt", "sales/a.txt"],
         ["2021-03-04-training.txt", "post-a.txt"],
         ["a.md", "b.md", "requirements.txt"],
+        ["Dog.txt", "Dog Training.txt", "Cats.txt"],
+        ["Python.md", "Python Testing.md", "C.md"],
+        ["2024-01-01.txt", "2024-01-06 training.txt"],
         ["Notice of annual meeting.txt", "License to Kill.txt", "Copying DNA.txt", "other.txt"],
         ["The Girl on the Train.txt", "Emma.md"],
     ],
@@ -62,6 +65,20 @@ def test_a_collection_trains_on_all_its_documents(names):
 def test_real_doubt_about_a_folder_names_the_option(names):
     with pytest.raises(InputError, match="a split, or data like.*--train"):
         split_files(*names)
+
+
+@pytest.mark.parametrize(
+    ("used", "beside"),
+    [
+        (["a.parquet", "b.parquet"], ["CHANGELOG.md", "notes.md"]),
+        (["corpus.txt"], ["LICENSE-DATA", "README.en.md"]),
+        (["news_train.csv"], ["sample_submission.csv"]),
+        (["train/a.txt", "test/b.txt"], ["docs/about.txt"]),
+    ],
+)
+def test_notes_beside_the_data_are_named_and_not_trained_on(used, beside, capsys):
+    assert set().union(*split_files(*used, *beside).values()) == set(used)
+    assert ", ".join(beside) in capsys.readouterr().err
 
 
 def test_a_file_beside_its_own_test_part_is_the_training_split():
@@ -169,6 +186,7 @@ def test_the_opening_lines_and_config_json_account_for_the_input(cli):
 def test_known_names_decide_in_any_order():
     for header in ("summary,article", "summary,body", "answer,question"):
         assert pairs(f"{header}\nShort.,A long article.\n") == [("A long article.", "Short.")]
+    assert pairs("summary,title\nA longer summary.,A title\n") == [("A longer summary.", "A title")]
 
 
 @pytest.mark.parametrize("header", ["id,text", "label,text", "number,review"])

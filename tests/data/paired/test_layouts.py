@@ -99,6 +99,31 @@ def test_the_system_option_fills_in_and_does_not_replace():
     ]
 
 
+@pytest.mark.parametrize("history", ['[["a", "b"]]', messages("a", "b")])
+def test_a_history_as_json_text_or_as_messages(history):
+    rows = [{"instruction": "Hi", "output": "Yo", "history": each} for each in (history, "[]")]
+    assert transcripts(*rows) == [
+        "user:a;assistant:[[b;]]user:Hi;assistant:[[Yo;]]",
+        "user:Hi;assistant:[[Yo;]]",
+    ]
+
+
+def test_columns_that_only_share_a_name_with_a_chats_are_not_used():
+    assert tiny.shown("seq2seq", **on({"system": "online", "source": "a", "target": "b"})) == [
+        "a</s> => [[b</s>]]"
+    ]
+    rows = [{"messages": messages("Hi", "Yo"), "documents": "faq.pdf"}] * 2
+    rows.append({"messages": [*messages("Hi"), {"role": "assistant", "content": "", "name": "bot"}]})
+    assert transcripts(*rows) == ["user:Hi;assistant:[[Yo;]]"] * 2
+
+
+def test_a_missing_field_is_still_undefined_in_a_template():
+    found = tiny.shown(
+        "seq2seq", **on(*ALPACA, source="{{ instruction }} {{ input | default('-') }}", target="output")
+    )
+    assert found[3].startswith("Name a metal. -</s>")
+
+
 def test_an_unused_column_of_text_is_named(capsys):
     tiny.shown("seq2seq", **on({"id": 1, "source": "a", "target": "b", "background": "It was a dark night."}))
     assert re.search("the column background is not used", capsys.readouterr().err)
@@ -172,6 +197,9 @@ def test_one_turn_a_row():
         "dialogue", conversation_column="chat", role_column="speaker", source="text", **options
     )
     assert found == ["Open?</s>[[Until nine.</s>]]", "Soup?\nToday?</s>[[Leek.</s>]]"]
+    write("\n".join([*rows, "Welcome.,x,2,0,host,b", "Thanks.,x,2,1,guest,b"]))
+    with pytest.raises(InputError, match="guest and host each open some conversations"):
+        tiny.shown("dialogue", conversation_column="chat", role_column="speaker", source="text", **options)
 
 
 @pytest.mark.parametrize(
@@ -187,3 +215,5 @@ def test_the_hubs_translation_rows(options):
     assert tiny.shown("seq2seq", **on(row, **options)) == ["rot</s> => [[red</s>]]"]
     with pytest.raises(InputError, match="--source-lang and --target-lang"):
         tiny.shown("seq2seq", **on(row))
+    with pytest.raises(InputError, match="Its languages are en, de"):
+        tiny.shown("seq2seq", **on(row, source_lang="en_XX", target_lang="fr_XX"))
