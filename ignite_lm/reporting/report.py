@@ -112,6 +112,16 @@ class Stored:
             if isinstance(value, int | float)
         }
 
+    def score_table(self) -> tuple[dict[str, dict[str, Any]], list[str]]:
+        """The scores of each split, and the names of those that are numbers."""
+        splits = {
+            label: self.metrics[key]
+            for key, label in _SPLITS.items()
+            if key != "speed" and self.metrics.get(key)
+        }
+        names = (name for own in splits.values() for name, value in own.items() if not isinstance(value, str))
+        return splits, list(dict.fromkeys(names))
+
     def curve(self, name: str) -> list[tuple[int, float]]:
         points = [(row["step"], row[name]) for row in self.rows if isinstance(row.get(name), int | float)]
         return points[:: -1 - len(points) // _MOST_POINTS][::-1]
