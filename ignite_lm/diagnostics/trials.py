@@ -18,7 +18,8 @@ from ignite_lm.patches.host_reads import host_reads
 from ignite_lm.training.build import build_run
 from ignite_lm.training.run import Run
 
-UPDATES, SAVED_AT, _WATCHED = 6, 4, 3
+# The watched update comes after the one at which the clock waits for the device, and before the save.
+UPDATES, SAVED_AT, _WATCHED = 7, 5, 4
 _SHARED = {
     "data": "sample",
     "tokenizer": "train",
