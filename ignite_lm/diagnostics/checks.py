@@ -17,7 +17,7 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import compiling
 
 # The most that a loss and a gradient's norm may differ by, as fractions.
-_TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.02, 0.25), "fp16": (0.02, 0.25)}
+_TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.01, 0.1), "fp16": (0.01, 0.1)}
 _OTHER_TORCH = "Try another driver or another build of torch"
 
 
