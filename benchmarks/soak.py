@@ -7,13 +7,13 @@ import argparse
 import json
 import os
 import random
-import select
 import shutil
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,33 +58,42 @@ PHASES: dict[str, tuple[Any, str, float]] = {
 }
 
 
-def attempt(name: str, options: dict[str, Any], kill: tuple[str, int, float] | None = None) -> bool:
-    """Run in a child process. `kill` is a phase, a step and a delay. True if the kill came before the end."""
+def announce(phase: str, tell: int, is_due: Callable[..., bool]) -> None:
+    """Write the phase's name whenever its function is called, if `is_due` for those arguments."""
+    owner, function, _ = PHASES[phase]
+    original = getattr(owner, function)
+
+    def announced(*arguments: Any) -> Any:
+        if is_due(*arguments):
+            os.write(tell, phase.encode().ljust(20))
+        return original(*arguments)
+
+    setattr(owner, function, announced)
+
+
+def attempt(name: str, options: dict[str, Any], kill: tuple[str, int, float] | None = None) -> str | None:
+    """Run in a child process, and give the phase in which it was killed.
+
+    `kill` is a phase, a step and a delay. If training gets to that step first, the kill comes there.
+    """
     reached, tell = os.pipe()
     if not (child := os.fork()):
         sys.stdout = sys.stderr = Path(f"{options['run_dir']}.log").open("a", buffering=1)  # noqa: SIM115
         if kill:
-            owner, function, _ = PHASES[kill[0]]
-            original = getattr(owner, function)
-
-            def telling(*arguments: Any) -> Any:
-                if kill[0] != "training" or arguments[1].state.iteration >= kill[1]:
-                    os.write(tell, b".")
-                return original(*arguments)
-
-            setattr(owner, function, telling)
+            announce("training", tell, lambda update, trainer, batch: trainer.state.iteration >= kill[1])
+            if kill[0] != "training":
+                announce(kill[0], tell, lambda *_: True)
         ignite_lm.build(name, **options).fit()
         os._exit(0)
     os.close(tell)
-    select.select([reached], [], [])
-    if kill:
+    if (phase := os.read(reached, 20).decode().strip()) and kill:
         time.sleep(kill[2])
         os.kill(child, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     os.close(reached)
     if status not in (0, -signal.SIGKILL):
         sys.exit(Path(f"{options['run_dir']}.log").read_text())
-    return status != 0
+    return phase if status else None
 
 
 def outcome(folder: Path) -> dict[str, Any]:
@@ -99,7 +108,7 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 def soak(work: str, kills: int, seed: int, home: Path) -> bool:
-    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 10 * kills + 20
+    (name, own), rng, steps = WORK[work], random.Random(f"{seed} {work}"), 5 * kills + 30
     workloads.find(name)
     whole, broken = (
         SMALL
@@ -111,11 +120,17 @@ def soak(work: str, kills: int, seed: int, home: Path) -> bool:
     each, landed = max(1, kills // 8), Counter[str]()
     middle = ["start-up", "export"] * each + ["training"] * max(1, kills - 4 * each)
     rng.shuffle(middle)
-    places = iter(sorted(rng.sample(range(1, steps // 2), middle.count("training"))))
-    for phase in ["tokenizing"] * each + middle + ["the final test"] * each:
-        moment = (phase, next(places) if phase == "training" else 0, rng.uniform(0, PHASES[phase][2]))
-        was_over = (broken["run_dir"] / "metrics.json").exists()
-        landed[phase] += attempt(name, broken, moment) and not was_over
+    places = sorted(rng.sample(range(1, steps * 2 // 3), len(middle)))
+    plan = (
+        [("tokenizing", 1)] * each
+        + list(zip(middle, places, strict=True))
+        + [("the final test", steps + 1)] * each
+    )
+    for phase, step in plan:
+        # A new best model, and so an export, may take some updates to come, or never come.
+        moment = (phase, step + 12 * (phase == "export"), rng.uniform(0, PHASES[phase][2]))
+        if not (broken["run_dir"] / "metrics.json").exists() and (hit := attempt(name, broken, moment)):
+            landed[hit] += 1
     attempt(name, broken)
     expected, found = outcome(whole["run_dir"]), outcome(broken["run_dir"])
     differing = [part for part in expected if expected[part] != found[part]]
