@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ignite_lm.metrics import overlap
-
 Row = dict[str, Any]
 _RESAMPLES = 2000
 
@@ -15,6 +13,8 @@ def example_scores(rows: Sequence[Row], labels: bool) -> list[float]:
     """From 0 to 100: ROUGE-1 for generated text, and for `labels` whether all of them are right."""
     if labels:
         return [100.0 * (row["prediction"] in row["references"]) for row in rows]
+    from ignite_lm.metrics import overlap  # slow to import, and a pretraining run has no use for it
+
     scores = overlap.rouge_by_example(
         [r["prediction"] for r in rows], [r["references"] for r in rows], ["rouge1"]
     )

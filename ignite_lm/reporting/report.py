@@ -15,7 +15,6 @@ from typing import Any
 
 import jinja2
 
-from ignite_lm.metrics import labels
 from ignite_lm.reporting import comparison
 from ignite_lm.store.folder import TOTALS, RunFolder
 
@@ -81,6 +80,8 @@ class Stored:
         ]
 
     def classes(self) -> dict[str, dict[str, float]]:
+        from ignite_lm.metrics import labels  # as in `comparison.example_scores`
+
         items = (
             labels.spans if self.settings["workload"] == "tag" else lambda names: {(name,) for name in names}
         )
