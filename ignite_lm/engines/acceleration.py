@@ -34,6 +34,8 @@ def accelerate(
             enable_activation_checkpointing(model)
     rounds = rounds_shapes(config, ranks.device)
     shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
-    objective.configure_step(StepSettings(shapes, dtype, config.compile or config.activation_checkpointing))
+    # A run of the first release keeps its dropout masks, which depend on the last layer's shape.
+    whole_layers = config.compile or config.activation_checkpointing or config.rules == 1
+    objective.configure_step(StepSettings(shapes, dtype, whole_layers))
     full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
     return Compilation(objective, shapes if config.compile else None, full_batch)

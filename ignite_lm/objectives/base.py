@@ -16,7 +16,7 @@ M = TypeVar("M", bound=nn.Module)
 class StepSettings(NamedTuple):
     shapes: Shapes | None  # what to round batches to, if anything
     dtype: torch.dtype
-    replays_layers: bool  # they are recomputed or compiled, so a hook on them would not always run
+    whole_layers: bool  # each must run at every position, as when they are recomputed or compiled
 
 
 class Objective(nn.Module):

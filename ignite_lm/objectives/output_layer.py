@@ -60,7 +60,7 @@ class OutputLayer:
         # It gives the last layer a new shape at each step, and changes what a router's own loss sees.
         steady = (
             self._aligned
-            or settings.replays_layers
+            or settings.whole_layers
             or getattr(self.model.config, "output_router_logits", False)
         )
         if self.chunked and not steady and (candidate := ScoredOnly(self.model)).found:
