@@ -57,6 +57,7 @@ def stand_ins(tmp_path_factory):
             "".join(f"{word}\tB-x\n{n}\tO\n\n" for n, word in enumerate(tiny.WORDS)),
             "my_entities/train.conll",
         )
+        shutil.copytree("my_entities", "data/wnut-17")
         return Path.cwd()
 
 
