@@ -82,14 +82,23 @@ def _naming_the_interface() -> Iterator[None]:
         ) from None
 
 
+def _leave() -> None:
+    """Gloo's threads take the GIL to free a collective's tensors, which aborts a Python that is exiting."""
+    time.sleep(0.1)  # for the threads of groups that others still hold, as a DDP module does
+    control = _joined.pop("control", None)
+    if dist.is_initialized() and (control or "store" in _joined):
+        dist.destroy_process_group(None if "store" in _joined else control)
+    del control  # with its last reference, its threads are joined
+
+
 def _join(device: torch.device) -> None:
+    atexit.register(_leave)
     if not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
         _joined["store"] = store = _attempt_store(store, rank, size)
         backend = "nccl" if device.type == "cuda" else "gloo"
         with _naming_the_interface():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     with _naming_the_interface():
         _joined["control"] = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     # Under SLURM ignite would overwrite torchrun's LOCAL_RANK.

@@ -217,3 +217,20 @@ def test_torchrun_claims_none_of_our_options():
         assert (
             parser.parse_args(["-m", "ignite_lm.run", "electra", name, "1"]).training_script_args[1] == name
         )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names in /proc")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit():
+    Path("leave.py").write_text("""
+import atexit, glob
+from ignite_lm.parallel.ranks import Ranks
+
+def count(when):
+    print(f"{when} {any('gloo' in open(name).read() for name in glob.glob('/proc/self/task/*/comm'))}\\n", end="")
+
+atexit.register(count, "after")
+Ranks.join("cpu").wait()
+count("before")
+""")
+    status, output = torchrun(2, "leave.py")
+    assert status == 0 and output.count("before True") == output.count("after False") == 2, output
