@@ -29,7 +29,9 @@ class Electra(nn.Module):
         return {"loss": made.loss + 50 * found.loss}
 
 
-def _example(example: dict[str, Any], lm_type: str) -> dict[str, list[int]]:
+def _example(example: dict[str, Any], lm_type: str) -> dict[str, Any]:
+    if "actual" in example:  # a text with its label, or words with their tags
+        return {"input_ids": example["input_ids"], "labels": example.get("labels", example.get("target"))}
     ids, labels = example["input_ids"].tolist(), example.get("labels")
     if lm_type == "masked":
         return {"input_ids": ids}
@@ -44,6 +46,10 @@ def _example(example: dict[str, Any], lm_type: str) -> dict[str, list[int]]:
 def _collator(workload: Workload) -> Any:
     tokenizer = workload.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if workload.name == "classify":
+        return transformers.DataCollatorWithPadding(tokenizer)
+    if workload.name == "tag":
+        return transformers.DataCollatorForTokenClassification(tokenizer)
     if workload.lm_type != "masked":
         return transformers.DataCollatorForSeq2Seq(tokenizer)
     fates = {"mask_replace_prob": 0.85, "random_replace_prob": 0.0} if workload.name == "electra" else {}

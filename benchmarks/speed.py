@@ -1,6 +1,7 @@
 """ignite_lm against transformers' Trainer, each in a process of its own, in turn.
 
 python benchmarks/speed.py --text WIKITEXT_2 --dialogues SGD_DIALOGUE --pairs E2E/devset.csv
+python benchmarks/speed.py --work classify tag --labelled BANKING77 --tagged WNUT_17
 python benchmarks/speed.py --suite gpu
 """
 
@@ -31,6 +32,8 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
         "electra": ("electra", "{text}", SMALL | {"generator_size": 0.25}),
         "dialogue": ("dialogue", "{dialogues}", {"model": "distilbert/distilgpt2"}),
         "seq2seq": ("seq2seq", "{pairs}", T5),
+        "classify": ("classify", "{labelled}", {"batch_size": 32}),
+        "tag": ("tag", "{tagged}", {}),
         "generate": ("seq2seq", "{pairs}", T5 | {"valid_size": 96, "beam_size": 4}),
     },
     "gpu": {
@@ -113,7 +116,7 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
             elif work == "generate":
                 found = {"speed": peer.generate(setup, folder, precision)}
             else:
-                grouped = "tuned" in side and name in ("dialogue", "seq2seq")
+                grouped = "tuned" in side and name not in ("wikitext", "electra")
                 found = {"speed": peer.train(setup, folder, precision, grouped, arguments.warm_up)}
     return {"memory": peak_memory_mb(device) or 0.0} | found
 
@@ -159,7 +162,7 @@ def compare(work: str, sides: list[str], repeats: int, made: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=list(SUITES), default="cpu", help="gpu needs no network")
-    for name in ("text", "dialogues", "pairs"):
+    for name in ("text", "dialogues", "pairs", "labelled", "tagged"):
         parser.add_argument(
             f"--{name}", default="sample", help="the cpu suite's data; default: the built-in sample"
         )

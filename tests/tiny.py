@@ -59,6 +59,8 @@ _OWN = {
     "summarize": {"arch": "gpt2", "separator": " :", **_PAIRED},
     "seq2seq": {"arch": "t5", **_PAIRED},
     "dialogue": {"arch": "gpt2", **_PAIRED},
+    "classify": {"arch": "bert", "data": "sample"},
+    "tag": {"arch": "bert", "data": "sample"},
 }
 
 
@@ -91,7 +93,7 @@ def command(name):
 def options(name, **changes):
     data = DATA["text" if name in ("wikitext", "mlm", "electra") else "pairs"]
     values = (
-        _MODEL | _RUN | _OWN[name] | {"data": str(data)} | ({} if "epochs" in changes else {"max_steps": 6})
+        _MODEL | _RUN | {"data": str(data)} | _OWN[name] | ({} if "epochs" in changes else {"max_steps": 6})
     )
     if changes.keys() & {"model", "weights"}:
         values = {k: v for k, v in values.items() if k not in (*_MODEL, "arch", "tokenizer", "vocab_size")}
@@ -146,7 +148,12 @@ def curve(folder, name):
 
 
 def last_weights(folder):
-    return load_file(max(Path(folder, "checkpoints").glob("step-*")) / "weights.safetensors")
+    """Read as the format is documented, and not by the package."""
+    newest = max(Path(folder, "checkpoints").glob("step-*"))
+    parts = [load_file(path) for path in sorted(newest.glob("part-*"))]
+    names = [name for part in parts[:1] for name in part if name.startswith("weights/")]
+    joined = {name.removeprefix("weights/"): torch.cat([part[name] for part in parts]) for name in names}
+    return load_file(newest / "weights.safetensors") | joined
 
 
 def snapshot(run):

@@ -32,6 +32,7 @@ SCRATCH = (
     "embedding_size",
     "generator_size",
     "sinusoidal_embeddings",
+    "local_init",
 )
 _NEVER_EMPTY: tuple[str, ...] = (
     *DATA,

@@ -70,6 +70,7 @@ class Config:
     local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2)
     init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",))
     sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.")
+    local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.")
     dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99)
     max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",))
 
@@ -98,6 +99,7 @@ class Config:
     precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True)
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True)
     compile: bool = option(False, "torch.compile the layers, the loss and Muon.", free=True)
+    shard: bool = option(False, "Under torchrun, spread the weights, gradients and optimizer state over the ranks (FSDP2).", free=True)
     activation_checkpointing: bool = option(False, "Recompute activations in the backward pass, to save memory.", free=True)
 
     eval_every: int | None = option(None, "Updates between evaluations. Default: each epoch. Always at the end too.", low=1)
@@ -151,6 +153,7 @@ class ElectraConfig(PretrainingConfig):
     generator_size: float = option(0.25, "The generator's fraction of the width (modernbert: of the layers).", low=1e-9, high=1)
     embedding_size: int | None = option(None, "Width of the shared embeddings. Default: --embed-dim.", low=1)
     d_loss_weight: float = option(50.0, "Weight of the discriminator's loss.", low=0)
+    correction_weight: float = option(0.0, "Weight of a loss in which the discriminator names the original tokens too.", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)

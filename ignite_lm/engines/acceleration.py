@@ -36,6 +36,7 @@ def accelerate(
     shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
     # A run of the first release keeps its dropout masks, which depend on the last layer's shape.
     whole_layers = config.compile or config.activation_checkpointing or config.rules == 1
-    objective.configure_step(StepSettings(shapes, dtype, whole_layers))
+    whole_layers |= config.shard and ranks.size > 1
+    objective.configure_step(StepSettings(shapes, ranks.device, dtype, whole_layers))
     full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
     return Compilation(objective, shapes if config.compile else None, full_batch)

@@ -29,7 +29,13 @@ class Evaluator(Engine):
         quieten(self)
         self._strategy, self._objective = strategy, strategy.objective
         self._infer, self._precision = infer, precision
-        self.built_in: list[Any] = []  # the handlers that see every split
+        # A rank that is through may still be needed by the others' model, before the metrics are summed.
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._wait)
+        self.built_in: list[Any] = [self._wait]  # the handlers that see every split
+
+    def _wait(self) -> None:
+        if not self._strategy.is_whole:
+            self._strategy.ranks.wait()
 
     def _inference(self, engine: Engine, batch: Batch) -> dict[str, Any]:
         inputs = to_device(self._objective.prepare(batch), self._strategy.ranks.device)
@@ -56,7 +62,8 @@ class Evaluator(Engine):
     def _score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         # A new State, since an Engine would keep the last run's length.
         self.state = State(split=split, dataloader=loader)
-        with self._strategy.inference(), raising(self):
+        self._objective.eval()
+        with self._strategy.repeated_use(), raising(self):
             if len(loader):
                 self.run(loader)
             else:

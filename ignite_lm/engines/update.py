@@ -83,7 +83,7 @@ class Update:
         self.strategy, self.loss, self._ranks = strategy, Loss(strategy.objective), strategy.ranks
         self._optimizer, self.precision, self.compilation = optimizer, precision, compilation
         self._config, self._micro_batch_size = config, config.micro_batch_size
-        self._tried_compiling = False
+        self._tried_compiling = not strategy.is_whole  # the trial is each rank's own affair
         self.transforms: list[Callable[[Batch], Batch | None]] = []
         self.completed = 0  # the update that the weights stand at
         self.whole = True  # false while the weights are being changed
@@ -118,14 +118,18 @@ class Update:
             self.loss.train()
         self._optimizer.zero_grad()
         parts, losses = split(batch, self._micro_batch_size), []
-        for number, (part, inputs) in enumerate(parts):
+        passes = self.strategy.passes(len(parts))
+        for number in range(passes):
+            # A rank that has run out of micro-batches repeats its last, with zero weight.
+            part, inputs = parts[min(number, len(parts) - 1)]
+            filler = filler or number >= len(parts)
             compiled = self.compilation.covers(part, self._micro_batch_size)
             if compiled and not self._tried_compiling:
                 self._try_compiling(part)
             seed_torch(ranks.device, sampling.DROPOUT, self._config.seed, step, ranks.rank, number)
             inputs = to_device(inputs or objective.prepare(part), ranks.device)
             module = self._module
-            with self.strategy.gradient_sync(number == len(parts) - 1), self.compilation.active(compiled):
+            with self.strategy.gradient_sync(number == passes - 1), self.compilation.active(compiled):
                 with self.precision.autocast():
                     total, terms = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
                 # A loss that is not finite makes every gradient NaN, so that all ranks skip the update
@@ -165,7 +169,7 @@ class Update:
         return norm, skipped
 
     @cached_property
-    def _module(self) -> nn.Module:
+    def _module(self) -> Callable[..., Any]:
         """Wrapped at the first update, when handlers have had their say on what is trained."""
         return self.strategy.wrap(self.loss)
 

@@ -88,7 +88,7 @@ class BestModel:
             console.notice(f"{damaged} is damaged or missing, and no checkpoint has that model.")
             return False
         console.notice(f"{damaged} is damaged or missing, and is made again from {source}.")
-        now = {name: tensor.cpu().clone() for name, tensor in self._strategy.weights().items()}
+        now = {name: tensor.to("cpu", copy=True) for name, tensor in self._strategy.weights().items()}
         self._strategy.load_weights(checkpoint.read_weights(source, self._strategy.objective.saved_tensors()))
         self._strategy.export(lambda: self._remake(step or 0, scores))
         self._strategy.load_weights(now)

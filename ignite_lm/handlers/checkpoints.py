@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,17 +10,19 @@ from typing import Any, Protocol
 from ignite.handlers import ReduceLROnPlateauScheduler
 from torch.optim import Optimizer
 
-from ignite_lm import console
+from ignite_lm import console, shards
 from ignite_lm.config.schema import Config
 from ignite_lm.engines.events import RunEvents
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.evaluation import Evaluation
 from ignite_lm.handlers.history import History
+from ignite_lm.handlers.saving import Saving, can_overlap
 from ignite_lm.handlers.speed import Speed
 from ignite_lm.handlers.stopping import Stopping
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.strategies import Strategy
+from ignite_lm.patches.engine import count_handlers
 from ignite_lm.store import atomic, checkpoint
 
 _DISK_SPEED = 100e6  # bytes a second, until a save has been timed
@@ -84,8 +87,9 @@ class Checkpoints:
         self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have
         self._saved = self._moment()
         self._saving = False
+        self._pending: Saving | None = None
         stopping.save_seconds = (
-            12 * sum(p.numel() for p in self._strategy.objective.parameters()) / _DISK_SPEED
+            12 * sum(shards.local(p).numel() for p in self._strategy.objective.parameters()) / _DISK_SPEED
         )
 
     def _moment(self) -> tuple[int, int, bool]:
@@ -105,13 +109,13 @@ class Checkpoints:
             self._strategy.load_weights(
                 checkpoint.read_weights(path, self._strategy.objective.saved_tensors())
             )
-            state = checkpoint.load_state(path)
+            state = checkpoint.load_state(path, mapped=not self._strategy.is_whole)
             for key, holder in self.tracked.items():
                 if key in state:
-                    holder.load_state_dict(state.pop(key))
+                    holder.load_state_dict(self._strategy.placed(state.pop(key), holder.state_dict))
             if state:
                 console.notice(f"No handler claims the saved {console.some(state)}. It is kept for later.")
-            self._unclaimed = state
+            self._unclaimed = self._strategy.placed(state, dict)
             self._trainer.seek(checkpoint.step_of(path))
             self._saved = self._moment()
         if self._ranks.is_main:
@@ -125,34 +129,65 @@ class Checkpoints:
         step, stopping, every = trainer.state.iteration, self._stopping, self._config.save_every
         regular = step % every == 0 if every else self._evaluation.last_step == step
         due = regular or stopping.ending or stopping.interrupted or stopping.save_due
-        if due and step and self._moment() != self._saved:
+        due = bool(due and step and self._moment() != self._saved)
+        must_end = stopping.ending or stopping.interrupted
+        if self._pending and (due or must_end or self._pending.is_written()):
+            self.finish()
+        if due:
+            # A user's handler of the event expects the run to be where the checkpoint is.
+            is_awaited = self._ranks.max(
+                [must_end or count_handlers(trainer, RunEvents.CHECKPOINT_SAVED) > 1]
+            )[0]
             with self._speed.paused():
-                path = self._save()
-                self._ranks.wait()
-                trainer.state.checkpoint = path  # type: ignore[attr-defined]
-                trainer.fire_event(RunEvents.CHECKPOINT_SAVED)
+                overlaps = self._start(lambda size: not is_awaited and can_overlap(size, self._ranks))
+            if not overlaps:
+                self.finish()
 
-    def _save(self) -> Path:
-        started, step, self._saving = time.monotonic(), self._trainer.update.completed, True
+    def _start(self, may_overlap: Callable[[int], bool]) -> bool:
+        self._saving, step, strategy = True, self._trainer.update.completed, self._strategy
         # On every rank: some state, such as an ignite metric's, is gathered from all.
         state = self._unclaimed | {name: holder.state_dict() for name, holder in self.tracked.items()}
-        weights = self._strategy.weights()
+        contents = checkpoint.Contents.of(strategy.weights(), state)
+        contents = contents if self._ranks.rank < strategy.writers else checkpoint.Contents({}, {}, {})
         if self._ranks.is_main:
             self._history.sync()
-            checkpoint.write(self._folder, step, self._best.step, weights, state)
-            if self._config.keep_checkpoints != "all":
-                for old in checkpoint.listed(self._folder)[: -int(self._config.keep_checkpoints)]:
-                    atomic.remove_folder(old)
+        overlaps = may_overlap(contents.nbytes())
+        self._pending = Saving(self._folder, step, self._best.step, strategy.writers, self._ranks)
+        self._pending.start(contents, overlaps)
         self._saved, self._saving = self._moment(), False
-        self._stopping.save_seconds = time.monotonic() - started
         self._wind_clock()
-        return checkpoint.path_of(self._folder, step)
+        return overlaps
+
+    def _commit(self) -> Path:
+        saving, self._pending = self._pending, None
+        assert saving
+        saving.finish()
+        if self._ranks.is_main and self._config.keep_checkpoints != "all":
+            for old in checkpoint.listed(self._folder)[: -int(self._config.keep_checkpoints)]:
+                atomic.remove_folder(old)
+        self._stopping.save_seconds = saving.seconds
+        return saving.path
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one."""
+        if self._pending:
+            with self._speed.paused():
+                self._saving = True
+                path, self._saving = self._commit(), False
+                self._ranks.wait()
+                self._trainer.state.checkpoint = path  # type: ignore[attr-defined]
+                self._trainer.fire_event(RunEvents.CHECKPOINT_SAVED)
 
     def rescue(self) -> None:
         """After an error, save the last completed update, unless the error came in changing or saving it."""
+        if not (self._ranks.is_main and self._strategy.is_whole) or self._saving:
+            return
+        if self._pending:
+            self._commit()
         update = self._trainer.update
         is_new = update.completed and self._moment() != self._saved
         # A user's state_dict() may wait for the other ranks, which will not come.
         alone = self._ranks.size == 1 or not any(name.startswith("user/") for name in self.tracked)
-        if self._ranks.is_main and is_new and alone and update.whole and not self._saving:
-            console.notice(f"Update {update.completed} is saved in {self._save()}.")
+        if is_new and alone and update.whole:
+            self._start(lambda size: False)
+            console.notice(f"Update {update.completed} is saved in {self._commit()}.")

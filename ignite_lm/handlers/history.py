@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ignite_lm import shards
 from ignite_lm.engines.events import RunEvents
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.store import atomic
@@ -18,7 +19,9 @@ class History:
         self._written = -1  # the last row's step
 
     def log(self, values: Mapping[str, Any]) -> None:
-        self._pending |= {name: v if isinstance(v, str | int) else float(v) for name, v in values.items()}
+        self._pending |= {
+            name: v if isinstance(v, str | int) else float(shards.whole(v)) for name, v in values.items()
+        }
 
     def rewind(self) -> None:
         """Drop the rows after the checkpoint: they are about to be made again."""

@@ -81,6 +81,7 @@ class Handlers:
                 (Events.ITERATION_COMPLETED, self.losses),
                 (Events.ITERATION_COMPLETED, self.progress.trained),
                 (Events.COMPLETED, lambda: self.progress.close()),
+                (RunEvents.EVALUATION_STARTED, self.checkpoints.finish),
                 (RunEvents.EVALUATED, lambda: best.consider(trainer.state.iteration, self.evaluation.latest)),
                 (RunEvents.EVALUATED, self.evaluation.mark_done),
                 (RunEvents.EVALUATED, self._announce),
@@ -93,7 +94,7 @@ class Handlers:
         checking = (Events.ITERATION_COMPLETED, self.stopping.check_between_batches)
         evaluating = [*self.progress.evaluation.handlers(), checking]
         _attach(self._evaluator, evaluating)
-        self._evaluator.built_in = [handler for _, handler in evaluating]
+        self._evaluator.built_in += [handler for _, handler in evaluating]
 
     def attach_last(self) -> None:
         """After users' handlers, so that evaluation and checkpoints see what those did."""

@@ -128,7 +128,7 @@ def _train_rows(matrix: Any, rows: Sequence[int]) -> None:
         return gradient * masks[gradient.device]
 
     matrix.requires_grad_(True).register_hook(masked)
-    matrix.decays = False
+    matrix.decays, matrix.trained_rows = False, masks[matrix.device]
 
 
 def choose_what_trains(objective: Any, config: AdaptingConfig) -> None:

@@ -8,7 +8,7 @@ import transformers
 
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.errors import InputError
-from ignite_lm.models import loading, scratch
+from ignite_lm.models import loading, local_init, scratch
 
 _DISCRIMINATORS = {"electra": "AutoModelForPreTraining", "modernbert": "AutoModelForTokenClassification"}
 
@@ -39,6 +39,8 @@ def _from_scratch(config: ElectraConfig, architecture: Any) -> tuple[Any, Any]:
     discriminator = _discriminator_class(architecture, "--arch").from_config(architecture)
     for model in (generator, discriminator):
         scratch.initialize(model)
+    if config.local_init:
+        local_init.attend_locally(discriminator, generator)
     if config.sinusoidal_embeddings:
         scratch.fix_sinusoidal_positions(discriminator)
     return discriminator, generator

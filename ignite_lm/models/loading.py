@@ -12,7 +12,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.models import scratch, weights
+from ignite_lm.models import local_init, scratch, weights
 from ignite_lm.patches.model import freeze_unsaved
 
 _AUTO = {
@@ -196,6 +196,8 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
     else:
         model = auto.from_config(architecture, dtype=torch.float32)
         scratch.initialize(model)
+        if config.local_init:
+            local_init.attend_locally(model)
         if config.sinusoidal_embeddings:
             scratch.fix_sinusoidal_positions(model)
     if state is not None:

@@ -1,5 +1,6 @@
 """What the Engines ask of a workload's model."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -15,6 +16,7 @@ M = TypeVar("M", bound=nn.Module)
 
 class StepSettings(NamedTuple):
     shapes: Shapes | None  # what to round batches to, if anything
+    device: torch.device
     dtype: torch.dtype
     whole_layers: bool  # each must run at every position, as when they are recomputed or compiled
 
@@ -29,6 +31,7 @@ class Objective(nn.Module):
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
     adapters: list[Any]
     saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
+    whole: Callable[[torch.Tensor], torch.Tensor] | None = None  # in a sharded run, it fetches a parameter
     prepares_ahead = False  # `prepare` depends on its batch alone, and so may run early, on another thread
 
     def __init__(self, model: Any) -> None:
@@ -60,7 +63,7 @@ class Objective(nn.Module):
         return tensors
 
     def configure_step(self, settings: StepSettings) -> None:
-        """Called once, when the model is on its device."""
+        """Called once, before the first step. A model that is to be sharded is still on the CPU."""
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""
@@ -76,18 +79,18 @@ class Objective(nn.Module):
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         for name, model in self.parts().items():
-            merging.save_merged(self.adapters[0], folder) if self.adapters else model.save_pretrained(
-                folder / name
-            )
+            if self.adapters and not self.whole:
+                merging.save_merged(self.adapters[0], folder)
+            else:
+                model.save_pretrained(folder / name)
             tokenizer.save_pretrained(folder / name)
         if self.adapters:
-            merging.save_adapter(self.adapters[0], folder / merging.ADAPTER)
+            merging.save_adapter(self.adapters[0], folder / merging.ADAPTER, self.whole)
 
     def load_export(self, folder: Path) -> None:
-        if self.adapters and any(param.dtype != torch.float32 for param in self.model.parameters()):
-            adapting.load_adapter(
-                self.adapters[0], str(folder / merging.ADAPTER)
-            )  # merged, it would be rounded
+        # Merged weights would be rounded in a bf16 base, and a sharded model cannot shed its adapters.
+        if self.adapters and (self.whole or any(p.dtype != torch.float32 for p in self.model.parameters())):
+            adapting.load_adapter(self.adapters[0], str(folder / merging.ADAPTER))
             return
         if self.adapters:
             self.adapters.pop().unload()

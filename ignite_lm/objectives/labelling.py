@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ignite_lm.data.batches import IGNORE, Batch, collate, lengths
+from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, to_device
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
@@ -19,6 +19,7 @@ from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import scored_positions
 from ignite_lm.patches.attention import known_padding
 from ignite_lm.patches.model import replaced_forward
+from ignite_lm.patches.scored_only import ScoredOnly
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -32,6 +33,7 @@ class Labelling(Objective):
         super().__init__(model)
         self.problem = problem
         self._shapes: Shapes | None = None
+        self._first_only: ScoredOnly | None = None
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
         self.register_buffer("weights", weights, persistent=False)
         self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
@@ -45,6 +47,20 @@ class Labelling(Objective):
 
     def configure_step(self, settings: StepSettings) -> None:
         self._shapes = settings.shapes
+        if self.packs and self.problem != "tags" and not (settings.shapes or settings.whole_layers):
+            self._try_first_only()
+
+    def _try_first_only(self) -> None:
+        """Most heads read a text's first token alone, and then the last layer can end there."""
+        inputs = self._probe_batch()
+        inputs = to_device(inputs | self._packed(inputs, None), self.model.device)
+        with probing(self), packing.no_zero_matrices(self.model):
+            expected, self._first_only = self.logits(inputs), ScoredOnly(self.model)
+            try:
+                same = self._first_only.found and torch.allclose(self.logits(inputs), expected, 1e-4, 1e-6)
+            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+                same = False
+        self._first_only = self._first_only if same else None
 
     def count(self, batch: Batch) -> dict[str, int]:
         return {"words": int((batch["labels"].numpy() != IGNORE).sum())} if self.problem == "tags" else {}
@@ -82,14 +98,26 @@ class Labelling(Objective):
 
         def run(*_: Any, **__: Any) -> Any:
             more = {"token_type_ids": inputs["packed_types"]} if "packed_types" in inputs else {}
-            output = forward(
-                input_ids=inputs["packed_ids"],
-                attention_mask=packing.attention_mask(inputs["segments"], inputs["segments"], self._causal),
-                position_ids=inputs["position_ids"],
-                **more | ({"use_cache": False} if self._causal else {}),
+            places, first_only = inputs["places"], self._first_only
+            pays = first_only and not first_only.is_watched()
+            with (
+                first_only.at(places[:, 0])
+                if first_only and pays
+                else contextlib.nullcontext(False) as narrowed
+            ):
+                output = forward(
+                    input_ids=inputs["packed_ids"],
+                    attention_mask=packing.attention_mask(
+                        inputs["segments"], inputs["segments"], self._causal
+                    ),
+                    position_ids=inputs["position_ids"],
+                    **more | ({"use_cache": False} if self._causal else {}),
+                )
+            hidden = output.last_hidden_state.flatten(0, 1)
+            hidden = hidden if narrowed else hidden.index_select(0, places.flatten())
+            output["last_hidden_state"] = hidden.view(len(places), -1, hidden.shape[1]).expand(
+                *places.shape, -1
             )
-            hidden = output.last_hidden_state.flatten(0, 1).index_select(0, inputs["places"].flatten())
-            output["last_hidden_state"] = hidden.view(*inputs["places"].shape, -1)
             if output.get("pooler_output") is not None:
                 output["pooler_output"] = self.model.base_model.pooler(output.last_hidden_state)
             return output
@@ -121,10 +149,13 @@ class Labelling(Objective):
             loss = functional.cross_entropy(logits, targets, weights, reduction="sum")
         return {"loss": loss, "logits": logits, "targets": targets}
 
+    def _probe_batch(self) -> Batch:
+        pad = self.model.config.get_text_config().pad_token_id
+        return collate([{"input_ids": ids} for ids in ([5, 6, 7], [8, 4, 9, 5, 6])], pad or 0)
+
     def _packs_exactly(self) -> bool:
         """Whether packed examples give what padded ones do, and would not if the masks let them mix."""
-        pad = self.model.config.get_text_config().pad_token_id
-        batch = collate([{"input_ids": ids} for ids in ([5, 6, 7], [8, 4, 9, 5, 6])], pad or 0)
+        batch = self._probe_batch()
         plain = batch | ({"positions": torch.tensor([0, 2, 5, 9])} if self.problem == "tags" else {})
         with probing(self), packing.no_zero_matrices(self.model):
             try:

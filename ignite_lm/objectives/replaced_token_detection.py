@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE, Batch
 from ignite_lm.objectives.base import Objective, StepSettings
-from ignite_lm.objectives.output_layer import OutputLayer
+from ignite_lm.objectives.output_layer import Features, OutputLayer
 from ignite_lm.objectives.token_prediction import padded_rows, scored_positions
 from ignite_lm.patches.attention import known_padding
 
@@ -47,12 +47,18 @@ def sample(probs: Tensor, noise: Tensor) -> Tensor:
 
 
 class ReplacedTokenDetection(Objective):
+    """With a `correction` weight, the discriminator also names the original tokens at some positions.
+
+    One bit a token is so little to predict that a small discriminator forgets all else about its input.
+    """
+
     prepares_ahead = True
 
-    def __init__(self, discriminator: Any, generator: Any, weight: float) -> None:
+    def __init__(self, discriminator: Any, generator: Any, weight: float, correction: float = 0.0) -> None:
         super().__init__(discriminator)
         self.generator = generator
         self.terms = {"generator_nll": (1.0, "picked"), "discriminator_loss": (weight, "tokens")}
+        self.terms |= {"correction_nll": (correction, "picked")} if correction else {}
         generator.base_model.embeddings = discriminator.base_model.embeddings
         generator.tie_weights()
         self.output_layer = OutputLayer(generator)
@@ -81,10 +87,25 @@ class ReplacedTokenDetection(Objective):
             **scored_positions(inputs.pop("labels")),
         }
 
+    def _discriminate(self, input_ids: Tensor, **mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-odds of `detect`, and the last layer's output."""
+        body, seen = self.model.base_model, []
+        with body.register_forward_hook(lambda module, inputs, output: seen.append(output[0])):
+            logits = self.model(input_ids=input_ids, **mask).logits.float()
+        return logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0], seen[0]
+
     def detect(self, input_ids: Tensor, **mask: Tensor) -> Tensor:
         """[rows, length]: the log-odds that each token was replaced."""
-        logits = self.model(input_ids=input_ids, **mask).logits.float()
-        return logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0]
+        return self._discriminate(input_ids, **mask)[0]
+
+    def _correction(self, hidden: Tensor, original: Tensor, masked: Tensor) -> Tensor:
+        """It has no parameters of its own, so the two exported models are all that there is to a run."""
+        # Each masked position's left neighbour too, which mostly has its own token to name.
+        positions = torch.cat([masked, masked - (masked % original.shape[1] > 0).long()])
+        hidden, targets = hidden.index_select(0, positions), original.flatten().index_select(0, positions)
+        if projection := getattr(self.model.base_model, "embeddings_project", None):
+            hidden = hidden @ projection.weight
+        return self.output_layer.nll(Features(hidden, None, None), targets) / 2
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         ids, masked, targets = inputs["input_ids"], inputs["positions"], inputs["targets"]
@@ -98,17 +119,22 @@ class ReplacedTokenDetection(Objective):
 
         with self.output_layer.one_gradient(), known_padding(bool(mask)):
             features = self.output_layer.features({"input_ids": ids, **mask}, masked)
-            generator_nll = self.output_layer.nll(features, targets, draw)
+            output = {"generator_nll": self.output_layer.nll(features, targets, draw)}
 
         corrupted = ids.flatten().scatter(0, masked, samples)
         replaced = torch.zeros_like(corrupted, dtype=torch.bool).scatter(0, masked, samples != targets)
         with known_padding(bool(mask)):
-            logits = self.detect(corrupted.view_as(ids), **mask).flatten()
-        logits, replaced = logits.index_select(0, inputs["real"]), replaced.index_select(0, inputs["real"])
+            logits, hidden = self._discriminate(corrupted.view_as(ids), **mask)
+            hidden = hidden.flatten(0, 1)
+            if "correction_nll" in self.terms:
+                original = ids.flatten().scatter(0, masked, targets).view_as(ids)
+                output["correction_nll"] = self._correction(hidden, original, masked)
+        logits, replaced = (each.flatten().index_select(0, inputs["real"]) for each in (logits, replaced))
         loss = functional.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="sum")
-        output = {"generator_nll": generator_nll, "discriminator_loss": loss, "logits": logits}
-        return (
-            output
-            | {"replaced": replaced}
-            | ({} if self.training else {"correct": (guesses == targets).sum()})
-        )
+        output |= {"discriminator_loss": loss, "logits": logits, "replaced": replaced}
+        if not self.training:
+            output |= {
+                "correct": (guesses == targets).sum(),
+                "hidden": hidden.index_select(0, inputs["real"]),
+            }
+        return output

@@ -72,7 +72,7 @@ class TokenPrediction(Objective):
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
             config = self.model.config.get_text_config()
             head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            self._varlen = varlen.agrees(self.model.device, settings.dtype, head_size)
+            self._varlen = varlen.agrees(settings.device, settings.dtype, head_size)
 
     def count(self, batch: Batch) -> dict[str, int]:
         return {"tokens": int((batch["labels"].numpy() != IGNORE).sum())}

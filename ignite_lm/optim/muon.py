@@ -6,16 +6,19 @@ in bf16 even where that is emulated.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ignite_lm import shards
 from ignite_lm.patches.compiling import compilable
 from ignite_lm.patches.fused_step import for_each, guards
 
 _MOMENTUM = 0.95
+_MOST_GATHERED = 1 << 22  # values
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
@@ -41,6 +44,20 @@ def _directions(
     return momenta, orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(dtype)).float()
 
 
+def _local(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [shards.local(tensor) for tensor in tensors]
+
+
+def _stacks(params: list[Any]) -> Iterator[list[Any]]:
+    """Matrices of one shape go together, and of sharded ones only a few, since they are gathered."""
+    by_shape = defaultdict(list)
+    for param in params:
+        by_shape[param.shape].append(param)
+    for shape, alike in by_shape.items():
+        size = max(1, _MOST_GATHERED // shape.numel()) if shards.is_sharded(alike[0]) else len(alike)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
 class Muon(torch.optim.Optimizer):
     """Like fused AdamW, it divides gradients by `grad_scale`, and does nothing where `found_inf` is 1."""
 
@@ -57,15 +74,19 @@ class Muon(torch.optim.Optimizer):
     def _slots(self, params: list[Any], name: str) -> list[Tensor]:
         for param in params:
             if name not in self.state[param]:
-                self.state[param][name] = param.new_zeros(() if name == "step" else param.shape)
+                self.state[param][name] = (
+                    shards.local(param).new_zeros(()) if name == "step" else torch.zeros_like(param)
+                )
         return [self.state[param][name] for param in params]
 
     def _adamw(self, group: dict[str, Any], params: list[Any]) -> None:
+        slots = (self._slots(params, name) for name in ("exp_avg", "exp_avg_sq"))
+        own, gradients, means, squares = map(_local, (params, [param.grad for param in params], *slots))
         adamw(
-            params,
-            [param.grad for param in params],
-            self._slots(params, "exp_avg"),
-            self._slots(params, "exp_avg_sq"),
+            own,
+            gradients,
+            means,
+            squares,
             [],
             self._slots(params, "step"),
             **guards(self),  # type: ignore[arg-type]
@@ -77,21 +98,21 @@ class Muon(torch.optim.Optimizer):
         )
 
     def _muon(self, group: dict[str, Any], params: list[Any]) -> None:
-        by_shape = defaultdict(list)
-        for param in params:
-            by_shape[param.shape].append(param)
         scale, bad = guards(self).values()
         if scale is None or bad is None:
-            scale, bad = params[0].new_ones(()), params[0].new_zeros(())
+            scale, bad = (torch.tensor(value, device=params[0].device) for value in (1.0, 0.0))
         good = 1 - bad
-        for shape, alike in by_shape.items():
-            slots = self._slots(alike, "momentum")
-            for_each("div_", [param.grad for param in alike], scale)
-            gradients = torch.stack([param.grad for param in alike])
-            momenta, updates = _directions(gradients, torch.stack(slots), good, self._dtype)
-            for_each("copy_", slots, momenta.unbind())
+        for alike in _stacks(params):
+            slots, gradients = self._slots(alike, "momentum"), [param.grad for param in alike]
+            for_each("div_", _local(gradients), scale)
+            # Orthogonalising needs whole matrices. Of the results, a rank keeps its own rows.
+            stacked = [torch.stack([shards.whole(each) for each in side]) for side in (gradients, slots)]
+            momenta, updates = _directions(stacked[0], stacked[1], good, self._dtype)
+            for_each("copy_", _local(slots), [shards.own_rows(each, alike[0]) for each in momenta])
             if group["weight_decay"]:
-                for_each("mul_", alike, 1 - group["lr"] * group["weight_decay"] * good)
+                for_each("mul_", _local(alike), 1 - group["lr"] * group["weight_decay"] * good)
             # Sized like a typical AdamW update, so one learning rate suits both, however a matrix is stored.
-            size = group["lr"] * 0.2 * math.sqrt(max(shape))
-            for_each("sub_", alike, (updates * (size * good)).unbind())
+            size = group["lr"] * 0.2 * math.sqrt(max(alike[0].shape))
+            for_each(
+                "sub_", _local(alike), [shards.own_rows(each, alike[0]) for each in updates * (size * good)]
+            )

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -122,6 +122,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    meanwhile: Callable[[], None] = lambda: None  # what a rank does for the others before it waits for them
 
     @classmethod
     def join(cls, asked_device: str) -> "Ranks":
@@ -139,6 +140,7 @@ class Ranks:
     def _reduce(self, values: Sequence[int], operation: Any) -> list[int]:
         array = np.array(values, dtype=np.int64)
         if self.size > 1:
+            self.meanwhile()
             dist.all_reduce(torch.from_numpy(array), operation, group=_joined["control"])
         return array.tolist()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_lm import shards
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import is_new
 from ignite_lm.objectives.base import Objective
@@ -25,16 +26,28 @@ class SingleProcess:
     """
 
     gradient_scale = 1  # what a loss is multiplied by, so that the ranks' gradients end as their sum
+    is_whole = True  # a rank can run and save the model without the others
+    writers = 1  # the first ranks, which between them hold all that a checkpoint has
 
     def __init__(self, objective: Objective, ranks: Ranks) -> None:
-        self.objective, self.ranks = objective.to(ranks.device), ranks
+        self._start(objective.to(ranks.device), ranks)
+
+    def _start(self, objective: Objective, ranks: Ranks) -> None:
+        self.objective, self.ranks = objective, ranks
         frozen = () if objective.saves_frozen else objective.named_parameters()
         self._from_base = {name for name, param in frozen if not (param.requires_grad or is_new(param))}
         self._frozen_checksum = self._checksum()
 
-    def wrap(self, loss: nn.Module) -> nn.Module:
-        """The module to call in training, around the one that holds the objective."""
+    def distribute(self, dtype: torch.dtype) -> None:
+        """Called once, when the models are patched and before the optimizer is built."""
+
+    def wrap(self, loss: nn.Module) -> Callable[..., Any]:
+        """What to call in training, around the module that holds the objective."""
         return loss
+
+    def passes(self, own: int) -> int:
+        """How many forward and backward passes to make, for `own` micro-batches."""
+        return own
 
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         """Around a forward and backward pass. It is enabled for the last micro-batch of an update."""
@@ -43,19 +56,20 @@ class SingleProcess:
     def sum_losses(self, losses: Tensor) -> Tensor:
         return losses
 
+    def _norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients)
+
     def clipping(self, gradients: Sequence[Tensor], max_norm: float) -> tuple[Tensor, Tensor]:
         """The norm of the whole gradient, and the divisor that brings it down to `max_norm`."""
-        norm = nn.utils.get_total_norm(gradients)
+        norm = self._norm(gradients)
         return norm, (norm / max_norm).nan_to_num(1, 1).clamp(min=1) if max_norm else norm.new_ones(())
 
-    @contextlib.contextmanager
-    def inference(self) -> Iterator[Objective]:
-        """Inside this, each rank may call the objective and its model as often as it likes."""
-        self.objective.eval()
-        yield self.objective
+    def repeated_use(self) -> AbstractContextManager[Any]:
+        """Around an evaluation or a generation. A rank may be alone in it."""
+        return contextlib.nullcontext()
 
     def weights(self) -> dict[str, Tensor]:
-        """What a checkpoint holds, whole on rank 0. For frozen weights that it leaves out, their checksum."""
+        """What a checkpoint holds. For frozen weights that it leaves out, their checksum."""
         # A handler may have set some of them training since.
         self._from_base -= {name for name, param in self.objective.named_parameters() if param.requires_grad}
         tensors = {
@@ -70,7 +84,7 @@ class SingleProcess:
             total = zlib.crc32(values.view(torch.int16).numpy(), total)  # type: ignore[arg-type]
         return total
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
         if FROZEN in weights and int(weights[FROZEN]) != self._frozen_checksum:
             raise InputError(
                 "--model has other weights than the model that this run's adapters were trained on. "
@@ -78,8 +92,12 @@ class SingleProcess:
             )
         for name, tensor in self.objective.saved_tensors().items():
             if name in weights:
-                tensor.copy_(weights[name])
+                shards.local(tensor).copy_(shards.own_rows(weights[name], tensor))
                 self._from_base.discard(name)
+
+    def placed(self, saved: Any, now: Callable[[], Any]) -> Any:
+        """A saved state with its tensors spread as this run has them. `now` gives its holder's state."""
+        return shards.map_leaves(lambda leaf, _: shards.whole(leaf), saved)
 
     def _parameter_names(self, optimizer: Optimizer) -> list[str]:
         names = {id(param): name for name, param in self.objective.named_parameters()}
@@ -87,7 +105,7 @@ class SingleProcess:
         return [names.get(id(param), f"added.{at}") for at, param in enumerate(params)]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """By parameter name, whole on rank 0. Learning rates are not in it: they follow from the step."""
+        """By parameter name. Learning rates are not in it: they follow from the step."""
         names = self._parameter_names(optimizer)
         return {names[at]: slots for at, slots in optimizer.state_dict()["state"].items()}
 
@@ -96,7 +114,7 @@ class SingleProcess:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
 
     def export(self, write: Callable[[], None]) -> None:
-        """Call `write` on rank 0, while the objective there has its whole weights."""
+        """Call `write` on rank 0."""
         if self.ranks.is_main:
             write()
         self.ranks.wait()

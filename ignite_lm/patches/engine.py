@@ -24,3 +24,7 @@ def only_metrics(engine: Engine, also: Collection[Any]) -> Iterator[None]:
         yield
     finally:
         table.update(everything)
+
+
+def count_handlers(engine: Engine, event: Any) -> int:
+    return len(engine._event_handlers[event])

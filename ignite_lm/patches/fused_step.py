@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ignite_lm import shards
+
 
 @functools.cache
 def has_fused_step(device: torch.device) -> bool:
@@ -34,7 +36,7 @@ def guarded_step(optimizer: Any, gradients: Sequence[Tensor], divisor: Tensor, s
         optimizer.grad_scale, optimizer.found_inf = divisor, skip
         optimizer.step()
     elif not skip:
-        for_each("div_", gradients, divisor)
+        for_each("div_", [shards.local(each) for each in gradients], divisor)
         optimizer.step()
 
 

@@ -30,3 +30,16 @@ def memory_bytes() -> float:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):  # Windows
         return 1e12
+
+
+def free_memory_bytes() -> float:
+    """What the host could give without swapping. 0 where that is not known."""
+    with contextlib.suppress(OSError, TypeError):
+        free = 1024 * int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])  # type: ignore[index]
+        with contextlib.suppress(OSError, ValueError):  # a container's or a job's own limit
+            group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2])
+            for folder in (group, *group.parents):
+                if (limit := folder / "memory.max").exists() and limit.read_text().strip() != "max":
+                    free = min(free, int(limit.read_text()) - int((folder / "memory.current").read_text()))
+        return free
+    return 0

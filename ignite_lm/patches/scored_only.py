@@ -1,6 +1,6 @@
 """The end of a model's last layer, computed only at the positions that are scored.
 
-After the last attention no position sees another, and a masked model scores one in seven.
+After the last attention no position sees another, and a masked model scores one in seven, a classifier one.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class ScoredOnly:
         last = stacks[-1][-1] if stacks else None
         # In BERT's kin this module adds the residual too, so all that follows it can have fewer positions.
         self._cut = getattr(getattr(last, "attention", None), "output", None)
-        self._mlp = None if self._cut else getattr(last, "mlp", None)
+        self._mlp = None if self._cut else getattr(last, "mlp", None) or getattr(last, "ffn", None)
         self._cut = self._cut or getattr(model.base_model, "final_norm", None)
         self.found = isinstance(self._cut or self._mlp, nn.Module)
 

@@ -20,7 +20,7 @@ def _aside(path: Path) -> Path:
     return path.with_name(f"{_ASIDE}{uuid.uuid4().hex[:8]}-{path.name}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if path.is_dir():
         # Windows and some network file systems cannot sync a folder.
         with contextlib.suppress(OSError):
@@ -52,9 +52,9 @@ def new_file(path: Path) -> Iterator[Path]:
     aside = _aside(path)
     try:
         yield aside
-        _sync(aside)
+        sync(aside)
         os.replace(aside, path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         aside.unlink(missing_ok=True)
 
@@ -67,7 +67,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield aside
         for entry in [*aside.rglob("*"), aside]:
-            _sync(entry)
+            sync(entry)
         if not path.exists():
             aside.rename(path)
         elif not _exchange(aside, path):
@@ -75,7 +75,7 @@ def new_folder(path: Path) -> Iterator[Path]:
             path.rename(old)
             aside.rename(path)
             remove_folder(old)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
 

@@ -112,6 +112,8 @@ class Fitting:
     def _open(self) -> None:
         handlers, folder, ranks = self._handlers, self._folder, self._ranks
         hardware = f"{ranks.device.type}, {self._precision.name}" + f", {ranks.size} ranks" * (ranks.size > 1)
+        strategy = self._trainer.update.strategy
+        hardware += "" if strategy.is_whole else f", the model sharded over {strategy.writers}"
         console.table(self._setup.describe() | {"Device": hardware, "Folder": str(self._folder.path)})
         if ranks.device.type == "cpu" and self._trainer.total:
             allocator.advise_once()

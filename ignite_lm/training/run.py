@@ -46,12 +46,14 @@ class Run:
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
         self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
-        strategy = choose_strategy(objective, ranks)
+        self._strategy = strategy = choose_strategy(objective, ranks, config.shard)
+        ranks = strategy.ranks
 
         name = choose_precision(config.precision, ranks.device, self.model.config.model_type)
         self._precision = precision = Precision(name, ranks.device)
         dataset = setup.datasets.get("train") or next(iter(setup.datasets.values()))
         compilation = accelerate(objective, config, ranks, precision.dtype, dataset)
+        strategy.distribute(precision.dtype)
         self._optimizer = build_optimizer(objective, config, precision.dtype)
         update = Update(strategy, self.optimizer, precision, compilation, config)
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
@@ -159,7 +161,12 @@ class Run:
 
     def generate(self, texts: Sequence[str], **decoding: Any) -> list[str]:
         """What the `generate` command would answer, from the weights as they are now."""
-        with probing(self.objective), self._precision.autocast(), self._precision.backend_settings():
+        with (
+            probing(self.objective),
+            self._strategy.repeated_use(),
+            self._precision.autocast(),
+            self._precision.backend_settings(),
+        ):
             return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding.of(decoding))
 
     def fit(self) -> dict[str, Any]:

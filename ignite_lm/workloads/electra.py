@@ -12,6 +12,7 @@ from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import EncoderBlocks, Masking
+from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.detection import detection_scores
 from ignite_lm.metrics.sums import count, mean
 from ignite_lm.models.electra import load_pair
@@ -100,20 +101,23 @@ class Electra(Pretraining):
         return (MODERNBERT if given.get("arch") == "modernbert" else {}) | gentle
 
     def build_objective(self) -> ReplacedTokenDetection:
-        return ReplacedTokenDetection(*load_pair(self.config, self.tokenizer), self.config.d_loss_weight)
+        weights = self.config.d_loss_weight, self.config.correction_weight
+        return ReplacedTokenDetection(*load_pair(self.config, self.tokenizer), *weights)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
         length = self.max_length
         return {split: EncoderBlocks(stream, self.codec, length) for split, stream in self._streams.items()}
 
     def build_metrics(self) -> dict[str, Metric]:
-        generator, discriminator = mean("generator_nll", "picked"), mean("discriminator_loss", "tokens")
+        terms = {name: mean(name, per) for name, (_, per) in self.objective.terms.items()}
+        weighted = [terms[name] * weight for name, (weight, _) in self.objective.terms.items()]
         return {
-            "loss": generator + discriminator * self.config.d_loss_weight,
-            "generator_nll": generator,
+            "loss": sum(weighted[1:], weighted[0]),
+            "generator_nll": terms.pop("generator_nll"),
             **({"unigram_nll": mean("unigram_nll", "picked")} if self.config.trains else {}),
             "generator_accuracy": mean("correct", "picked"),
-            "discriminator_loss": discriminator,
+            **terms,
+            "effective_rank": EffectiveRank(self.objective.model.config.hidden_size),
             **detection_scores(),
             "tokens": count("tokens"),
             "picked": count("picked"),

@@ -151,7 +151,7 @@ def test_packed_rows_use_the_variable_length_kernel_only_if_it_agrees(family, ke
     for shapes in (None, Shapes.of(rows, 16)):
         objective = TokenPrediction(copy.deepcopy(model), "causal", ragged_up_to=16)
         apply_patches(objective.model)
-        objective.configure_step(StepSettings(shapes, torch.bfloat16, False))
+        objective.configure_step(StepSettings(shapes, torch.device("cpu"), torch.bfloat16, False))
         calls.clear()
         losses.append(objective(objective.prepare(collate(rows, 0)))["nll"])
     assert len(calls) == (MODELS[family][1].get("n_layer", 2) if kernel == "right" else 0)

@@ -48,7 +48,9 @@ def test_loss_and_gradients_equal_the_stock_models(family, rounded, dtype, error
 
     objective = TokenPrediction(fast, lm_type, ragged_up_to=None if lm_type == "masked" else 16)
     apply_patches(fast)
-    objective.configure_step(StepSettings(Shapes.of(rows, 16) if rounded else None, dtype, False))
+    objective.configure_step(
+        StepSettings(Shapes.of(rows, 16) if rounded else None, torch.device("cpu"), dtype, False)
+    )
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         found = objective(objective.prepare(collate(rows, 0)))["nll"]
     (found * 64).backward()  # as the loss scaler does
@@ -83,7 +85,7 @@ def test_logits_far_above_the_targets_give_the_right_gradient(scale):
 def test_the_last_layer_ends_at_the_scored_positions_unless_a_hook_may_look(family, monkeypatch):
     lm_type, model = stock(family)
     objective, rows, linear, addmm = TokenPrediction(model, lm_type), [], functional.linear, torch.addmm
-    objective.configure_step(StepSettings(None, torch.float32, False))
+    objective.configure_step(StepSettings(None, torch.device("cpu"), torch.float32, False))
     inputs = objective.prepare(collate(examples(lm_type), 0))
     monkeypatch.setattr(
         functional, "linear", lambda x, *more: rows.append(x.shape[:-1].numel()) or linear(x, *more)

@@ -1,9 +1,6 @@
-"""Runs under torchrun, on CPU ranks. Each launch has a time limit, and does several jobs to save starts."""
+"""Runs under torchrun, on CPU ranks."""
 
-import json
 import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,83 +9,8 @@ import torch
 from ignite.engine import Events
 
 import tiny
+from launching import run_jobs, torchrun
 from tiny import interrupt
-
-JOBS = """
-import json, signal, sys, time, datetime, os
-from ignite.engine import Events
-import ignite_lm
-from ignite_lm.parallel import ranks
-from ignite_lm.reporting import report
-from ignite_lm.workloads.wikitext import Wikitext
-
-report._chart = lambda runs, name: ""
-last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
-for name, options, trouble in json.load(open(sys.argv[1])):
-    if trouble == "slow":
-        ranks.STEP_TIMEOUT, datasets = datetime.timedelta(seconds=10), Wikitext.build_datasets
-        Wikitext.build_datasets = lambda self: time.sleep(0 if last else 12) or datasets(self)
-    run = ignite_lm.build(name, **options)
-    assert os.environ["LOCAL_RANK"] != "7"
-    step = lambda: run.trainer.state.iteration
-    if trouble == "terminate" and last:
-        run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: run.trainer.terminate())
-    if trouble == "nan":
-        run.add_loss("nan", lambda _, output: output["nll"] * (float("nan") if last and step() == 2 else 0))
-    if trouble == "generating" and last:
-        run.evaluator.add_event_handler(Events.ITERATION_STARTED, lambda: signal.raise_signal(signal.SIGTERM))
-    if isinstance(trouble, int) and last:
-        stop = lambda module, inputs: signal.raise_signal(signal.SIGTERM) if step() == trouble else None
-        run.objective.register_forward_pre_hook(stop)
-    try:
-        run.fit()
-    except SystemExit as stop:
-        assert stop.code == 143
-"""
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(ranks, *arguments, nodes=1, restarts=0):
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
-    environment = (
-        os.environ
-        | {"OMP_NUM_THREADS": "1", "SLURM_JOB_ID": "1", "SLURM_LOCALID": "7"}
-        | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    )
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        ranks,
-        "--nnodes",
-        nodes,
-        *meeting,
-    ]
-    with Path("log").open("w") as log:
-        commands = [[*launcher, "--node-rank", node, *arguments] for node in range(nodes)]
-        started = [
-            subprocess.Popen(list(map(str, c)), stdout=log, stderr=log, env=environment) for c in commands
-        ]
-    try:
-        return max(process.wait(200) for process in started), Path("log").read_text()
-    finally:
-        for process in started:
-            process.terminate()
-
-
-def run_jobs(ranks, *jobs, nodes=1):
-    Path("jobs.py").write_text(JOBS)
-    listed = [(tiny.command(name), tiny.options(name, **options), trouble) for name, options, trouble in jobs]
-    Path("jobs.json").write_text(json.dumps(listed))
-    status, output = torchrun(ranks, "jobs.py", "jobs.json", nodes=nodes)
-    assert status == 0, output
-    return output
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(3, 1), (1, 2)])
@@ -226,7 +148,8 @@ import atexit, glob
 from ignite_lm.parallel.ranks import Ranks
 
 def count(when):
-    print(f"{when} {any('gloo' in open(name).read() for name in glob.glob('/proc/self/task/*/comm'))}\\n", end="")
+    names = [open(name).read() for name in glob.glob("/proc/self/task/*/comm")]
+    print(f"{when} {any('gloo' in name for name in names)}\\n", end="")
 
 atexit.register(count, "after")
 Ranks.join("cpu").wait()

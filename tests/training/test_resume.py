@@ -176,7 +176,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(monkeypatch, cli):
 def test_a_kill_between_any_two_writes(monkeypatch):
     """Every rename is a moment at which the folder could be left. Each is copied, and then resumed."""
     options = {"max_steps": 4, "eval_every": 1, "save_every": 2, "keep_checkpoints": 1, "dropout": 0.1}
-    moments, sync = [], atomic._sync
+    moments, sync = [], atomic.sync
 
     def copy(path):
         if path in (Path("run"), Path("run/checkpoints")):
@@ -184,7 +184,7 @@ def test_a_kill_between_any_two_writes(monkeypatch):
         sync(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(atomic, "_sync", copy)
+        patch.setattr(atomic, "sync", copy)
         tiny.fit(run_dir="run", **options)
     assert len(moments) > 10
     for moment in moments:
