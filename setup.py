@@ -35,6 +35,7 @@ setup(
         "numpy>=1.26.4",
         "openpyxl>=3.1.0",
         "pyarrow>=15.0.0",
+        "pyyaml>=6.0.1",
         "regex>=2025.10.22",
         "tqdm>=4.66.1",
     ],

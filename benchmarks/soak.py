@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -23,8 +24,11 @@ import ignite_lm  # noqa: E402
 from ignite_lm import workloads  # noqa: E402
 from ignite_lm.data.cache import Cache  # noqa: E402
 from ignite_lm.engines.update import Update  # noqa: E402
+from ignite_lm.handlers import saving  # noqa: E402
 from ignite_lm.handlers.best import BestModel  # noqa: E402
 from ignite_lm.objectives.base import Objective  # noqa: E402
+from ignite_lm.parallel import fsdp  # noqa: E402, F401 (imported once, before the forks)
+from ignite_lm.store import checkpoint  # noqa: E402
 from ignite_lm.training import build  # noqa: E402
 
 SMALL = {
@@ -46,13 +50,16 @@ WORK: dict[str, tuple[str, dict[str, Any]]] = {
     "seq2seq": ("seq2seq", {"arch": "t5", "max_new_tokens": 8}),
     "dialogue": ("dialogue", {"arch": "llama"}),
 }
+WORK |= {f"{name}-sharded": (WORK[name][0], WORK[name][1] | {"shard": True}) for name in ("mlm", "seq2seq")}
+RANKS = 2  # of a sharded run
 
-
+Kill = tuple[str, int, float]  # a phase, a step and a delay
 # Where a kill is aimed: the function whose call starts its delay, and the longest delay in seconds.
 PHASES: dict[str, tuple[Any, str, float]] = {
     "start-up": (build, "start_up", 0.15),
     "tokenizing": (Cache, "entry", 0.2),
     "training": (Update, "__call__", 0.05),  # saving and evaluating take most of a run this small
+    "saving": (checkpoint, "write_files", 0.01),
     "export": (Objective, "export", 0.02),
     "the final test": (BestModel, "load", 0.08),
 }
@@ -71,35 +78,61 @@ def announce(phase: str, tell: int, is_due: Callable[..., bool]) -> None:
     setattr(owner, function, announced)
 
 
-def attempt(name: str, options: dict[str, Any], kill: tuple[str, int, float] | None = None) -> str | None:
-    """Run in a child process, and give the phase in which it was killed.
+def start(
+    name: str, options: dict[str, Any], kill: Kill | None, tell: int, environment: dict[str, str]
+) -> int:
+    if child := os.fork():
+        return child
+    os.environ.update(environment)
+    sys.stdout = sys.stderr = Path(f"{options['run_dir']}.log").open("a", buffering=1)  # noqa: SIM115
+    if name == "wikitext":  # these write beside training, as a large model does
+        saving.LEAST_OVERLAPPED = 0
+    if kill:
+        announce("training", tell, lambda update, trainer, batch: trainer.state.iteration >= kill[1])
+        if kill[0] != "training":
+            announce(kill[0], tell, lambda *_: True)
+    ignite_lm.build(name, **options).fit()
+    os._exit(0)
 
-    `kill` is a phase, a step and a delay. If training gets to that step first, the kill comes there.
+
+def rank_environments() -> list[dict[str, str]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+            "WORLD_SIZE": str(RANKS),
+        }
+    return [shared | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(RANKS)]
+
+
+def attempt(name: str, options: dict[str, Any], kill: Kill | None = None) -> str | None:
+    """Run in child processes, and give the phase in which they were killed.
+
+    If training gets to the step of `kill` before its phase comes, the kill comes there.
     """
     reached, tell = os.pipe()
-    if not (child := os.fork()):
-        sys.stdout = sys.stderr = Path(f"{options['run_dir']}.log").open("a", buffering=1)  # noqa: SIM115
-        if kill:
-            announce("training", tell, lambda update, trainer, batch: trainer.state.iteration >= kill[1])
-            if kill[0] != "training":
-                announce(kill[0], tell, lambda *_: True)
-        ignite_lm.build(name, **options).fit()
-        os._exit(0)
+    environments = rank_environments() if options.get("shard") else [{}]
+    children = [start(name, options, kill, tell, environment) for environment in environments]
     os.close(tell)
     if (phase := os.read(reached, 20).decode().strip()) and kill:
         time.sleep(kill[2])
-        os.kill(child, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that no rank sees another die
+            for child in children:
+                os.kill(child, number)
+    statuses = {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children}
     os.close(reached)
-    if status not in (0, -signal.SIGKILL):
+    if statuses - {0, -signal.SIGKILL}:
         sys.exit(Path(f"{options['run_dir']}.log").read_text())
-    return phase if status else None
+    return phase if any(statuses) else None
 
 
 def outcome(folder: Path) -> dict[str, Any]:
     rows = map(json.loads, (folder / "history.jsonl").read_text().splitlines())
     return {
-        "weights": (max(folder.glob("checkpoints/step-*")) / "weights.safetensors").read_bytes(),
+        "weights": [
+            path.read_bytes() for path in sorted(max(folder.glob("checkpoints/step-*")).glob("*.safetensors"))
+        ],
         "best model": (folder / "best/model.safetensors").read_bytes(),
         "history": [{key: value for key, value in row.items() if "per_second" not in key} for row in rows],
         "metrics": json.loads((folder / "metrics.json").read_text()) | {"speed": None},
@@ -118,7 +151,7 @@ def soak(work: str, kills: int, seed: int, home: Path) -> bool:
     )
     attempt(name, whole)
     each, landed = max(1, kills // 8), Counter[str]()
-    middle = ["start-up", "export"] * each + ["training"] * max(1, kills - 4 * each)
+    middle = ["start-up", "saving", "export"] * each + ["training"] * max(1, kills - 5 * each)
     rng.shuffle(middle)
     places = sorted(rng.sample(range(1, steps * 2 // 3), len(middle)))
     plan = (
@@ -128,7 +161,7 @@ def soak(work: str, kills: int, seed: int, home: Path) -> bool:
     )
     for phase, step in plan:
         # A new best model, and so an export, may take some updates to come, or never come.
-        moment = (phase, step + 12 * (phase == "export"), rng.uniform(0, PHASES[phase][2]))
+        moment = (phase, step + 12 * (phase in ("saving", "export")), rng.uniform(0, PHASES[phase][2]))
         if not (broken["run_dir"] / "metrics.json").exists() and (hit := attempt(name, broken, moment)):
             landed[hit] += 1
     attempt(name, broken)

@@ -14,6 +14,9 @@ from tqdm import tqdm
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_listeners: list[list[str]] = []
+_unrepeated: list[list[str]] = []
+
 
 def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -41,8 +44,24 @@ def say(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    if speaks():
+    for heard in _listeners:
+        heard.append(text)
+    if speaks() and not any(said.count(text) > 1 for said in _unrepeated):
         tqdm.write(f"Note: {printable(text)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def recorded_notices(once: bool = False) -> Iterator[list[str]]:
+    """The notices of this block. With `once`, none is shown twice."""
+    heard: list[str] = []
+    stacks = [_listeners, _unrepeated] if once else [_listeners]
+    for stack in stacks:
+        stack.append(heard)
+    try:
+        yield heard
+    finally:
+        for stack in stacks:
+            stack.pop()
 
 
 def _in_a_notebook() -> bool:

@@ -68,7 +68,11 @@ def _measured(setup: Setup, split: str) -> dict[str, Any]:
 
 def inspect(setup: Setup) -> dict[str, Any]:
     workload, config = setup.workload, setup.workload.config
-    datasets, accounts, facts = setup.datasets, workload.data_accounts(), workload.facts()
+    datasets, accounts, facts = (
+        setup.datasets,
+        workload.all_accounts(),
+        {} if workload.sources else workload.facts(),
+    )
     first = datasets.get("train") or next(iter(datasets.values()))
     numbers = range(min(_SHOWN, len(first.examples)))
     shown = [_shown(first.example(n, sampling.EXAMPLE, config.seed, 1), workload) for n in numbers]

@@ -22,7 +22,7 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
-from ignite_lm.training import identity, startup, trained
+from ignite_lm.training import identity, mixing, startup, trained
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.finetuning import Finetuning
 from ignite_lm.workloads.labelling import LabellingWorkload
@@ -39,13 +39,15 @@ def _choose_data(workload: Workload, folder: RunFolder, test: str | None) -> Non
     if test is None:
         workload.splits = _own_data(workload, folder)
         return
-    only = dataclasses.replace(workload.config, data=None, train=None, valid=None, test=test, eval_only=True)
+    only = dataclasses.replace(
+        workload.config, data=None, train=None, valid=None, test=test, eval_only=True, pinned=()
+    )
     other = find_splits(only, dict)
     # The training text gives the unigram baseline, and a user's workload may take its labels from it.
     with contextlib.suppress(InputError):
         if not isinstance(workload, Finetuning | LabellingWorkload):
             own = _own_data(workload, folder)
-            workload.splits = dataclasses.replace(own, files=own.files | other.files)
+            workload.splits = dataclasses.replace(own, files=own.files | other.files, sources=())
             return
     workload.splits = other
     startup.amend(workload, eval_only=True)
@@ -92,6 +94,7 @@ def evaluate(path: Path, test: str | None, spec: str | None, as_json: bool, opti
     evaluator, progress = Evaluator(strategy, workload.infer_from, precision), EvaluationProgress()
     for name, metric in workload.all_metrics().items():
         metric.attach(evaluator, name)
+    mixing.attach_metrics(workload, evaluator)
     if not as_json:
         for event, handler in progress.handlers():
             evaluator.add_event_handler(event, handler)

@@ -20,7 +20,7 @@ def _only_value(context: click.Context, option: click.Parameter, values: tuple[A
 
 # For an option that names a file: click would keep the last one, and drop the others in silence.
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
-_FILES = (*DATA, "weights", "adapter", "source", "target")
+_FILES = (*DATA[1:], "weights", "adapter", "source", "target")
 
 
 def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:
@@ -28,7 +28,7 @@ def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) 
         opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
         return click.Option([f"{flag(name)}/{flag(opposite)}", name], default=None, **more)
     click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(choices) or "TEXT"))
-    more |= ONCE if name in _FILES else {"multiple": value_type is tuple}
+    more |= ONCE if name in _FILES else {"multiple": value_type is tuple or name == "data"}
     return click.Option([flag(name), name], type=click_type, metavar=metavar, **more)
 
 

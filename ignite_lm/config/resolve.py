@@ -55,7 +55,7 @@ _REPLACES = {
     "tokenizer": ("vocab_size",),
     "model": (*SCRATCH, "tokenizer", "vocab_size"),
     "arch": ("model",),
-    "data": DATA,
+    "data": (*DATA, "data_weights"),
 }
 
 
@@ -92,6 +92,26 @@ def seconds(duration: str) -> float:
     raise InputError(f"--max-time {duration!r} is not a duration. Write it as 90, 45m, 2h or 1:30:00.")
 
 
+def data_weights(config: Config) -> list[float] | None:
+    if config.data_weights is None:
+        return None
+    count = len(config.data) if isinstance(config.data, tuple) else 1
+    try:
+        weights = [float(part) for part in config.data_weights.split(",")]
+    except ValueError:
+        weights = []
+    if (
+        count < 2
+        or len(weights) != count
+        or not (all(w >= 0 for w in weights) and 0 < sum(weights) < math.inf)
+    ):
+        raise InputError(
+            f"--data-weights {config.data_weights} needs a number from 0 for each of several --data. "
+            "Write it as --data A --data B --data-weights 3,1."
+        )
+    return weights
+
+
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> Values:
     replaced = {name for key in top for name in _REPLACES.get(key, ())}
     return {name: value for name, value in base.items() if name not in replaced} | dict(top)
@@ -99,6 +119,11 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> Values:
 
 def _convert(name: str, setting: Setting, value: Any) -> Any:
     value_type, _, rules = setting
+    if name == "data" and isinstance(value, list | tuple):  # one source stays a string
+        sources = tuple(_convert(name, setting, item) for item in value)
+        return sources if len(sources) > 1 else sources[0]
+    if name == "data_weights" and isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     if value_type is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(name, Setting(str, None, rules), item) for item in items)
@@ -202,7 +227,15 @@ def resolve(
 def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
     """What a run's first start decided, beside its settings."""
     names = ("token_rows", "label_names") if issubclass(schema, AdaptingConfig) else ()
-    return {"rules": stored.get("rules", 1)} | {name: tuple(stored.get(name, ())) for name in names}
+    found = {name: tuple(stored.get(name, ())) for name in names}
+    data, settings = stored["data"], stored["settings"]
+    pinned = tuple(
+        (settings.get(split) or source["name"], split, path)
+        for source in data.get("sources", [data])
+        for split, paths in source.get("files", {}).items()
+        for path in paths
+    )
+    return found | {"rules": stored.get("rules", 1), "pinned": pinned}
 
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
@@ -245,6 +278,9 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
 def _check(config: Config) -> None:
     if not re.fullmatch(r"all|[1-9]\d*", config.keep_checkpoints):
         raise InputError(f"--keep-checkpoints takes a count from 1, or `all`, not {config.keep_checkpoints}.")
+    data_weights(config)
+    if isinstance(config.data, tuple) and (config.train or len(set(config.data)) < len(config.data)):
+        raise InputError("Give each source of a mixture once, with --data and without --train.")
     if config.max_time is not None:
         seconds(config.max_time)
     if bool(getattr(config, "conversation_column", None)) != bool(getattr(config, "role_column", None)):

@@ -42,10 +42,11 @@ class Config:
 
     preset: str = option("quick", "Named defaults. The `presets` command lists them.")
 
-    data: str | None = option(None, "A folder, file or glob, a known name (wikitext-2), hf:REPO[:CONFIG], or `sample`.", also=("dataset_path", "train_data_path"))
-    train: str | None = option(None, "The training split: a file, folder or glob.")
-    valid: str | None = option(None, "The validation split: a file, folder or glob.")
-    test: str | None = option(None, "The test split: a file, folder or glob.")
+    data: str | tuple[str, ...] | None = option(None, "A folder, file or glob, a known name (wikitext-2), hf:REPO[:CONFIG][@REVISION], or `sample`. Repeat it to mix sources.", also=("dataset_path", "train_data_path"))
+    data_weights: str | None = option(None, "Each source's share of the examples drawn, such as 3,1. Default: by their sizes.")
+    train: str | None = option(None, "The training split: a file, folder or glob, or hf:REPO[:CONFIG[:SPLIT]][@REVISION].")
+    valid: str | None = option(None, "The validation split, named likewise.")
+    test: str | None = option(None, "The test split, named likewise.")
     source: str | None = option(None, "The column with the input text, or a Jinja template over the columns.")
     encoding: str | None = option(None, "The files' encoding, where it is not UTF-8 or UTF-16.")
     no_header: bool = option(False, "Tables have no header. Their columns are column1, column2 and so on.")
@@ -125,6 +126,8 @@ class Config:
     chosen: frozenset[str] = frozenset()
     # How files become examples, and what trains. A stored run keeps the rules that it started under.
     rules: int = RULES
+    # The files that a stored run took from the hub: what named them, their split, and their path.
+    pinned: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def trains(self) -> bool:

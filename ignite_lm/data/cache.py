@@ -17,7 +17,7 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 _VERSION = 2  # raise it when the same input would give another entry
-SECTIONS = ("tokens", "pairs", "tokenizers", "sample", "objects", "hashes")
+SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "hashes")
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
 

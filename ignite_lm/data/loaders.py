@@ -14,6 +14,7 @@ import numpy as np
 
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example, collate
+from ignite_lm.data.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,22 @@ class TrainingLoader:
         self._batches.close()
 
     def _epoch(self, epoch: int, done: int) -> Generator[Batch, None, None]:
-        order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(self.dataset.examples))
+        dataset = self.dataset
+        if isinstance(dataset.examples, Mixture):
+            order, passes = dataset.examples.order(self._seed, epoch)
+        else:
+            order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(dataset.examples))
+            passes = np.broadcast_to(epoch, order.shape)
 
         def load(number: int) -> Batch:
-            global_batch = order[number * self._batch_size : (number + 1) * self._batch_size].tolist()
+            global_batch = range(len(order))[number * self._batch_size : (number + 1) * self._batch_size]
             shard = global_batch[self._rank :: self._ranks]
             # A rank with no shard must still take part in the backward pass, with zero weight.
-            batch = self.dataset.batch(shard or global_batch[:1], sampling.EXAMPLE, self._seed, epoch)
-            return batch | {"filler": not shard}
+            examples = [
+                dataset.example(int(order[at]), sampling.EXAMPLE, self._seed, int(passes[at]))
+                for at in shard or global_batch[:1]
+            ]
+            return collate(examples, dataset.pad_id) | {"filler": not shard}
 
         if not self._workers:
             yield from map(load, range(done, len(self)))
@@ -82,13 +91,14 @@ class TrainingLoader:
 
 
 class EvaluationLoader:
-    """Batches of like length, dealt out to the ranks. Each example is in exactly one."""
+    """Batches of like length and of one source, dealt out to the ranks. Each example is in exactly one."""
 
     def __init__(self, dataset: Dataset, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
         self.dataset = dataset
         sizes = [len(example["input_ids"]) for example in dataset.examples]
-        order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        parts = dataset.examples.ranges() if isinstance(dataset.examples, Mixture) else [range(len(sizes))]
+        orders = [sorted(part, key=lambda index: -sizes[index]) for part in parts]
+        batches = [own[at : at + batch_size] for own in orders for at in range(0, len(own), batch_size)]
         self._batches = batches[rank::ranks]
         self.common_length = len(batches) // ranks  # what every rank has
 

@@ -10,7 +10,7 @@ from ignite_lm.errors import InputError
 
 T = TypeVar("T")
 # Each use of randomness has a stream of its own.
-ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS = range(7)
+ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE = range(8)
 
 
 def generator(use: int, *position: int) -> np.random.Generator:
@@ -22,17 +22,19 @@ def fixed_sample(size: int, count: int, use: int = LIMIT) -> list[int]:
     return generator(use).choice(size, min(size, count), replace=False).tolist()
 
 
+def missing_splits(config: Config, present: Sequence[str]) -> list[str]:
+    return [split for split in ("valid", "test")[: 1 + bool(config.test_size)] if split not in present]
+
+
 def held_out(size: int, config: Config, present: Sequence[str], unit: str) -> dict[str, list[int]]:
     """Which of `size` training units to move into each split that is not `present`."""
 
     def amount(asked: float) -> int:
         return max(1, round(asked * size)) if asked < 1 else int(asked)
 
-    counts = {}
-    if "valid" not in present:
-        counts["valid"] = amount(config.valid_size) if config.valid_size else min(amount(0.05), 1000)
-    if "test" not in present and config.test_size:
-        counts["test"] = amount(config.test_size)
+    valid = amount(config.valid_size) if config.valid_size else min(amount(0.05), 1000)
+    sizes = {"valid": valid, "test": amount(config.test_size)}
+    counts = {split: sizes[split] for split in missing_splits(config, present)}
     total = sum(counts.values())
     if total and total >= size:
         raise InputError(

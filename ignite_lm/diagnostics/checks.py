@@ -75,6 +75,15 @@ class _Case:
         same = highest == -lowest
         return same, f"{self._ranks.size} ranks hold {'the same' if same else 'different'} weights"
 
+    def shards(self) -> tuple[bool, str]:
+        """The sharded run goes on from its checkpoint, and evaluates, generates and exports."""
+        first, resumed = (
+            self._trial(self._folder / "sharded", to_the_end=end, shard=True) for end in (False, True)
+        )
+        passed, detail = _agreement(first, self._reference(), self._precision)
+        resumes, difference = _agreement(resumed, first, self._precision, SAVED_AT)
+        return passed and resumes, detail if resumes else f"after a resume {difference}"
+
     def compiles(self, backend: str) -> tuple[bool, str]:
         with compiling.using(backend):
             compiled = self._trial(self._folder / "compiled", compile=True)
@@ -110,6 +119,10 @@ def run_checks(shared: Path, own: Path, ranks: Ranks) -> Iterator[Check]:
             case = _Case(command, precision, shared / f"{number}-{precision}", ranks, reference)
             # Building kernels takes half a minute a model. Tracing finds what is wrong in our part of it.
             builds = precision == kinds[0] and (ranks.device.type == "cuda" or number == 0)
+            with_others = {
+                "the ranks agree": (case.ranks_agree, "Give every node the same versions"),
+                "sharded agrees, and resumes": (case.shards, f"Train without --shard. {_OTHER_TORCH}"),
+            }
             checks: dict[str, tuple[Callable[[], tuple[bool, str]], str]] = {
                 "agrees with one CPU process in fp32": (
                     case.agrees,
@@ -120,11 +133,7 @@ def run_checks(shared: Path, own: Path, ranks: Ranks) -> Iterator[Check]:
                     "Results are still right, but a GPU idles. Try the newest transformers that pip allows",
                 ),
                 "a resume agrees": (case.resumes, f"Check that the disk has room. {_OTHER_TORCH}"),
-                **(
-                    {"the ranks agree": (case.ranks_agree, "Give every node the same versions")}
-                    if ranks.size > 1
-                    else {}
-                ),
+                **(with_others if ranks.size > 1 else {}),
                 "compiled agrees with eager": (
                     functools.partial(case.compiles, "inductor" if builds else "eager"),
                     "Install a C++ compiler and Python's headers, or train without --compile",

@@ -12,7 +12,7 @@ import numpy as np
 from ignite.engine import Events
 from torch.nn.utils import parameters_to_vector
 
-from ignite_lm import workloads
+from ignite_lm import shards, workloads
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches.host_reads import host_reads
 from ignite_lm.training.build import build_run
@@ -101,7 +101,8 @@ def trial(command: str, folder: Path, ranks: Ranks, to_the_end: bool = False, **
         def finish() -> None:
             found.losses = [float(output["loss"]) for output in outputs]
             found.gradient_norms = [float(output["grad_norm"]) for output in outputs]
-            found.weights = parameters_to_vector(run.objective.parameters()).detach().cpu().numpy()
+            weights = (shards.whole(param.detach()) for param in run.objective.parameters())
+            found.weights = parameters_to_vector(weights).cpu().numpy()
             found.compiled, found.said = update.compilation.enabled, notices.getvalue()
             if not to_the_end:
                 raise Enough

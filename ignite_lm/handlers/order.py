@@ -16,6 +16,7 @@ from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers import patience, position
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.checkpoints import Checkpoints, OptimizerState
+from ignite_lm.handlers.collapse import warn_of_collapse
 from ignite_lm.handlers.evaluation import Evaluation
 from ignite_lm.handlers.history import History
 from ignite_lm.handlers.losses import Losses
@@ -85,6 +86,7 @@ class Handlers:
                 (RunEvents.EVALUATED, lambda: best.consider(trainer.state.iteration, self.evaluation.latest)),
                 (RunEvents.EVALUATED, self.evaluation.mark_done),
                 (RunEvents.EVALUATED, self._announce),
+                (RunEvents.EVALUATED, self._check_collapse),
                 (RunEvents.EVALUATED, patience.halve_on_plateau, best, self.schedule, config),
                 (RunEvents.EVALUATED, patience.stop_early, best, config),
                 (RunEvents.LOGGED, self.trackers),
@@ -130,3 +132,10 @@ class Handlers:
         console.say(f"step {step}/{trainer.total}  valid  {show_scores(self.evaluation.latest.scores)}{mark}")
         if self.best.step == step:
             trainer.fire_event(RunEvents.NEW_BEST)
+
+    def _check_collapse(self, trainer: Trainer) -> None:
+        if "effective_rank" in (scores := self.evaluation.latest.scores):
+            config = trainer.update.loss.objective.model.config
+            warn_of_collapse(
+                scores["effective_rank"], getattr(config, "hidden_size", 0), trainer.state.iteration
+            )

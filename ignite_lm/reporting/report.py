@@ -230,7 +230,14 @@ def _differences(runs: Sequence[Stored]) -> list[tuple[Stored, comparison.Differ
 
 def page(runs: Sequence[Stored]) -> str:
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
-    drawn = [n for n in logged if n not in ("step", "epoch") and n.removeprefix("valid/") not in _NOT_DRAWN]
+    scored = {name: name.split("/")[1] for name in logged if name.startswith("valid/")}
+    drawn = [n for n in logged if n not in ("step", "epoch") and scored.get(n, n) not in _NOT_DRAWN]
+    best = {run.settings.get("best_metric") for run in runs}  # the one that is drawn for each source too
+    drawn = [
+        n
+        for n in drawn
+        if n not in scored or f"valid/{scored[n]}" not in set(logged) - {n} or scored[n] in best
+    ]
     drawn = [name for name in drawn if not all(name in run.losses() for run in runs)]
     chosen = {"workload", *(name for run in runs for name in run.chosen)}
     scores = [run.scores() for run in runs]

@@ -21,7 +21,7 @@ def _model(workload: Workload) -> str:
 
 def _account(workload: Workload) -> dict[str, str]:
     """What became of the input."""
-    splits, accounts = workload.splits, workload.data_accounts()
+    splits, accounts = workload.splits, workload.all_accounts()
     files = (
         f"{split}: {console.some((path.name for path in paths), 4)}" for split, paths in splits.files.items()
     )
@@ -45,11 +45,14 @@ def _account(workload: Workload) -> dict[str, str]:
     return {label: text for label, text in rows.items() if text}
 
 
-def describe(workload: Workload, examples: Mapping[str, int], updates: int, per_epoch: int) -> dict[str, str]:
+def describe(
+    workload: Workload, examples: Mapping[str, int], updates: int, per_epoch: int, mixture: str
+) -> dict[str, str]:
     config = workload.config
     held = {split: "" if split in workload.splits.files else " (held out)" for split in examples}
     counts = [f"{count:,} {split}{held[split]}" for split, count in examples.items()]
     rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples"}
+    rows |= {"Mixture": mixture} if mixture else {}
     rows |= _account(workload) | {"Model": _model(workload)}
     if updates:
         epochs = updates / per_epoch

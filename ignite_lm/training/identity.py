@@ -15,6 +15,8 @@ from ignite_lm import __version__, console
 from ignite_lm.config.resolve import values_of
 from ignite_lm.config.schema import SCHEMAS, PretrainingConfig
 from ignite_lm.data.cache import digest
+from ignite_lm.data.files import hub
+from ignite_lm.data.files.splits import Splits
 from ignite_lm.errors import InputError
 from ignite_lm.parallel.ranks import restarts
 from ignite_lm.store.folder import FORMAT, RunFolder
@@ -52,6 +54,13 @@ def versions() -> dict[str, str]:
 def _scored(workload: Workload) -> dict[str, str]:
     """For each evaluated split, a fingerprint of which rows it has. Scores compare only where these agree."""
     config, splits = workload.config, workload.splits
+    if workload.sources:
+        each = [_scored(source) for source in workload.sources.values()]
+        return {
+            s: digest([own.get(s) for own in each])
+            for s in ("valid", "test")
+            if any(s in own for own in each)
+        }
     drawn = (
         isinstance(config, PretrainingConfig),
         config.valid_size,
@@ -69,7 +78,13 @@ def _scored(workload: Workload) -> dict[str, str]:
     }
 
 
+def _files(splits: Splits) -> dict[str, list[str]]:
+    return {split: list(map(str, paths)) for split, paths in splits.files.items()}
+
+
 def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None) -> dict[str, Any]:
+    sources = [{"name": each.name, "files": _files(each)} for each in workload.splits.sources]
+    every_file = itertools.chain(*workload.splits.files.values())
     return {
         "format": FORMAT,
         "workload": workload.name,
@@ -81,13 +96,15 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
         "data": {
             "name": workload.splits.name,
             "fingerprint": fingerprint,
-            "files": {split: list(map(str, paths)) for split, paths in workload.splits.files.items()},
+            "files": _files(workload.splits),
+            **({"sources": sources} if sources else {}),
+            "revisions": {place[0]: place[1] for place in map(hub.place_of, every_file) if place},
             "contents": {"train": workload.splits.contents("train", workload.cache)}
             if "train" in workload.splits.files
             else {},
             "left_out": workload.splits.left_out,
             "scored": _scored(workload),
-            "splits": workload.data_accounts(),
+            "splits": workload.all_accounts(),
         },
         "plan": dataclasses.asdict(plan),
         "versions": versions(),

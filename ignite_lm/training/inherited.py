@@ -1,6 +1,5 @@
 """The settings that come with --model: an adapter's, a bare config's, and those of a run's own export."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -185,9 +184,7 @@ def holding_out(workload: Workload) -> tuple[Splits, Values]:
     pooled = "valid" if list(splits.files) == ["valid"] and config.data and not config.valid else "train"
     if not record or pooled not in splits.files or config.random_init:
         return splits, {}
-    as_trained = dataclasses.replace(
-        splits, files={("train" if s == pooled else s): f for s, f in splits.files.items()}
-    )
+    as_trained = splits.for_training(pooled)
     contents, then = as_trained.contents("train", workload.cache), record["data"]
     if "train" not in then and then["fingerprint"] == as_trained.fingerprint(workload.cache):
         then = {"train": contents, "splits": list(as_trained.files)}

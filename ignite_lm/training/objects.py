@@ -16,6 +16,7 @@ import transformers
 from ignite_lm.config.resolve import DATA
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.names import split_in
+from ignite_lm.data.files.splits import WIKITEXT
 from ignite_lm.errors import InputError
 
 
@@ -102,12 +103,30 @@ def _split_up(data: Mapping[Any, Any]) -> dict[str, Any]:
     return {split or "": rows for split, rows in splits.items()}
 
 
+def _names_sources(data: Any, weighted: bool) -> bool:
+    """A list of strings is texts, unless every one of them names data."""
+
+    def is_source(item: Any) -> bool:
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        return (
+            item.startswith("hf:")
+            or item in ("sample", *WIKITEXT)
+            or os.path.exists(os.path.expanduser(item))
+        )
+
+    return isinstance(data, list | tuple) and bool(data) and (weighted or all(map(is_source, data)))
+
+
 def as_files(options: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(options)
     if isinstance(options.get("data"), Mapping):
         options = _split_up(options.pop("data")) | {name: v for name, v in options.items() if v is not None}
     named = (*DATA, "model", "generator", "tokenizer")
     objects = {n: v for n in named if not isinstance(v := options.get(n), str | os.PathLike | None)}
+    if _names_sources(objects.get("data"), weighted=options.get("data_weights") is not None):
+        cache_dir = {"cache_dir": options.get("cache_dir")}
+        options["data"] = [as_files({"train": source} | cache_dir)["train"] for source in objects.pop("data")]
     if not objects:
         return options
     cache, model = Cache(options.get("cache_dir")), objects.get("model")

@@ -27,11 +27,11 @@ from ignite_lm.optim.optimizers import build_optimizer
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.strategies import choose_strategy
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import exporting
+from ignite_lm.training import exporting, mixing
 from ignite_lm.training.fitting import Fitting
 from ignite_lm.training.startup import Setup
 
-_NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length")
+_NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length", "effective_rank")
 
 
 class Run:
@@ -94,6 +94,7 @@ class Run:
         self._better = dict(workload.better)
         for key, metric in workload.all_metrics().items():
             self.add_metric(key, metric)
+        mixing.attach_metrics(workload, self.evaluator)
         self._replaceable = set(_NEWER_SCORES)
 
     @property
@@ -179,5 +180,5 @@ class Run:
 
     def choose_metric(self) -> None:
         """Check --best-metric, once handlers have added theirs."""
-        best = self._handlers.best
-        best.lower_is_better = check_metric(best.metric, self._metrics, self._better) == "lower"
+        best, names = self._handlers.best, [*self._metrics, *mixing.score_names(self._workload)]
+        best.lower_is_better = check_metric(best.metric, names, self._better) == "lower"

@@ -16,6 +16,7 @@ from ignite_lm.config.schema import RULES
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.loaders import Dataset
+from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.tokenization.codec import codec_of
 from ignite_lm.data.tokenization.tokenizer import add_tokens
 from ignite_lm.engines.precision import has_native_bf16
@@ -27,7 +28,7 @@ from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity, inherited, origins
+from ignite_lm.training import identity, inherited, mixing, origins
 from ignite_lm.training.budget import Plan
 from ignite_lm.workloads.base import Workload
 
@@ -53,7 +54,11 @@ class Setup:
 
     def describe(self) -> dict[str, str]:
         examples = {split: len(dataset.examples) for split, dataset in self.datasets.items()}
-        return summary.describe(self.workload, examples, self.plan.updates, self.plan.updates_per_epoch)
+        train = self.datasets["train"].examples if "train" in self.datasets else None
+        mixture = train.describe() if isinstance(train, Mixture) else ""
+        return summary.describe(
+            self.workload, examples, self.plan.updates, self.plan.updates_per_epoch, mixture
+        )
 
 
 def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool = True) -> Setup:
@@ -74,7 +79,8 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
 
     # 2. Data.
     _find_data(workload, ranks)
-    with ranks.main_first():
+    # Each source of a mixture may have the same to say.
+    with ranks.main_first(), console.recorded_notices(once=True):
         if not (stored and workload.config.trains) and workload.config.rules > 1:
             workload.splits, held = inherited.holding_out(workload)
             amend(workload, **held)
@@ -88,7 +94,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
         workload.in_bf16 = asked == "bf16" or (asked == "auto" and has_native_bf16(ranks.device))
         _build_model(workload, origins.stand_in(folder, workload) if folder and stored else {})
         amend(workload, **workload.fitted_lengths())
-        if final and not plugins:
+        if final and not (plugins or workload.splits.sources):
             check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
 
         # 6. Data sets, and with them the number of updates.
@@ -192,7 +198,7 @@ def _dataset(workload: Workload, examples: Sequence[Example]) -> Dataset:
     return Dataset(examples, workload.codec.pad_id, workload.corrupt)
 
 
-def build_datasets(workload: Workload) -> dict[str, Dataset]:
+def _examples(workload: Workload) -> dict[str, Sequence[Example]]:
     config = workload.config
     built: Mapping[str, Sequence[Example]] = workload.build_datasets()
     for split in ("train", "valid") if config.trains and "train" in workload.splits.files else built:
@@ -202,6 +208,11 @@ def build_datasets(workload: Workload) -> dict[str, Dataset]:
     if workload.limits_itself:
         limits = dict.fromkeys(built)
     return {
-        split: _dataset(workload, sampling.limited(built[split], limits.get(split, config.eval_limit)))
-        for split in sorted(built, key=lambda split: split == "test")
+        split: sampling.limited(own, limits.get(split, config.eval_limit)) for split, own in built.items()
     }
+
+
+def build_datasets(workload: Workload) -> dict[str, Dataset]:
+    mixing.split_up(workload)
+    built = mixing.joined(workload, _examples) if workload.sources else _examples(workload)
+    return {split: _dataset(workload, built[split]) for split in sorted(built, key=lambda s: s == "test")}

@@ -16,7 +16,7 @@ from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
-from ignite_lm.data.files.columns import Account
+from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.tokenization.codec import Codec
@@ -47,6 +47,7 @@ class Workload(ABC):
     tokenizer: Any
     codec: Codec
     objective: Objective
+    sources: Mapping[str, "Workload"] = {}  # in a mixture, a workload like this one for each, by a short name
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -104,6 +105,13 @@ class Workload(ABC):
     def data_accounts(self) -> dict[str, Account]:
         """By split: the columns that are used and unused, and the rows that are kept, cut and skipped."""
         return {split: {"rows": len(rows)} for split, rows in vars(self).get("rows", {}).items()}
+
+    def all_accounts(self) -> dict[str, Account]:
+        if not self.sources:
+            return self.data_accounts()
+        each = [source.data_accounts() for source in self.sources.values()]
+        splits = dict.fromkeys(split for own in each for split in own)
+        return {split: summed(own[split] for own in each if own.get(split)) for split in splits}
 
     def data_as_read(self) -> Any:
         """A value that is equal for two workloads if they read the same from their files."""
@@ -186,7 +194,7 @@ class Workload(ABC):
         """Examples to score at the end beside the test split, by name."""
         return {}
 
-    def _find(self, data: str | None) -> Splits:
+    def _find(self, data: str | tuple[str, ...] | None) -> Splits:
         return find_splits(dataclasses.replace(self.config, data=data), self._sample_files)
 
     def _default_splits(self) -> Splits:

@@ -88,7 +88,7 @@ class Dialogue(finetuning.Finetuning):
 
     def _evaluated(self, split: str, format_: Format) -> EncodedConversations:
         """Every reply is scored. A context is generated for once, with all its replies as references."""
-        every, limit = self._data.conversations[split], self.config.eval_limit
+        every, limit = list(self._data.conversations[split]), self.config.eval_limit
         if self.config.rules == 1:
             scored = list(sampling.limited(one_by_one(every), limit))
         else:  # the sample that the other workloads take

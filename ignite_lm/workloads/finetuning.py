@@ -14,10 +14,11 @@ from ignite_lm.config.schema import DECODING, FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch
 from ignite_lm.data.files.columns import Account
-from ignite_lm.data.paired.conversation import Conversation, by_source, one_by_one, trimmed
-from ignite_lm.data.paired.encoded import EncodedConversations
+from ignite_lm.data.paired.conversation import Conversation, by_source, trimmed
+from ignite_lm.data.paired.encoded import Encoded, EncodedConversations, training_examples
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PairedData, read_splits
+from ignite_lm.data.paired.rows import Rows
 from ignite_lm.data.tokenization.lost_text import report_lost
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
@@ -119,13 +120,15 @@ class Finetuning(Workload):
         )
 
     @cached_property
-    def _encoded(self) -> dict[str, EncodedConversations]:
+    def _encoded(self) -> dict[str, Encoded]:
         format_, found = self._format_for(), {}
         self._try_tokenizer()
         for split, rows in self._data.conversations.items():
             if split == "train":
-                kept = list(sampling.limited(one_by_one(rows), self.config.train_limit))
-                found[split] = examples = EncodedConversations(kept, format_, self.cache)
+                assert isinstance(rows, Rows)
+                found[split] = examples = training_examples(
+                    rows, self.config.train_limit, format_, self.cache
+                )
             else:
                 found[split] = examples = self._evaluated(split, format_)
             if examples.too_long == examples.rows:
@@ -140,7 +143,7 @@ class Finetuning(Workload):
                 )
         return found
 
-    def build_datasets(self) -> dict[str, EncodedConversations]:
+    def build_datasets(self) -> dict[str, Encoded]:
         return self._encoded
 
     def build_metrics(self) -> dict[str, Metric]:
@@ -182,7 +185,8 @@ class Finetuning(Workload):
     def data_as_read(self) -> Any:
         rows, format_ = self._data.conversations, self._format_for()
         examples = [format_.examples(each) for each in sampling.limited(next(iter(rows.values())), 100)]
-        return rows, [[example | {"cut": None} for example in each] for each in examples if each]
+        sample = {split: (len(own), list(sampling.limited(own, _TRIED))) for split, own in rows.items()}
+        return sample, [[example | {"cut": None} for example in each] for each in examples if each]
 
     def facts(self) -> dict[str, dict[str, Any]]:
         return {

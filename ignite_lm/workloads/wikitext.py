@@ -14,6 +14,7 @@ from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, EncoderBlocks, Masking
 from ignite_lm.errors import InputError
+from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import generation, loading
 from ignite_lm.objectives.token_prediction import TokenPrediction
@@ -72,6 +73,7 @@ REFERENCE = {
 
 class Wikitext(Pretraining):
     config: WikitextConfig
+    objective: TokenPrediction
     schema = WikitextConfig
     presets = {"quick": QUICK, "speedrun": SPEEDRUN, "reference": REFERENCE}
     best_metric = "nll"
@@ -115,8 +117,10 @@ class Wikitext(Pretraining):
         }
 
     def build_metrics(self) -> dict[str, Metric]:
-        baseline = {"unigram_nll": mean("unigram_nll", "tokens")} if self.config.trains else {}
-        return {**text_scores(self.config.mlm), **baseline}
+        more = {"unigram_nll": mean("unigram_nll", "tokens")} if self.config.trains else {}
+        if self.config.mlm and self.objective.output_layer.chunked:
+            more["effective_rank"] = EffectiveRank(self.objective.model.get_output_embeddings().in_features)
+        return {**text_scores(self.config.mlm), **more}
 
     def scoring(self) -> dict[str, Any]:
         return super().scoring() | (

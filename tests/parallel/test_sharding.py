@@ -1,6 +1,7 @@
 """--shard gives the run that one process gives, and its checkpoints open anywhere."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,13 @@ def test_a_run_goes_from_whole_to_sharded_and_back(cli):
 def test_one_process_says_that_it_does_not_shard(capsys):
     tiny.build(shard=True)
     assert "--shard has no effect on one process" in capsys.readouterr().err
+
+
+def test_a_stored_sharded_run_resumes_and_a_missing_part_is_noticed():
+    shutil.copytree(tiny.ROOT / "tests/stored/format-3", ".", dirs_exist_ok=True)
+    shutil.copytree("run", "damaged")
+    found = ignite_lm.build("dialogue", run_dir="run", device="cpu", precision="fp32").fit()["valid"]
+    assert found == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+    next(Path("damaged").glob("checkpoints/*/part-00001.safetensors")).unlink()
+    with pytest.raises(ignite_lm.InputError, match="Every checkpoint in .* is damaged"):
+        ignite_lm.build("dialogue", run_dir="damaged").fit()

@@ -119,11 +119,11 @@ def summed(accounts: Iterable[Account]) -> Account:
     each = list(accounts)
     if not each:
         return {}
-    roles = dict.fromkeys(role for account in each for role in account["columns"])
+    columns = [account.get("columns", {}) for account in each]
+    roles = dict.fromkeys(role for own in columns for role in own)
+    counts = dict.fromkeys(name for account in each for name, n in account.items() if isinstance(n, int))
     return {
-        "columns": {
-            r: " or ".join(dict.fromkeys(a["columns"][r] for a in each if r in a["columns"])) for r in roles
-        },
-        "unused_columns": list(dict.fromkeys(name for account in each for name in account["unused_columns"])),
-        **{name: sum(account[name] for account in each) for name in ("rows", "skipped")},
+        "columns": {r: " or ".join(dict.fromkeys(own[r] for own in columns if r in own)) for r in roles},
+        "unused_columns": list(dict.fromkeys(name for a in each for name in a.get("unused_columns", ()))),
+        **{name: sum(account.get(name, 0) for account in each) for name in counts},
     }

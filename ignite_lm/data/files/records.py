@@ -1,5 +1,6 @@
 """Any file of rows as a stream of records, and the text of a record's fields."""
 
+import itertools
 import re
 import zipfile
 from collections.abc import Collection, Iterator
@@ -155,16 +156,15 @@ def check_download(path: Path) -> None:
 
 
 def _aligned(path: Path, other: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    sources, targets = (list(text_encoding.lines(side, encoding)) for side in (path, other))
-    for side in (sources, targets):
-        while len(side) > min(len(sources), len(targets)) and not side[-1].strip():
-            side.pop()
-    if len(sources) != len(targets):
-        raise InputError(
-            f"{path} has {len(sources):,} lines and {other} has {len(targets):,}. They must pair up."
-        )
-    for line, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
-        yield line, {"source": source, "target": target}
+    pairs = itertools.zip_longest(*(text_encoding.lines(side, encoding) for side in (path, other)))
+    for line, (source, target) in enumerate(pairs, 1):
+        if source is not None and target is not None:
+            yield line, {"source": source, "target": target}
+        elif (source or target or "").strip():  # blank lines at the end do no harm
+            sizes = [sum(1 for _ in text_encoding.lines(side, encoding)) for side in (path, other)]
+            raise InputError(
+                f"{path} has {sizes[0]:,} lines and {other} has {sizes[1]:,}. They must pair up."
+            )
 
 
 def read_records(path: Path, reading: Reading, known: Collection[str] = ()) -> Iterator[Record]:

@@ -4,14 +4,14 @@ import glob
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import TypeVar
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config, PretrainingConfig
 from ignite_lm.data.cache import Cache, digest
-from ignite_lm.data.files import folders, hub, names, records
+from ignite_lm.data.files import folders, hub, hub_shards, hub_splits, names, records
 from ignite_lm.data.files.names import SPLITS
 from ignite_lm.data.legacy import splits as legacy
 from ignite_lm.errors import InputError
@@ -30,6 +30,21 @@ class Splits:
     name: str
     files: dict[str, list[Path]]
     left_out: list[str] = field(default_factory=list)
+    sources: tuple["Splits", ...] = ()  # of a mixture, whose `files` are all of theirs
+
+    @classmethod
+    def mixed(cls, sources: Sequence["Splits"]) -> "Splits":
+        files = {s: list(dict.fromkeys(p for each in sources for p in each.files.get(s, ()))) for s in SPLITS}
+        name, left_out = (
+            " + ".join(each.name for each in sources),
+            [p for each in sources for p in each.left_out],
+        )
+        return cls(name, {split: paths for split, paths in files.items() if paths}, left_out, tuple(sources))
+
+    def for_training(self, split: str) -> "Splits":
+        """With that split as the training split."""
+        files = {"train" if name == split else name: paths for name, paths in self.files.items()}
+        return replace(self, files=files, sources=tuple(each.for_training(split) for each in self.sources))
 
     @property
     def is_wikitext(self) -> bool:
@@ -41,6 +56,8 @@ class Splits:
         return [cache.content(path) for path in files]
 
     def fingerprint(self, cache: Cache) -> str:
+        if self.sources:
+            return digest([each.fingerprint(cache) for each in self.sources])
         return digest({split: self.contents(split, cache) for split in self.files})
 
 
@@ -56,6 +73,10 @@ def _under(folder: Path) -> list[Path]:
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         found += [path.relative_to(folder) for name in files if (path := Path(parent, name)).is_file()]
     return sorted(found)
+
+
+def _is_on_the_hub(spec: str) -> bool:
+    return spec.startswith("hf:") or (spec in WIKITEXT and not Path(spec).exists())
 
 
 class _Finder:
@@ -109,17 +130,33 @@ class _Finder:
         self._account(where, paths, [path for files in found.values() for path in files])
         return found
 
+    def named(self, spec: str, split: str) -> list[Path]:
+        if _is_on_the_hub(spec):
+            return self._from_hub(spec, [split], alone=True)[split]
+        return self.expand(spec, f"--{split}")
+
+    def _from_hub(self, spec: str, wanted: list[str], alone: bool) -> dict[str, list[Path]]:
+        """With `alone`, `spec` is for that one split. Otherwise it gives those of `wanted` that it has."""
+        pins = [(split, Path(path)) for name, split, path in self._config.pinned if name == spec]
+        if pinned := {s: paths for s in wanted if (paths := [path for split, path in pins if split == s])}:
+            return {split: hub.fetch_again(paths) for split, paths in pinned.items()}
+        repo = hub.Repository(WIKITEXT.get(spec, spec), Cache(self._config.cache_dir))
+        found, unused = hub_splits.choose(repo, wanted, alone, lambda paths: self._classify(paths, spec, []))
+        if unused and not alone:
+            console.notice(f"Ignoring the split {console.some(unused, 20)} of {spec}.")
+            self.left_out += [f"{spec}, split {name}" for name in unused]
+        return {
+            split: hub_shards.download(repo, files, split, self._config) for split, files in found.items()
+        }
+
     def discover(self, data: str, named: dict[str, list[Path]]) -> dict[str, list[Path]]:
         """The splits in --data, but for those that options have `named`, and their files."""
         folder, taken = (
             Path(data).expanduser(),
             {path.resolve() for paths in named.values() for path in paths},
         )
-        if data.startswith("hf:") or (data in WIKITEXT and not folder.exists()):
-            repo = hub.Repository(WIKITEXT.get(data, data))
-            return {
-                s: repo.download(files) for s, files in self._classify(repo.files(), data, [*named]).items()
-            }
+        if _is_on_the_hub(data):
+            return self._from_hub(data, [split for split in SPLITS if split not in named], alone=False)
         if folder.is_dir():
             paths = [path for path in _under(folder) if (folder / path).resolve() not in taken]
             return {
@@ -141,8 +178,10 @@ class _Finder:
 
 def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> Splits:
     """The files that --data, --train, --valid and --test name."""
+    if isinstance(config.data, tuple):
+        return Splits.mixed([find_splits(replace(config, data=each), sample) for each in config.data])
     data, finder = config.data, _Finder(config)
-    named = {split: finder.expand(spec, f"--{split}") for split in SPLITS if (spec := getattr(config, split))}
+    named = {split: finder.named(spec, split) for split in SPLITS if (spec := getattr(config, split))}
     files = (sample() if data == "sample" else finder.discover(data, named) if data else {}) | named
     if "train" not in files and (config.trains or not files):
         has = f" It has only {' and '.join(files)}." if files else ""

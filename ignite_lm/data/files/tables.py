@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import functools
 import io
 import itertools
 import re
@@ -20,6 +21,7 @@ _NOTES = re.compile(r"read_?me|notes?|about|info|instructions?|licen[cs]e|cover"
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
+@functools.lru_cache(maxsize=4096)
 def normal(name: str) -> str:
     """A column's name without its case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())

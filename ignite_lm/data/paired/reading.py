@@ -1,12 +1,18 @@
 """The conversations of each split, with an account of the columns and rows that they came from."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ignite_lm.config.schema import FinetuningConfig
+import numpy as np
+
+from ignite_lm import console
+from ignite_lm.config.schema import DialogueConfig, FinetuningConfig
 from ignite_lm.data import sampling
+from ignite_lm.data.cache import Cache
+from ignite_lm.data.files import records
 from ignite_lm.data.files.columns import Account, Table, report_skipped, summed
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Reading
@@ -14,19 +20,23 @@ from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.legacy import pairs as legacy
 from ignite_lm.data.paired import layouts
 from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.rows import FileRows, Rows, context_ranks, write_rows
 from ignite_lm.data.paired.turn_rows import TurnRows
 from ignite_lm.errors import InputError
+
+_READING = ("source", "target", "conversation_column", "role_column", "source_lang", "target_lang")
 
 
 @dataclass
 class PairedData:
-    conversations: dict[str, list[Conversation]] = field(default_factory=dict)
+    conversations: dict[str, Sequence[Conversation]] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)  # of the splits that have files
 
     def shared_with_train(self) -> dict[str, int]:
         """How many rows of each other split have a source that training has too."""
-        seen = {each.context for each in self.conversations.get("train", [])}
         others = {split: rows for split, rows in self.conversations.items() if split != "train"}
+        scored = {each.context for rows in others.values() for each in rows}
+        seen = scored.intersection(each.context for each in self.conversations.get("train", []))
         return {split: sum(each.context in seen for each in rows) for split, rows in others.items()}
 
 
@@ -48,8 +58,9 @@ def read_inputs(path: Path, config: FinetuningConfig) -> list[tuple[dict[str, An
     return [(record.fields, layout.read(record)) for record in table]
 
 
-def _read(path: Path, config: FinetuningConfig) -> tuple[list[Conversation], Account]:
-    table, kept = _open(path, config), []
+def _read(path: Path, config: FinetuningConfig, account: Account) -> Iterator[Conversation]:
+    """`account` is filled in at the end."""
+    table, kept = _open(path, config), 0
     skipped: list[tuple[int, str]] = []
     rows: Iterable[tuple[int, Conversation]]
     if config.conversation_column:
@@ -75,24 +86,64 @@ def _read(path: Path, config: FinetuningConfig) -> tuple[list[Conversation], Acc
         elif not replies:
             skipped.append((line, roles.get("target", "no reply")))
         else:
-            kept.append(each._replace(replies=replies))
-    report_skipped(path, skipped, len(kept) + len(skipped))
+            kept += 1
+            yield Conversation(each.context, replies, each.variables)
+    report_skipped(path, skipped, kept + len(skipped))
     left = len(skipped) + (len(turn_rows.skipped) if config.conversation_column else 0)
-    return kept, {
-        "columns": roles,
-        "unused_columns": table.unused(columns),
-        "rows": len(kept),
-        "skipped": left,
-    }
+    account.update(columns=roles, unused_columns=table.unused(columns), rows=kept, skipped=left)
+
+
+def _cached(path: Path, config: FinetuningConfig, cache: Cache) -> tuple[FileRows, Account]:
+    """A later start does not read the file, and gives the same notices."""
+    built = False
+
+    def build(folder: Path) -> None:
+        nonlocal built
+        account: Account = {}
+        with console.recorded_notices() as notices:
+            rows = _read(path, config, account)
+            with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
+                write_rows(folder, bar)
+        (folder / "account.json").write_text(json.dumps([account, str(path), notices]))
+        built = True
+
+    contents = [cache.content(side) for side in (path, records.partner(path)) if side]
+    settings = [getattr(config, name) for name in _READING]
+    key = (contents, path.suffixes, Reading.of(config), settings, isinstance(config, DialogueConfig))
+    folder = cache.entry("rows", key, build)
+    account, earlier_path, notices = json.loads((folder / "account.json").read_text())
+    for text in () if built else notices:
+        console.notice(text.replace(earlier_path, str(path), 1))
+    return FileRows(folder), account
+
+
+def _held_out(
+    files: list[FileRows], config: FinetuningConfig, present: list[str], cache: Cache
+) -> dict[str, np.ndarray]:
+    """The numbers of the rows for each split that is not `present`."""
+
+    def build(folder: Path) -> None:
+        # By source, so that no source is on both sides; sorted, so that the order of the rows has no say.
+        ranks = context_ranks(files, folder)
+        for split, held in sampling.held_out(
+            int(ranks.max()) + 1, config, present, "different sources"
+        ).items():
+            np.save(folder / split, np.flatnonzero(np.isin(ranks, held, kind="table")))
+
+    if not (wanted := sampling.missing_splits(config, present)):
+        return {}
+    key = ([file.identity for file in files], wanted, config.valid_size, config.test_size)
+    folder = cache.entry("rows", key, build)
+    return {split: np.load(folder / f"{split}.npy") for split in wanted}
 
 
 def read_splits(splits: Splits, config: FinetuningConfig) -> PairedData:
-    data, first = PairedData(), None
+    data, first, cache = PairedData(), None, Cache(config.cache_dir)
+    files: dict[str, list[FileRows]] = {split: [] for split in splits.files}
     for split, paths in splits.files.items():
-        data.conversations[split] = []
         accounts = []
         for path in paths:
-            conversations, account = _read(path, config)
+            rows, account = _cached(path, config, cache)
             sides = (account["columns"]["source"], account["columns"].get("target"))
             first = first or sides
             if sides[::-1] == first != sides:
@@ -100,16 +151,12 @@ def read_splits(splits: Splits, config: FinetuningConfig) -> PairedData:
                     f"{path} has {first[0]} and {first[1]} the other way round. "
                     "Say which is which with --source and --target."
                 )
-            data.conversations[split] += conversations
+            files[split].append(rows)
             accounts.append(account)
-        data.accounts[split] = summed(accounts)
-    if train := data.conversations.get("train"):
-        # By source, so that no source is on both sides; sorted, so that the order of the rows has no say.
-        sources = sorted({each.context for each in train})
-        held = sampling.held_out(len(sources), config, list(data.conversations), "different sources")
-        split_of = {sources[number]: split for split, numbers in held.items() for number in numbers}
-        for split in ("train", *held):
-            data.conversations[split] = [
-                each for each in train if split_of.get(each.context, "train") == split
-            ]
+        data.conversations[split], data.accounts[split] = Rows(files[split]), summed(accounts)
+    if data.conversations.get("train") and (held := _held_out(files["train"], config, list(files), cache)):
+        data.conversations["train"] = train = Rows(
+            files["train"], np.sort(np.concatenate(list(held.values())))
+        )
+        data.conversations |= {split: list(map(train.in_files, held[split].tolist())) for split in held}
     return data

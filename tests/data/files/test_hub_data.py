@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import pytest
+import yaml
 from huggingface_hub import constants
 
 import tiny
 from ignite_lm import InputError
 from sample_files import OBJECTS, parquet
 
-COMMIT = "a" * 40
 LINES = [{"text": text} for text in ["", " = Title = \n", "", " red fox runs . \n"]]
 REPOSITORIES = {
     "Salesforce/wikitext": {
@@ -28,29 +29,88 @@ REPOSITORIES = {
 }
 
 
+def commit(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
+def shards(pattern, count, word):
+    text = f"{word} {' '.join(tiny.WORDS)}"
+    names = map(pattern.format, range(count))
+    return {name: parquet([{"text": text, "id": name}] * 40) for name in names}
+
+
+def card(*configs):
+    return {"README.md": f"---\n{yaml.safe_dump({'configs': list(configs)})}---\n# A card".encode()}
+
+
+def config(name, **splits):
+    return {"config_name": name, "data_files": [{"split": s, "path": path} for s, path in splits.items()]}
+
+
+CHATS = ("train_sft", "test_sft", "train_gen", "test_gen")
+REPOSITORIES |= {
+    "like/ultrachat": card(config("default", **{split: f"data/{split}-*" for split in CHATS}))
+    | {
+        f"data/{split}-00000-of-00001-a3ec.parquet": parquet(OBJECTS * (1 + at))
+        for at, split in enumerate(CHATS)
+    },
+    "like/stories": card(config("default", train="data/train-*", validation="data/validation-*"))
+    | shards("data/train-0000{}-of-00004-2d5a.parquet", 4, "once")
+    | shards("data/validation-0000{}-of-00001-869c.parquet", 1, "twice")
+    | {"Stories-train.txt": b"other", "StoriesV2-train.txt": b"other", "Stories-valid.txt": b"other"},
+    "like/fineweb": card(config("default", train="data/*/*"), config("sample-10BT", train="sample/10BT/*"))
+    | shards("data/CC-2013/00{}.parquet", 2, "crawl")
+    | shards("sample/10BT/00{}.parquet", 2, "ten")
+    | shards("sample/100BT/00{}.parquet", 2, "hundred"),
+    "like/c4": card(
+        config("en", train="en/c4-train.*.parquet", validation="en/c4-validation.*.parquet"),
+        config("de", train="multi/c4-de.*.parquet", validation="multi/c4-de-validation.*.parquet"),
+    )
+    | shards("en/c4-train.0000{}-of-00008.parquet", 8, "english")
+    | shards("en/c4-validation.0000{}-of-00002.parquet", 2, "english")
+    | shards("multi/c4-de.0000{}-of-00002.parquet", 2, "deutsch")
+    | shards("multi/c4-de-validation.0000{}-of-00001.parquet", 1, "deutsch")
+    | shards("multi/c4-fr.0000{}-of-00002.parquet", 2, "autre"),
+}
+
+
 class Hub(BaseHTTPRequestHandler):
+    """`NAME@REVISION` in the server's repositories is that revision of one."""
+
     def answer(self):
-        parts = unquote(urlparse(self.path).path).removeprefix("/api").split("/")[2:]
-        files = self.server.repositories.get("/".join(parts[:2]))
+        url = urlparse(self.path)
+        parts = unquote(url.path).removeprefix("/api").split("/")[2:]
+        name, action, asked, inside = "/".join(parts[:2]), parts[2:3], parts[3:4], "/".join(parts[4:])
+        versions = {
+            key: files for key, files in self.server.repositories.items() if key.split("@")[0] == name
+        }
+        key = name if asked in ([], ["main"]) else f"{name}@{asked[0]}"
+        files = versions.get(key) or next(
+            (each for each in versions.values() if [commit(each)] == asked), None
+        )
+        self.commit = commit(files or {})
         if files is None:
             return None
-        if parts[2:3] == ["resolve"]:
-            return files.get("/".join(parts[4:]))
-        if parts[2:3] == ["tree"]:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for name, data in files.items()
+        if action == ["resolve"]:
+            self.server.fetched += [inside] * (self.command == "GET")
+            return None if inside in self.server.broken else files.get(inside)
+        if action == ["tree"]:
+            below = {path: path.removeprefix(f"{inside}/") for path in files if path.startswith(inside)}
+            listed = [
+                path for path in below if "recursive=true" in url.query.lower() or "/" not in below[path]
             ]
-            return json.dumps(tree).encode()
-        siblings = [{"rfilename": name} for name in ["README.md", *files]]
-        return json.dumps({"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": siblings}).encode()
+            return json.dumps(
+                [{"type": "file", "path": p, "size": len(files[p]), "oid": ""} for p in listed]
+            ).encode()
+        siblings = [{"rfilename": path} for path in files][:2]  # cut short, as for a large data set
+        return json.dumps({"id": name, "sha": self.commit, "siblings": siblings}).encode()
 
     def do_HEAD(self):
         body = self.answer()
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Length", len(body or b""))
         self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.end_headers()
         return body or b""
 
@@ -64,7 +124,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repositories = dict(REPOSITORIES)
+        server.repositories, server.fetched, server.broken = dict(REPOSITORIES), [], []
+        monkeypatch.setenv("IGNITE_LM_CACHE", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -102,3 +163,79 @@ def test_repositories_and_their_configs(hub):
     assert raw["test"]["words"] == 20 * (7 + 4)
     with pytest.raises(InputError, match="wikitext-2-raw-v1, wikitext-2-v1"):
         tiny.build(data="hf:Salesforce/wikitext")
+
+
+def taken(name="wikitext", **options):
+    files = tiny.workload(name, epochs=1, **options).splits.files
+    return {split: [path.name.split("-of-")[0] for path in paths] for split, paths in files.items()}
+
+
+def test_the_card_names_configs_and_splits(hub, capsys):
+    assert taken(data="hf:like/stories") == {
+        "train": [f"train-0000{at}" for at in range(4)],
+        "valid": ["validation-00000"],
+    }
+    assert "in 4 of the 4 train files of like/stories" in capsys.readouterr().err
+    assert taken(data="hf:like/c4:de") == {
+        "train": ["c4-de.00000", "c4-de.00001"],
+        "valid": ["c4-de-validation.00000"],
+    }
+    hub.fetched.clear()
+    taken(data="hf:like/fineweb:sample-10BT")
+    assert sorted(hub.fetched) == ["README.md", "sample/10BT/000.parquet", "sample/10BT/001.parquet"]
+    for spec, said in (("like/fineweb:sample", "default, sample-10BT"), ("like/c4", "en, de")):
+        with pytest.raises(InputError, match=f"choose a config.*{said}"):
+            taken(data=f"hf:{spec}")
+
+
+def test_splits_with_other_names_are_asked_for_and_can_be_named(hub):
+    with pytest.raises(InputError, match="--train hf:like/ultrachat::train_sft"):
+        taken("dialogue", data="hf:like/ultrachat")
+    named = {"data": None, "train": "hf:like/ultrachat::train_sft", "valid": "hf:like/ultrachat:test_sft"}
+    assert taken("dialogue", **named) == {"train": ["train_sft-00000"], "valid": ["test_sft-00000"]}
+    assert taken(data="hf:like/stories", test="hf:like/c4:de:validation")["test"] == [
+        "c4-de-validation.00000"
+    ]
+    with pytest.raises(InputError, match="has no split nope, only train_sft"):
+        taken("dialogue", **named | {"valid": "hf:like/ultrachat::nope"})
+
+
+def test_a_limit_or_a_budget_takes_only_the_shards_that_it_needs(hub, capsys):
+    run = tiny.build(data="hf:like/c4:en", max_steps=4, eval_limit=2)
+    files = run._workload.splits.files
+    assert (len(files["train"]), len(files["valid"])) == (2, 1) and len(hub.fetched) == 4
+    assert run.trainer.epoch_length >= 4 and "The first 2 of the 8 train files" in capsys.readouterr().err
+    assert len(taken(data="hf:like/c4:en", train_limit=5)["train"]) == 1
+
+
+def test_a_run_keeps_its_revision(hub, tmp_path):
+    run = tiny.fit(data="hf:like/stories", eval_limit=2)
+    first = hub.repositories["like/stories@v1"] = REPOSITORIES["like/stories"]
+    assert json.loads((run.dir / "config.json").read_text())["data"]["revisions"] == {
+        "like/stories": commit(first)
+    }
+    hub.repositories["like/stories"] = first | shards("data/train-0000{}-of-00004-2d5a.parquet", 4, "changed")
+    shutil.rmtree(tmp_path / "hub")
+    assert tiny.build(data="hf:like/stories", eval_limit=2, run_dir=run.dir, max_steps=60).fit()["step"] == 60
+    assert "once" in tiny.shown("wikitext", data="hf:like/stories@v1", mlm=None)[0]
+    assert "changed" in tiny.shown("wikitext", data="hf:like/stories")[0]
+
+
+@pytest.mark.parametrize("own_cache", [True, False])
+def test_a_part_of_a_download_is_never_taken_for_the_whole(hub, tmp_path, own_cache):
+    hub.broken.append("data/train-00002-of-00004-2d5a.parquet")
+    with pytest.raises(InputError, match="does not give"):
+        taken(data="hf:like/stories")
+    hub.repositories.clear()
+    if not own_cache:  # as another program would leave it
+        shutil.rmtree(tmp_path / "cache")
+        (refs := tmp_path / "hub/datasets--like--stories/refs").mkdir(exist_ok=True)
+        (refs / "main").write_text(commit(REPOSITORIES["like/stories"]))
+    with pytest.raises(InputError, match="lacks . of the 4 files" if own_cache else "only a part"):
+        taken(data="hf:like/stories")
+
+
+def test_a_whole_download_serves_without_the_hub(hub):
+    online = taken(data="hf:like/stories")
+    hub.repositories.clear()
+    assert taken(data="hf:like/stories") == online
