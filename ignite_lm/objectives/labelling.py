@@ -55,8 +55,8 @@ class Labelling(Objective):
         inputs = self._probe_batch()
         inputs = to_device(inputs | self._packed(inputs, None), self.model.device)
         with probing(self), packing.no_zero_matrices(self.model):
-            expected, self._first_only = self.logits(inputs), ScoredOnly(self.model)
             try:
+                expected, self._first_only = self.logits(inputs), ScoredOnly(self.model)
                 same = self._first_only.found and torch.allclose(self.logits(inputs), expected, 1e-4, 1e-6)
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
                 same = False

@@ -100,7 +100,7 @@ class Muon(torch.optim.Optimizer):
     def _muon(self, group: dict[str, Any], params: list[Any]) -> None:
         scale, bad = guards(self).values()
         if scale is None or bad is None:
-            scale, bad = (torch.tensor(value, device=params[0].device) for value in (1.0, 0.0))
+            scale, bad = (torch.full((), value, device=params[0].device) for value in (1.0, 0.0))
         good = 1 - bad
         for alike in _stacks(params):
             slots, gradients = self._slots(alike, "momentum"), [param.grad for param in alike]

@@ -75,7 +75,7 @@ def test_the_base_is_known_by_its_content_and_may_move(cli):
 
 
 def test_a_base_that_is_stored_in_bf16_stays_so(monkeypatch):
-    monkeypatch.setattr(merging, "_SHARD_BYTES", 4000)
+    monkeypatch.setattr(merging, "_FILE_BYTES", 4000)
     transformers.AutoModelForCausalLM.from_pretrained(
         base_model(arch="llama"), dtype=torch.bfloat16
     ).save_pretrained("base")

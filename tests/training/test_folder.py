@@ -123,11 +123,13 @@ def test_zeroed_tokens_in_the_cache_are_made_again(name, capsys):
 
 
 def test_a_hang_up_saves_unless_it_is_ignored():
-    run = tiny.build()
-    tiny.interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=2), signal.SIGHUP)
-    before, run = signal.signal(signal.SIGHUP, signal.SIG_IGN), tiny.build()
-    tiny.at_step(run, 2, lambda: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may themselves run under nohup
     try:
+        run = tiny.build()
+        tiny.interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=2), signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        run = tiny.build()
+        tiny.at_step(run, 2, lambda: signal.raise_signal(signal.SIGHUP))
         assert run.fit()["status"] == "finished"
     finally:
         signal.signal(signal.SIGHUP, before)
@@ -180,7 +182,7 @@ def test_a_python_user_is_told_once_how_to_get_the_allocators_speed(monkeypatch,
     ("name", "extra", "said"),
     [
         ("wikitext", ["--valid", ""], "--valid is empty"),
-        ("wikitext", ["--data", "other"], "--data is given 2 times"),
+        ("wikitext", ["--valid", "one", "--valid", "other"], "--valid is given 2 times"),
         ("wikitext", ["--dataset-path", "other"], "--data is given twice"),
         ("wikitext", ["--embed-dim", "10000000"], "does not fit this machine's memory"),
         ("wikitext", ["--vocab-size", "1" + "0" * 30], "--vocab-size is too large"),

@@ -71,7 +71,7 @@ def test_a_mixture_resumes_exactly_and_with_its_own_weights_only(name, cli):
     tiny.interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=5))
     status, _, errors = cli(*tiny.flags(name, run_dir="cut", **options | {"data_weights": "1,1"}))
     assert status == 2 and "--data-weights" in errors
-    status, output, _ = cli(name, "--run-dir", "cut")
+    status, output, _ = cli(name, "--run-dir", "cut", "--precision", "fp32", "--device", "cpu")
     assert (
         status == 0
         and "digits" in output

@@ -62,10 +62,10 @@ def test_a_signal_during_generation_loses_nothing(split):
 def test_a_resume_seeks_and_loads_no_skipped_batch(monkeypatch):
     run = tiny.build(run_dir="run")
     interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=4))
-    loaded, batch = [], Dataset.batch
-    monkeypatch.setattr(Dataset, "batch", lambda self, *more: loaded.append(self) or batch(self, *more))
+    loaded, example = [], Dataset.example
+    monkeypatch.setattr(Dataset, "example", lambda self, *more: loaded.append(self) or example(self, *more))
     run = tiny.fit(run_dir="run")
-    assert sum(source is run._setup.datasets["train"] for source in loaded) == 2
+    assert sum(source is run._setup.datasets["train"] for source in loaded) == 2 * run.config.batch_size
 
 
 def test_patience_and_the_best_score_survive_restarts():

@@ -17,6 +17,7 @@ from families import MODELS, SIZE, TOKENS
 from ignite_lm import InputError
 from ignite_lm.data.batches import collate
 from ignite_lm.models.loading import with_dropout
+from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.labelling import Labelling
 from sample_files import table, write
 
@@ -269,6 +270,7 @@ def test_packed_rows_give_the_stock_models_logits_and_gradients(family, problem)
     for row in rows:
         labels = row["labels"][None] if problem == "tags" else torch.tensor([row["target"]])
         expected += stock(input_ids=row["input_ids"][None], labels=labels).loss * labels.numel()
+    objective.configure_step(StepSettings(None, torch.device("cpu"), torch.float32, False))
     found = objective(objective.prepare(collate(rows, 0)))["loss"]
     gradients = [
         torch.autograd.grad(loss, model.get_input_embeddings().weight)
@@ -276,6 +278,8 @@ def test_packed_rows_give_the_stock_models_logits_and_gradients(family, problem)
     ]
     torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-4)
     assert objective.packs == (family != "modernbert")  # whose window is narrower than these rows
+    reads_first_token = problem == "single" and family in ("bert", "roberta", "distilbert", "electra")
+    assert (objective._first_only is not None) == reads_first_token
 
 
 @pytest.mark.parametrize("name", ROWS)
