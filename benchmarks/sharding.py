@@ -1,6 +1,6 @@
 """Each rank's peak memory with --shard, beside one unsharded process's. It needs no network.
 
-python benchmarks/sharding.py --layers 30 --width 1024 --ranks 4
+python benchmarks/sharding.py --layers 31 --width 1024 --ranks 4
 
 Each side starts, trains, evaluates, saves and exports, and is then started again to resume and do the same.
 """
@@ -16,9 +16,10 @@ from pathlib import Path
 
 import ignite_lm
 from ignite_lm.parallel import fsdp  # noqa: F401 (it counts among the libraries)
+from ignite_lm.patches.allocator import TUNABLES
 
 RUN = {"data": "sample", "arch": "gpt2", "optimizer": "adamw", "max_length": 32, "batch_size": 4, "lr": 1e-4}
-RUN |= {"eval_limit": 4, "keep_checkpoints": 1, "precision": "fp32", "device": "cpu"}
+RUN |= {"eval_limit": 4, "keep_checkpoints": 1, "precision": "fp32", "device": "cpu", "eval_first": False}
 
 
 def peak_mb() -> float:
@@ -32,6 +33,7 @@ def one_start(arguments: argparse.Namespace) -> None:
     ignite_lm.build("wikitext", **RUN | tiny, shard=shard).fit()
     libraries = peak_mb()
     sizes = {"embed_dim": arguments.width, "num_layers": arguments.layers, "max_steps": arguments.steps}
+    sizes["hidden_dim"] = 4 * arguments.width
     run = ignite_lm.build("wikitext", **RUN | sizes, run_dir=folder / "run", shard=shard)
     nll = run.fit()["valid"]["nll"]
     found = {"mb": peak_mb() - libraries, "nll": nll, "size": run.model.num_parameters()}
@@ -39,6 +41,7 @@ def one_start(arguments: argparse.Namespace) -> None:
 
 
 def measure(ranks: int) -> float:
+    os.environ["GLIBC_TUNABLES"] = TUNABLES  # as the command line has them
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
     with tempfile.TemporaryDirectory() as folder:
         for steps in ("2", "3"):

@@ -23,6 +23,7 @@ from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.gathering import Gathering
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
+from ignite_lm.patches import allocator
 from ignite_lm.patches.model import layer_stacks
 
 
@@ -107,6 +108,8 @@ class FullySharded(SingleProcess):
         with torch.no_grad():
             self._root(lambda: None)  # FSDP takes the first module that is called for the root
         self._root.reshard()
+        if self.ranks.device.type == "cpu":
+            allocator.prefer_memory()
         self._gathering = Gathering(objective, self._root, layers, self._plain_ranks)
         for module in objective.modules():
             module.register_load_state_dict_pre_hook(_take_own_rows)

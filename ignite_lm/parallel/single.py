@@ -105,9 +105,9 @@ class SingleProcess:
         return [names.get(id(param), f"added.{at}") for at, param in enumerate(params)]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """By parameter name. Learning rates are not in it: they follow from the step."""
-        names = self._parameter_names(optimizer)
-        return {names[at]: slots for at, slots in optimizer.state_dict()["state"].items()}
+        """By parameter name, in one order at every start. Learning rates follow from the step."""
+        names, state = self._parameter_names(optimizer), optimizer.state_dict()["state"]
+        return {names[at]: state[at] for at in sorted(state)}
 
     def load_optimizer_state(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         slots = {at: state[name] for at, name in enumerate(self._parameter_names(optimizer)) if name in state}

@@ -5,6 +5,7 @@ command line asks for this; `import ignite_lm` changes nothing in its host.
 """
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -23,15 +24,30 @@ TUNABLES = ":".join(
         "mxfast=0",
     )
 )
-
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4  # from malloc.h
 
 _told = False
 
 
+def _is_glibc() -> bool:
+    return sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+
+
 def _could_gain() -> bool:
-    return (
-        "GLIBC_TUNABLES" not in os.environ and sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
-    )
+    return "GLIBC_TUNABLES" not in os.environ and _is_glibc()
+
+
+def prefer_memory() -> None:
+    """Hand what is free back to the kernel, and from now on every large block when it is freed.
+
+    Slices that last, between gathered layers that do not, would leave a heap twice the size of its contents.
+    """
+    global _told
+    if _is_glibc():
+        libc, _told = ctypes.CDLL(None), True
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 19)
+        libc.malloc_trim(0)
 
 
 def _is_the_whole_program() -> bool:

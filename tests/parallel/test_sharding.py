@@ -96,6 +96,8 @@ def test_a_run_goes_from_whole_to_sharded_and_back(cli):
         ("wikitext", half | {"precision": "fp16", "run_dir": "fp16"}, None),
     )
     tiny.assert_same_run("whole", "cut")
+    first, second = (max(Path(run).glob("checkpoints/*/part-*")).read_bytes() for run in ("whole", "cut"))
+    assert first == second  # Muon's state comes into being in another order than it is loaded in
     assert [row["step"] for row in tiny.history("nan") if "train/skipped" in row] == [2]
     for name in ("bf16", "fp16"):
         assert tiny.numbers(name)["nll"] == pytest.approx(
