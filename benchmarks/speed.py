@@ -20,6 +20,8 @@ from ignite_lm.patches.allocator import TUNABLES
 
 SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
+PAPER = {"d_loss_weight": 50, "correction_weight": 0, "mlm_probability": 0.15}  # as the Trainer's side has it
+PAPER |= {"local_init": False, "embedding_scale": 1, "init_std": 0.02}
 BASE = {"embed_dim": 768, "hidden_dim": 3072, "num_layers": 12, "num_heads": 12, "optimizer": "adamw"}
 GPT2 = BASE | {"arch": "gpt2", "tokenizer": "{made}/gpt2", "dropout": 0.0}
 BERT = BASE | {"arch": "bert", "mlm": True, "tokenizer": "{made}/bert", "dropout": 0.1}
@@ -29,7 +31,7 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
     "cpu": {
         "causal": ("wikitext", "{text}", SMALL | {"arch": "gpt2"}),
         "masked": ("wikitext", "{text}", SMALL | {"arch": "bert", "mlm": True}),
-        "electra": ("electra", "{text}", SMALL | {"generator_size": 0.25}),
+        "electra": ("electra", "{text}", SMALL | PAPER | {"generator_size": 0.25}),
         "dialogue": ("dialogue", "{dialogues}", {"model": "distilbert/distilgpt2"}),
         "seq2seq": ("seq2seq", "{pairs}", T5),
         "classify": ("classify", "{labelled}", {"batch_size": 32}),

@@ -10,19 +10,20 @@ from torch.distributed.tensor import DTensor
 
 
 class Parts:
-    """A stored tensor, as consecutive blocks of its rows. They are memory-mapped, and read when sliced."""
+    """A stored tensor, as consecutive blocks of its rows. `read` gives a block by its number."""
 
-    def __init__(self, blocks: Sequence[Tensor]) -> None:
-        self._blocks = blocks
-        self.shape = torch.Size([sum(map(len, blocks)), *blocks[0].shape[1:]])
+    def __init__(self, shapes: Sequence[Sequence[int]], read: Callable[[int], Tensor]) -> None:
+        self._lengths, self._read = [shape[0] for shape in shapes], read
+        self.shape = torch.Size([sum(self._lengths), *shapes[0][1:]])
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
         found = []
-        for block in self._blocks:
-            found.append(block[max(0, start) : max(0, stop)])
-            start, stop = start - len(block), stop - len(block)
-        return torch.cat(found)
+        for number, length in enumerate(self._lengths):
+            if start < length and stop > 0:
+                found.append(self._read(number)[max(0, start) : stop])
+            start, stop = start - length, stop - length
+        return torch.cat(found or [self._read(0)[:0]])
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -33,6 +33,8 @@ SCRATCH = (
     "generator_size",
     "sinusoidal_embeddings",
     "local_init",
+    "embedding_scale",
+    "embedding_gain",
 )
 _NEVER_EMPTY: tuple[str, ...] = (
     *DATA,

@@ -71,6 +71,8 @@ class Config:
     local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2)
     init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",))
     sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.")
+    embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3)
+    embedding_gain: float = option(1.0, "The first gain of the norm after a masked model's embeddings.", low=1e-3, high=1e3)
     local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.")
     dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99)
     max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",))

@@ -67,5 +67,6 @@ def load_classifier(
         )
     else:
         model = auto.from_config(architecture, dtype=torch.float32)
+        loading.start_as_asked(model, config)
     loading.fit_vocabulary(model, tokenizer)
     return model

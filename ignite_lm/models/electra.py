@@ -43,6 +43,8 @@ def _from_scratch(config: ElectraConfig, architecture: Any) -> tuple[Any, Any]:
         local_init.attend_locally(discriminator, generator)
     if config.sinusoidal_embeddings:
         scratch.fix_sinusoidal_positions(discriminator)
+    generator.base_model.embeddings = discriminator.base_model.embeddings
+    scratch.scale_embeddings(generator, config)
     return discriminator, generator
 
 

@@ -196,15 +196,21 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
     else:
         model = auto.from_config(architecture, dtype=torch.float32)
         scratch.initialize(model)
-        if config.local_init:
-            local_init.attend_locally(model)
-        if config.sinusoidal_embeddings:
-            scratch.fix_sinusoidal_positions(model)
+        start_as_asked(model, config)
     if state is not None:
         weights.load_weights(model, state, str(config.weights))
     fit_vocabulary(model, tokenizer)
     freeze_unsaved(model)
     return model
+
+
+def start_as_asked(model: Any, config: Config) -> None:
+    """The options for a new model's first weights."""
+    if config.local_init:
+        local_init.attend_locally(model)
+    if config.sinusoidal_embeddings:
+        scratch.fix_sinusoidal_positions(model)
+    scratch.scale_embeddings(model, config)
 
 
 def fit_vocabulary(model: Any, tokenizer: Any) -> None:

@@ -15,6 +15,7 @@ from ignite_lm.errors import InputError
 
 _FASTEST, _SLOWEST = 2.5, 0.02  # radians a token
 _MOST_WAVES = 16
+_SHARPNESS = 1.7
 
 
 def _frequencies(count: int) -> Tensor:
@@ -44,7 +45,7 @@ def attend_locally(*models: Any) -> None:
 
 def _set_embeddings(body: Any, frequencies: Tensor, size: int) -> None:
     tokens, positions = body.embeddings.word_embeddings.weight, body.embeddings.position_embeddings.weight
-    tokens[:, :size] = 0
+    tokens.mul_(2)[:, :size] = 0  # or the first updates would wash the waves out
     body.embeddings.token_type_embeddings.weight.zero_()
     angles = torch.arange(len(positions))[:, None] * frequencies
     # As long as a token's embedding, so that each has half of the normalised sum.
@@ -58,7 +59,8 @@ def _set_embeddings(body: Any, frequencies: Tensor, size: int) -> None:
 def _set_heads(body: Any, frequencies: Tensor, size: int) -> None:
     heads = body.config.num_attention_heads
     head_size = body.config.hidden_size // heads
-    gain = (128 / body.config.hidden_size * math.sqrt(head_size / 32)) ** 0.5  # the same scores at any size
+    # The same scores at any size.
+    gain = _SHARPNESS * (128 / body.config.hidden_size * math.sqrt(head_size / 32)) ** 0.5
     for depth, layer in enumerate(body.encoder.layer):
         attention = layer.attention.self
         # The last quarter of the heads start out looking everywhere, as a classifier's first token must.

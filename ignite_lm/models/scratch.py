@@ -20,6 +20,11 @@ ARCHS_OF = {
 _ROTARY = ("nanochat", "llama", "modernbert")
 _GATED = ("llama", "modernbert")
 _OUTPUT_PROJECTIONS = ("o_proj", "fc2", "Wo")
+_HEAD_NORMS = {
+    "modernbert": "head.norm",
+    "bert": "cls.predictions.transform.LayerNorm",
+    "electra": "generator_predictions.LayerNorm",
+}
 
 
 def _sizes(config: Config, arch: str) -> tuple[int, int, int, int]:
@@ -84,6 +89,7 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         # With biases a head can attend by position alone, which is the first thing to learn.
         sizes |= {"cls_token_id": start, "sep_token_id": end, "attention_bias": True}
         sizes["classifier_pooling"] = "mean"  # through a narrow window the first token sees little
+        sizes["norm_eps"] = 1e-5 * min(1, config.embedding_scale) ** 2
     return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
 
 
@@ -114,3 +120,29 @@ def fix_sinusoidal_positions(model: Any) -> None:
         # At the token embeddings' scale, which waves of amplitude 1 would drown.
         table.weight.copy_(waves * math.sqrt(2) * model.get_input_embeddings().weight.std())
         table.weight.requires_grad_(False)
+
+
+def head_norm(model: Any) -> Any:
+    """The norm before the output layer of a masked language model."""
+    return model.get_submodule(_HEAD_NORMS[model.config.model_type])
+
+
+@torch.no_grad()
+def scale_embeddings(model: Any, config: Config) -> None:
+    """The scale changes nothing that the model computes, since norms stand on both sides of the tables.
+
+    It matters in fine-tuning: Adam's steps have one size, so large embeddings hardly move in a short run.
+    The gain keeps a token's own embedding from drowning in what the layers add to it.
+    """
+    if config.embedding_scale == config.embedding_gain == 1:
+        return
+    if model.config.model_type not in _HEAD_NORMS:
+        raise InputError(
+            "--embedding-scale and --embedding-gain are for --arch modernbert, bert and electra. Drop them."
+        )
+    for module in model.base_model.embeddings.modules():
+        if isinstance(module, nn.Embedding | nn.LayerNorm):
+            is_table = isinstance(module, nn.Embedding)
+            module.weight.mul_(config.embedding_scale if is_table else config.embedding_gain)
+    if model.get_output_embeddings() is not None:
+        head_norm(model).weight.div_(config.embedding_scale)

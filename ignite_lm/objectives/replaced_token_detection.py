@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE, Batch
+from ignite_lm.models.scratch import head_norm
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.output_layer import Features, OutputLayer
 from ignite_lm.objectives.token_prediction import padded_rows, scored_positions
@@ -105,6 +106,7 @@ class ReplacedTokenDetection(Objective):
         hidden, targets = hidden.index_select(0, positions), original.flatten().index_select(0, positions)
         if projection := getattr(self.model.base_model, "embeddings_project", None):
             hidden = hidden @ projection.weight
+        hidden = hidden * head_norm(self.generator).weight.detach().mean()  # it suits the embeddings' size
         return self.output_layer.nll(Features(hidden, None, None), targets) / 2
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:

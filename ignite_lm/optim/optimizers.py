@@ -30,6 +30,7 @@ def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
         if param.requires_grad:
             muon = config.optimizer == "muon" and param.ndim == 2 and id(param) in hidden
             scale = config.embedding_lr_scale if param is tokens else 1.0
+            scale *= config.embedding_scale if id(param) in tables else 1.0
             groups.setdefault((muon, scale, param.ndim > 1 and getattr(param, "decays", True)), []).append(
                 param
             )

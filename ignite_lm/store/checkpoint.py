@@ -8,12 +8,15 @@ and forgets its files on a resume. torch.distributed.checkpoint keeps its index 
 """
 
 import copy
+import functools
 import pickle
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ignite_lm import console, shards
@@ -173,8 +176,17 @@ def newest_whole(folder: Path) -> Path | None:
 
 
 def _in_parts(path: Path) -> dict[str, shards.Parts]:
-    files = [load_file(path / _part(number)) for number in range(manifest(path).get("parts", 0))]
-    return {name: shards.Parts([file[name] for file in files]) for name in (files[0] if files else ())}
+    def read(name: str, number: int) -> torch.Tensor:
+        # Opened anew, or all the pages that were ever read would count as this process's memory.
+        with safe_open(path / _part(number), "pt") as file:
+            return file.get_tensor(name)
+
+    shapes = defaultdict(list)
+    for number in range(manifest(path).get("parts", 0)):
+        with safe_open(path / _part(number), "pt") as file:
+            for name in list(file.keys()):
+                shapes[name].append(file.get_slice(name).get_shape())
+    return {name: shards.Parts(own, functools.partial(read, name)) for name, own in shapes.items()}
 
 
 def read_weights(path: Path, like: Weights) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from ignite_lm.models import loading
 from ignite_lm.store import atomic, exports
 from ignite_lm.workloads.base import Workload
 
+_OBJECTIVE = ("mlm_probability", "d_loss_weight", "correction_weight")
 _FORMAT: tuple[str, ...] = (
     "mlm",
     "prefix",
@@ -27,7 +28,7 @@ _FORMAT += (
     "generate_on",
     "documents",
     "stride",
-    "mlm_probability",
+    *_OBJECTIVE,
     "problem",
     "second_source",
     "label_separator",
@@ -174,6 +175,9 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
         if "max_length" in given:
             own.pop("stride", None)
         return own | given
+    if "correction_weight" in names and record.get("settings", {}).get("correction_weight"):
+        # The paper's objective would collapse the pair that needed this one.
+        return {name: record["settings"][name] for name in _OBJECTIVE} | given
     return given
 
 

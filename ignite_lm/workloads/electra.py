@@ -24,23 +24,27 @@ QUICK = {
     "arch": "electra",
     "tokenizer": "train",
     "vocab_size": 4096,
-    "embed_dim": 128,
-    "num_layers": 3,
-    "num_heads": 4,
-    "generator_size": 0.5,
+    "embed_dim": 192,
+    "num_layers": 4,
+    "generator_size": 1 / 3,
+    "init_std": 0.04,
+    "embedding_scale": 0.125,
     "dropout": 0.0,
-    "max_length": 32,  # learned positions get their meaning much sooner when they are few
-    "batch_size": 64,
+    "max_length": 128,
+    "batch_size": 16,
     "epochs": 1,
     "min_steps": 300,
+    # Under the paper's objective a discriminator this small collapses.
+    "d_loss_weight": 5.0,
+    "correction_weight": 2.0,
     "optimizer": "muon",
-    "lr": 0.003,
+    "lr": 0.002,
+    "weight_decay": 0.3,
     "adam_beta1": 0.8,
     "adam_beta2": 0.95,
     "schedule": "wsd",
     "warmup_steps": 30,
 }
-MODERNBERT = {"local_window": 8, "num_layers": 4, "generator_size": 0.25, "max_length": 64, "batch_size": 32}
 _CLASSIC = {
     "arch": "electra",
     "tokenizer": "google-bert/bert-base-uncased",
@@ -97,8 +101,12 @@ class Electra(Pretraining):
     def _recipe(cls, given: Values) -> Values:
         if given.get("preset", "quick") != "quick":
             return {}
-        gentle = {"lr": 0.001} if given.get("optimizer") == "adamw" else {}
-        return (MODERNBERT if given.get("arch") == "modernbert" else {}) | gentle
+        own: Values = {"mlm_probability": 0.2} | ({"lr": 0.001} if given.get("optimizer") == "adamw" else {})
+        width = given.get("embed_dim", QUICK["embed_dim"])
+        own |= {"hidden_dim": 2 * width, "num_heads": 4 if width % 32 else width // 32}
+        if given.get("arch") == "modernbert":
+            return own | {"local_window": 8, "generator_size": 0.25}
+        return own | {"local_init": not given.get("sinusoidal_embeddings")}
 
     def build_objective(self) -> ReplacedTokenDetection:
         weights = self.config.d_loss_weight, self.config.correction_weight

@@ -50,6 +50,9 @@ MASKED |= {
     "adam_beta1": 0.8,
     "adam_beta2": 0.95,
 }
+# Chosen by how the default architecture fine-tunes afterwards.
+ENCODER = {"mlm_probability": 0.3, "lr": 0.003, "weight_decay": 0.3}
+ENCODER |= {"embedding_scale": 0.25, "embedding_gain": 4.0}
 # The quick learning rates suit Muon and the default architectures alone.
 GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
 REFERENCE = {
@@ -90,7 +93,9 @@ class Wikitext(Pretraining):
         width = given.get("embed_dim", QUICK["embed_dim"])
         shape = {"arch": arch, "hidden_dim": 2 * width}
         shape |= {"num_heads": width // 32} if masked and width % 32 == 0 else {}
-        return shape | (MASKED if masked else {}) | ({} if tuned else GENTLE)
+        if not tuned:
+            return shape | (MASKED if masked else {}) | GENTLE
+        return shape | (MASKED | ENCODER if masked else {})
 
     @property
     def lm_type(self) -> str:  # type: ignore[override]

@@ -11,9 +11,11 @@ import tiny
 from ignite_lm.data.batches import IGNORE, collate
 from ignite_lm.objectives import replaced_token_detection
 
+PAPER = {"d_loss_weight": 50, "correction_weight": 0, "mlm_probability": 0.15}
+
 
 def test_only_real_tokens_are_picked_and_none_is_swapped_at_random():
-    workload, rng = tiny.workload("electra", max_length=128), np.random.default_rng(0)
+    workload, rng = tiny.workload("electra", max_length=128, **PAPER), np.random.default_rng(0)
     long = workload.datasets["train"].examples[0]
     short = long | {"input_ids": np.concatenate([long["input_ids"][:12], long["input_ids"][-1:]])}
     batch = collate(
@@ -66,7 +68,7 @@ def test_the_discriminators_loss_does_not_train_the_generator():
 
 
 def test_the_loss_of_zero_logits():
-    run = tiny.build("electra", max_steps=1)
+    run = tiny.build("electra", max_steps=1, **PAPER)
     for layer in (
         run.objective.generator.generator_lm_head,
         run.model.discriminator_predictions.dense_prediction,
@@ -121,7 +123,7 @@ def test_it_learns_a_language_where_neighbours_give_a_replacement_away():
     run = tiny.build("electra", data="toy.txt", max_steps=300, log_every=50, eval_every=300, **options)
     nll = run.objective.output_layer.nll
 
-    def at_chance(hidden, targets, draw):
+    def at_chance(hidden, targets, draw=lambda *_: None):
         probs = torch.zeros(len(targets), len(run.tokenizer))
         probs[:, [run.tokenizer.encode(f" {word}")[1] for word in tiny.WORDS[:8]]] = 1 / 8
         draw(slice(None), probs)
