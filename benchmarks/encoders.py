@@ -3,13 +3,14 @@
 python benchmarks/encoders.py runs/mlm-*/best --intents data/banking77 --words data/ud-pud
 
 The encoders are one recipe under several seeds, and the n-th is fine-tuned with seed n. Each side takes the
-learning rate with the best mean accuracy on the validation rows, and is scored once on the test rows.
+learning rate at which its first seed does best on the validation rows, and is scored once on the test rows.
 """
 
 import argparse
 import csv
 import random
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -102,23 +103,24 @@ def accuracy(model: Any, task: str, rows: list[Encoded]) -> float:
 
 def side(arguments: argparse.Namespace, task: str, data: dict[str, list[Row]], pretrained: bool) -> str:
     labels = sorted({name for rows in data.values() for _, names in rows for name in names})
-    tuned: dict[float, list[tuple[float, Any, list[Encoded]]]] = {lr: [] for lr in arguments.lr}
-    for seed, path in enumerate(arguments.encoders):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+
+    def trained(seed: int, lr: float) -> tuple[float, Callable[[], float]]:
+        """The validation accuracy, and how to get the one that is reported."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path := arguments.encoders[seed])
         train, valid, scored = (
             [encode(row, tokenizer, labels, task == "tags") for row in data[split]]
             for split in ("train", "valid", arguments.split)
         )
-        for lr, runs in tuned.items():
-            torch.manual_seed(seed)
-            model = fine_tune(new_model(path, task, len(labels), pretrained), task, train, lr)
-            runs.append((accuracy(model, task, valid), model, scored))
-    means = {lr: statistics.mean(run[0] for run in runs) for lr, runs in tuned.items()}
-    best = max(means, key=means.__getitem__)
-    scores = [accuracy(model, task, scored) for _, model, scored in tuned[best]]
+        torch.manual_seed(seed)
+        model = fine_tune(new_model(path, task, len(labels), pretrained), task, train, lr)
+        return accuracy(model, task, valid), lambda: accuracy(model, task, scored)
+
+    tried = {lr: trained(0, lr) for lr in arguments.lr}
+    best = max(tried, key=lambda lr: tried[lr][0])
+    scores = [tried[best][1](), *(trained(seed, best)[1]() for seed in range(1, len(arguments.encoders)))]
     return (
         f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f}) at {best:g}; "
-        f"validation {', '.join(f'{mean:.1f}' for mean in means.values())}"
+        f"validation {', '.join(f'{valid:.1f}' for valid, _ in tried.values())}"
     )
 
 
@@ -128,7 +130,7 @@ def main() -> None:
     parser.add_argument("--intents", type=Path, required=True, help="Banking77's train.csv and test.csv")
     parser.add_argument("--words", type=Path, required=True, help="train, dev and test files in CoNLL-U")
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--lr", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3, 8e-3])
+    parser.add_argument("--lr", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3])
     parser.add_argument(
         "--sides", nargs="+", choices=["pretrained", "random"], default=["pretrained", "random"]
     )

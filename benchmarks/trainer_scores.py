@@ -16,6 +16,8 @@ from seqeval.metrics import f1_score
 from ignite_lm import workloads
 from ignite_lm.data.batches import IGNORE
 from ignite_lm.data.labelled.rows import Labelled
+from ignite_lm.engines.precision import choose_precision
+from ignite_lm.parallel.ranks import choose_device
 from ignite_lm.training.build import set_up_only
 
 
@@ -43,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=["classify", "tag"])
     parser.add_argument("data")
-    parser.add_argument("--epochs", type=float)
+    parser.add_argument("--epochs", type=int)
     parser.add_argument("--lr", type=float)
     options = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     setup = set_up_only(workloads.find(options.pop("workload")), options)
@@ -55,6 +57,7 @@ def main() -> None:
         for split, rows in workload._data.rows.items()
     }
     transformers.set_seed(config.seed)
+    device = choose_device("auto")
     auto = getattr(transformers, f"AutoModelFor{'Token' if tags else 'Sequence'}Classification")
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -71,6 +74,8 @@ def main() -> None:
             load_best_model_at_end=True,
             metric_for_best_model="score",
             seed=config.seed,
+            bf16=choose_precision("auto", device, "") == "bf16",
+            use_cpu=device.type == "cpu",
             report_to="none",
         )
         trainer = transformers.Trainer(

@@ -58,6 +58,7 @@ def stand_ins(tmp_path_factory):
             "my_entities/train.conll",
         )
         shutil.copytree("my_entities", "data/wnut-17")
+        write(Path("reviews.csv").read_text(), "data/banking77/train.csv")
         return Path.cwd()
 
 

@@ -51,8 +51,7 @@ MASKED |= {
     "adam_beta2": 0.95,
 }
 # Chosen by how the default architecture fine-tunes afterwards.
-ENCODER = {"mlm_probability": 0.3, "lr": 0.003, "weight_decay": 0.3}
-ENCODER |= {"embedding_scale": 0.25, "embedding_gain": 4.0}
+ENCODER = {"mlm_probability": 0.3, "weight_decay": 0.3, "embedding_gain": 3.0}
 # The quick learning rates suit Muon and the default architectures alone.
 GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
 REFERENCE = {
