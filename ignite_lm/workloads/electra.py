@@ -25,7 +25,7 @@ QUICK = {
     "tokenizer": "train",
     "vocab_size": 4096,
     "embed_dim": 192,
-    "num_layers": 4,
+    "num_layers": 3,
     "generator_size": 1 / 3,
     "init_std": 0.04,
     "embedding_scale": 0.125,
@@ -105,7 +105,7 @@ class Electra(Pretraining):
         width = given.get("embed_dim", QUICK["embed_dim"])
         own |= {"hidden_dim": 2 * width, "num_heads": 4 if width % 32 else width // 32}
         if given.get("arch") == "modernbert":
-            return own | {"local_window": 8, "generator_size": 0.25}
+            return own | {"local_window": 8, "num_layers": 4, "generator_size": 0.25}
         return own | {"local_init": not given.get("sinusoidal_embeddings")}
 
     def build_objective(self) -> ReplacedTokenDetection:
