@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--intents", type=Path, required=True, help="Banking77's train.csv and test.csv")
     parser.add_argument("--words", type=Path, required=True, help="train, dev and test files in CoNLL-U")
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--lr", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3])
+    parser.add_argument("--lr", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3])
     parser.add_argument(
         "--sides", nargs="+", choices=["pretrained", "random"], default=["pretrained", "random"]
     )
