@@ -16,12 +16,14 @@ READS = {"item", "tolist", "nonzero"}
     ("name", "changes"),
     [(name, {}) for name in tiny.WORKLOADS if name != "summarize"]
     + [("mlm", {"arch": "modernbert", "optimizer": "muon", "micro_batch_size": 3})]
+    + [("electra", {"correction_weight": 2})]
     + [("dialogue", {"arch": "llama", "activation_checkpointing": True})],
 )
 def test_graphs_are_few_and_none_is_new_in_steady_state(name, changes):
     graphs, counts = [], []
     counters.clear()
-    options = {"num_layers": 3, "epochs": 2, "train_limit": 28, "adam_eps": 1e-4, "eval_limit": 2} | changes
+    options = {"num_layers": 3, "epochs": 2, "train_limit": 28, "adam_eps": 1e-4, "eval_limit": 2}
+    options |= ({"correction_weight": 0} if name == "electra" else {}) | changes  # its loss is one more graph
     with compiling.using(lambda graph, inputs: graphs.append(graph) or graph):
         run = tiny.build(name, compile=True, **options)
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: counts.append(len(graphs)))

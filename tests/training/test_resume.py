@@ -65,7 +65,9 @@ def test_a_resume_seeks_and_loads_no_skipped_batch(monkeypatch):
     loaded, example = [], Dataset.example
     monkeypatch.setattr(Dataset, "example", lambda self, *more: loaded.append(self) or example(self, *more))
     run = tiny.fit(run_dir="run")
-    assert sum(source is run._setup.datasets["train"] for source in loaded) == 2 * run.config.batch_size
+    train = run._setup.datasets["train"]
+    assert len(train.examples) == 33  # so the two updates left are an epoch's last example, and a batch of 8
+    assert sum(source is train for source in loaded) == 1 + 8
 
 
 def test_patience_and_the_best_score_survive_restarts():
