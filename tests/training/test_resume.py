@@ -66,8 +66,10 @@ def test_a_resume_seeks_and_loads_no_skipped_batch(monkeypatch):
     monkeypatch.setattr(Dataset, "example", lambda self, *more: loaded.append(self) or example(self, *more))
     run = tiny.fit(run_dir="run")
     train = run._setup.datasets["train"]
-    assert len(train.examples) == 33  # so the two updates left are an epoch's last example, and a batch of 8
-    assert sum(source is train for source in loaded) == 1 + 8
+    assert (
+        len(train.examples) == 41
+    )  # so the two updates left have a batch of 8, and the epoch's last example
+    assert sum(source is train for source in loaded) == 8 + 1
 
 
 def test_patience_and_the_best_score_survive_restarts():
