@@ -149,6 +149,7 @@ def load_pretrained(
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=new_head,
+            use_kernels=False,  # or a GPU's layers are swapped for code from the hub, which a resume lacks
         )
     except Exception as error:
         raise _unavailable(name, error) from None

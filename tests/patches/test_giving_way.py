@@ -32,6 +32,11 @@ def test_a_norm_is_replaced_only_while_it_computes_the_same(change, monkeypatch)
     torch.testing.assert_close(patched(IDS).logits, plain(IDS).logits)
 
 
+def test_a_loaded_model_takes_no_kernels_from_the_hub():
+    run = tiny.build(model=tiny.fit(arch="llama").dir / "best")
+    assert not run.model.train().use_kernels
+
+
 def test_replaced_layers_keep_the_models_mode():
     model = stock("gpt2")[1].eval()
     apply_patches(model)
