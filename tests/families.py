@@ -22,6 +22,15 @@ MODELS = {
     "gpt2": ("causal", {"n_embd": 16, "n_layer": 2, "n_head": 2, "scale_attn_by_inverse_layer_idx": True}),
     "llama": ("causal", SIZE | {"num_key_value_heads": 1}),
     "nanochat": ("causal", SIZE | {"final_logit_softcapping": 2.0}),
+    "lfm2": (
+        "causal",
+        SIZE
+        | {
+            "num_key_value_heads": 2,
+            "layer_types": ["conv", "full_attention"],
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
     "gemma2": ("causal", SIZE | {"num_key_value_heads": 1, "head_dim": 8, "sliding_window": 3}),
     "cohere": ("causal", SIZE),
     "bert": ("masked", SIZE),

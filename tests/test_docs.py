@@ -14,7 +14,8 @@ from huggingface_hub import constants
 from torch.distributed.run import get_args_parser
 
 import tiny
-from ignite_lm.training.budget import Plan
+from ignite_lm.training import timing
+from ignite_lm.training.plan import Plan
 from ignite_lm.workloads.base import Workload
 from sample_files import table, write
 
@@ -91,6 +92,7 @@ def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
         start(self, dataclasses.replace(config, eval_limit=2, train_limit=4, precision="fp32"))
 
     monkeypatch.setattr(Plan, "of", short)
+    monkeypatch.setattr(timing, "seconds_per_update", lambda *_: 100.0)  # so that an hour buys a tiny model
     monkeypatch.setattr(Workload, "__init__", small)
     for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
         if named := re.match(r"# (\w+\.py)\n", block):

@@ -1,5 +1,6 @@
 """--dry-run: the data as the model would see it."""
 
+import datetime
 import itertools
 import json
 from typing import Any
@@ -11,6 +12,8 @@ from ignite_lm.config.resolve import values_of
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.parallel.ranks import Ranks, choose_device
+from ignite_lm.training import budgeting, timing
 from ignite_lm.training.startup import Setup
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.labelling import LabellingWorkload
@@ -75,7 +78,7 @@ def inspect(setup: Setup) -> dict[str, Any]:
     )
     first = datasets.get("train") or next(iter(datasets.values()))
     numbers = range(min(_SHOWN, len(first.examples)))
-    shown = [_shown(first.example(n, sampling.EXAMPLE, config.seed, 1), workload) for n in numbers]
+    shown = [_shown(first.trained(n, config.seed, 1), workload) for n in numbers]
     return {
         "workload": workload.name,
         "examples": {split: len(dataset.examples) for split, dataset in datasets.items()},
@@ -91,6 +94,21 @@ def inspect(setup: Setup) -> dict[str, Any]:
     }
 
 
+def _with_estimate(found: dict[str, Any], setup: Setup) -> dict[str, Any]:
+    ranks = Ranks(choose_device(setup.workload.config.device))
+    with console.quiet_libraries():
+        each = timing.seconds_per_update(setup.workload, setup.datasets["train"], ranks, timing.SECONDS)
+    seconds = each * setup.plan.updates
+    text = (
+        f"about {datetime.timedelta(seconds=round(seconds))} of training, in one {ranks.device.type} process"
+    )
+    return found | {
+        "plan": found["plan"] | {"Time": text},
+        "flops": budgeting.spent(setup.workload, setup.plan, setup.datasets["train"]),
+        "estimated_seconds": seconds,
+    }
+
+
 def _text(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {item}" for key, item in value.items())
@@ -103,6 +121,8 @@ def _text(value: Any) -> str:
 
 def show(setup: Setup, as_json: bool) -> None:
     found = inspect(setup)
+    if "Budget" in found["plan"]:
+        found = _with_estimate(found, setup)
     if as_json:
         console.say(json.dumps(found, indent=2))
         return

@@ -20,7 +20,7 @@ def _only_value(context: click.Context, option: click.Parameter, values: tuple[A
 
 # For an option that names a file: click would keep the last one, and drop the others in silence.
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
-_FILES = (*DATA[1:], "weights", "adapter", "source", "target")
+_FILES = (*DATA[1:], "weights", "adapter", "teacher", "source", "target")
 
 
 def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:

@@ -1,6 +1,7 @@
 """From preset, file and options to one checked Config."""
 
 import codecs
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -14,12 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.config.schema import AdaptingConfig, Config, Option
+from ignite_lm.config.schema import AdaptingConfig, Config, Option, PretrainingConfig, StudentConfig
 from ignite_lm.errors import InputError, first_line
 
 Values = dict[str, Any]
 
-BUDGET = ("epochs", "max_steps", "min_steps")
+_LENGTH = ("epochs", "max_steps", "min_steps")
 DATA = ("data", "train", "valid", "test")
 SCRATCH = (
     "arch",
@@ -46,13 +47,13 @@ _NEVER_EMPTY: tuple[str, ...] = (
     "cache_dir",
     "handler",
 )
-_NEVER_EMPTY += ("source", "target", "chat_template", "sheet", "adapter")
+_NEVER_EMPTY += ("source", "target", "chat_template", "sheet", "adapter", "teacher")
 # These may change on a resume, but only when asked: a default must not prune kept checkpoints.
 _STICKY = ("keep_checkpoints", "save_every", "save_minutes", "log_every")
 # Giving the setting on the left sets aside what a lower layer said about those on the right.
 _REPLACES = {
-    "epochs": BUDGET,
-    "max_steps": BUDGET,
+    "epochs": _LENGTH,
+    "max_steps": _LENGTH,
     "warmup_steps": ("max_warmup_share",),
     "tokenizer": ("vocab_size",),
     "model": (*SCRATCH, "tokenizer", "vocab_size"),
@@ -94,6 +95,19 @@ def seconds(duration: str) -> float:
     raise InputError(f"--max-time {duration!r} is not a duration. Write it as 90, 45m, 2h or 1:30:00.")
 
 
+def parse_budget(budget: str) -> tuple[float, bool]:
+    """The amount, and whether it is of seconds and not of FLOPs."""
+    with contextlib.suppress(ValueError):
+        if 1e6 <= float(budget) < 1e30:
+            return float(budget), False
+    with contextlib.suppress(InputError):
+        if re.search("[smhd:]", budget) and seconds(budget):
+            return seconds(budget), True
+    raise InputError(
+        f"--budget {budget!r} is neither a time nor a number of FLOPs. Write it as 90s, 30m, 2h or 2e14."
+    )
+
+
 def data_weights(config: Config) -> list[float] | None:
     if config.data_weights is None:
         return None
@@ -120,7 +134,7 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> Values:
 
 
 def _convert(name: str, setting: Setting, value: Any) -> Any:
-    value_type, _, rules = setting
+    value_type, default, rules = setting
     if name == "data" and isinstance(value, list | tuple):  # one source stays a string
         sources = tuple(_convert(name, setting, item) for item in value)
         return sources if len(sources) > 1 else sources[0]
@@ -136,7 +150,8 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
     if not isinstance(value, value_type) or isinstance(value, bool) != (value_type is bool):
         wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(value_type, "text")
         raise InputError(f"{flag(name)} must be {wanted}, not {console.excerpt(repr(value), 60)}.")
-    if name in _NEVER_EMPTY and isinstance(value, str) and not value.strip():
+    # A user's own workload may have a setting of such a name, which is empty by default.
+    if name in _NEVER_EMPTY and default != "" and isinstance(value, str) and not value.strip():
         raise InputError(f"{flag(name)} is empty. Is a shell variable unset? Give it a value, or drop it.")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise InputError(f"{flag(name)} {ascii(value)} is not UTF-8, which the libraries need. Rename it.")
@@ -229,7 +244,8 @@ def resolve(
 def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
     """What a run's first start decided, beside its settings."""
     names = ("token_rows", "label_names") if issubclass(schema, AdaptingConfig) else ()
-    found = {name: tuple(stored.get(name, ())) for name in names}
+    found: Values = {name: tuple(stored.get(name, ())) for name in names}
+    found |= {"budget_flops": stored.get("budget_flops")} if issubclass(schema, PretrainingConfig) else {}
     data, settings = stored["data"], stored["settings"]
     pinned = tuple(
         (settings.get(split) or source["name"], split, path)
@@ -251,8 +267,8 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
     """Keep the run's own values where the user is silent, so that retuned presets strand no run."""
     settings = declared(type(config))
     before = values_of(as_stored(type(config), stored, {}))
-    # Data is compared by content and the budget in updates, once both are known.
-    defining = [name for name, s in settings.items() if not s.rules.free and name not in BUDGET + DATA]
+    # Data is compared by content and the length in updates, once both are known.
+    defining = [name for name, s in settings.items() if not s.rules.free and name not in _LENGTH + DATA]
     restated = config.chosen.intersection(defining).difference(same_files)  # a new place alone states nothing
     chosen = config.chosen if restated else config.chosen | set(stored["chosen"])
     stated = config.chosen | set(stored["chosen"]) if restated else set()
@@ -268,7 +284,7 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
             + "\nResume with the same settings (or none), or choose another --run-dir."
         )
     kept = [name for name in defining if name not in same_files]
-    kept += [n for group in (BUDGET, DATA) if config.chosen.isdisjoint(group) for n in group]
+    kept += [n for group in (_LENGTH, DATA) if config.chosen.isdisjoint(group) for n in group]
     kept += [name for name in _STICKY if name not in config.chosen]
     if before["handler"] and not config.handler:
         console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
@@ -308,7 +324,15 @@ def _check(config: Config) -> None:
     lora = [name for name in ("lora_alpha", "lora_dropout", "lora_target") if getattr(config, name, None)]
     if lora and not getattr(config, "lora_rank", None):
         raise InputError(f"{flag(lora[0])} describes adapters. Add --lora-rank.")
+    if isinstance(config, StudentConfig) and not config.teacher:
+        for name in ("teacher_weight", "teacher_temperature"):
+            if getattr(config, name) != settings[name].default:
+                raise InputError(f"{flag(name)} describes distillation. Add --teacher.")
+    if isinstance(config, PretrainingConfig) and config.budget is not None:
+        parse_budget(config.budget)
+        if config.preset != "quick":
+            raise InputError(f"--budget and --preset {config.preset} both choose the recipe. Drop one.")
     if config.eval_only and not (config.model or config.weights):
         raise InputError("--eval-only needs a model to score. Add --model.")
     if config.trains and config.epochs is None and config.max_steps is None:
-        raise InputError("The run has no budget. Give --epochs or --max-steps.")
+        raise InputError("The run has no length. Give --epochs or --max-steps.")

@@ -32,7 +32,7 @@ DECODING: tuple[str, ...] = (
     "repetition_penalty",
 )
 DECODING += ("no_repeat_ngram_size",)
-ARCHS = ("nanochat", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
+ARCHS = ("nanochat", "lfm2", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
 
 
 # fmt: off
@@ -81,8 +81,8 @@ class Config:
     micro_batch_size: int | None = option(None, "Most examples per forward pass on a rank. Affects only memory and speed.", low=1, free=True)
     train_batch_size: int | None = option(None, "Per rank: sets the micro-batch and, in a new run, --batch-size.", low=1, free=True)
     gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True)
-    epochs: int | None = option(None, "The budget in passes over the data. 0 only evaluates.", low=0, also=("n_epochs",))
-    max_steps: int | None = option(None, "The budget in updates.", low=0, also=("total_iteration",))
+    epochs: int | None = option(None, "The run's length in passes over the data. 0 only evaluates.", low=0, also=("n_epochs",))
+    max_steps: int | None = option(None, "The run's length in updates.", low=0, also=("total_iteration",))
     min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0)
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"))
     lr: float = option(1e-3, "Peak learning rate.", low=0)
@@ -137,17 +137,30 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainingConfig(Config):
-    documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"))
-    mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1)
+class StudentConfig(Config):
+    teacher: str | None = option(None, "Hub name or folder of a trained model with the same tokenizer, whose predictions are learnt too.")
+    teacher_weight: float = option(0.5, "The teacher's part of the loss. The labels have the rest.", low=1e-9, high=1)
+    teacher_temperature: float = option(1.0, "Both models' logits are divided by this in the teacher's part.", low=0.1, high=100)
 
 
 @dataclass(frozen=True, kw_only=True)
-class WikitextConfig(PretrainingConfig):
+class PretrainingConfig(Config):
+    budget: str | None = option(None, "Choose the model and its recipe for this much training: a time (30m, 2h) or FLOPs (2e14).")
+    documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"))
+    mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1)
+    recut: bool = option(False, "Cut the training text into blocks at new places in each epoch.")
+
+    # What --budget came to. Start-up decides it once for a run.
+    budget_flops: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WikitextConfig(PretrainingConfig, StudentConfig):
     """Pretrain a causal or masked language model on text."""
 
     mlm: bool = option(False, "Masked in place of causal language modelling.")
     stride: int | None = option(None, "Tokens between causal evaluation windows. Default: --max-length, so no overlap.", low=1)
+    residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures that have none.", low=0, high=0.99)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +175,7 @@ class ElectraConfig(PretrainingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptingConfig(Config):
+class AdaptingConfig(StudentConfig):
     freeze_embeddings: bool = option(False, "Do not train the token and position embeddings.")
     freeze_layers: int = option(0, "Do not train this many of the lowest layers (of each stack).", low=0)
     lora_rank: int | None = option(None, "Train LoRA adapters of this rank in place of the weights.", low=1, high=4096)

@@ -25,11 +25,15 @@ class Dataset:
     pad_id: int
     corrupt: Callable[[Example, np.random.Generator], Example]
 
-    def example(self, index: int, *stream: int) -> Example:
-        return self.corrupt(self.examples[index], sampling.generator(*stream, index)) | {"index": index}
+    def _seen(self, example: Example, index: int, *stream: int) -> Example:
+        return self.corrupt(example, sampling.generator(*stream, index)) | {"index": index}
+
+    def trained(self, index: int, seed: int, pass_: int) -> Example:
+        example = sampling.in_pass(self.examples, index, seed, pass_)
+        return self._seen(example, index, sampling.EXAMPLE, seed, pass_)
 
     def batch(self, indices: Sequence[int], *stream: int) -> Batch:
-        return collate([self.example(index, *stream) for index in indices], self.pad_id)
+        return collate([self._seen(self.examples[i], i, *stream) for i in indices], self.pad_id)
 
 
 class TrainingLoader:
@@ -73,7 +77,7 @@ class TrainingLoader:
             shard = global_batch[self._rank :: self._ranks]
             # A rank with no shard must still take part in the backward pass, with zero weight.
             examples = [
-                dataset.example(int(order[at]), sampling.EXAMPLE, self._seed, int(passes[at]))
+                dataset.trained(int(order[at]), self._seed, int(passes[at]))
                 for at in shard or global_batch[:1]
             ]
             return collate(examples, dataset.pad_id) | {"filler": not shard}

@@ -31,6 +31,10 @@ class Mixture(Sequence[Example]):
         number = self._number(index)
         return self._parts[number][index % len(self) - self._starts[number]]
 
+    def in_pass(self, index: int, seed: int, pass_: int) -> Example:
+        number = self._number(index)
+        return sampling.in_pass(self._parts[number], index - self._starts[number], seed, pass_)
+
     def source_of(self, index: int) -> str:
         return self.names[self._number(index)]
 

@@ -10,7 +10,7 @@ from ignite_lm.errors import InputError
 
 T = TypeVar("T")
 # Each use of randomness has a stream of its own.
-ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE = range(8)
+ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE, RECUT = range(9)
 
 
 def generator(use: int, *position: int) -> np.random.Generator:
@@ -20,6 +20,12 @@ def generator(use: int, *position: int) -> np.random.Generator:
 def fixed_sample(size: int, count: int, use: int = LIMIT) -> list[int]:
     """`count` of `size` indices, from all over. They do not follow --seed, so that seeds compare."""
     return generator(use).choice(size, min(size, count), replace=False).tolist()
+
+
+def in_pass(items: Sequence[T], index: int, seed: int, number: int) -> T:
+    """An item as the `number`-th pass over them sees it. Most are the same in every pass."""
+    own = getattr(items, "in_pass", None)
+    return own(index, seed, number) if own else items[index]
 
 
 def missing_splits(config: Config, present: Sequence[str]) -> list[str]:

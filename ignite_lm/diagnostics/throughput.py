@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from ignite_lm.diagnostics import trials
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.training.run import Run
+from ignite_lm.training.timing import clock
 
 _MODEL = {"data": "sample", "arch": "gpt2", "optimizer": "adamw", "vocab_size": 4096, "lr": 1e-4}
 _SIZES = ("embed_dim", "hidden_dim", "num_layers", "max_length", "train_batch_size", "max_steps")
 _ON_CPU, _ON_GPU = (256, 1024, 4, 128, 8, 10), (768, 3072, 12, 512, 16, 30)
 _WARM_UP = 3
-
-
-def clock(device: torch.device) -> float:
-    """The time, once the device has done what it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:

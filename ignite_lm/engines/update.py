@@ -81,7 +81,7 @@ class Update:
         config: Config,
     ) -> None:
         self.strategy, self.loss, self._ranks = strategy, Loss(strategy.objective), strategy.ranks
-        self._optimizer, self.precision, self.compilation = optimizer, precision, compilation
+        self.optimizer, self.precision, self.compilation = optimizer, precision, compilation
         self._config, self._micro_batch_size = config, config.micro_batch_size
         self._tried_compiling = not strategy.is_whole  # the trial is each rank's own affair
         self.transforms: list[Callable[[Batch], Batch | None]] = []
@@ -116,7 +116,7 @@ class Update:
         ranks, objective = self._ranks, self.loss.objective
         if not objective.training or not objective.model.training:
             self.loss.train()
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         parts, losses = split(batch, self._micro_batch_size), []
         passes = self.strategy.passes(len(parts))
         for number in range(passes):
@@ -155,7 +155,7 @@ class Update:
         self._tried_compiling = True
 
     def _apply(self) -> tuple[Tensor, Tensor]:
-        optimizer, scaler = self._optimizer, self.precision.scaler
+        optimizer, scaler = self.optimizer, self.precision.scaler
         scaler.unscale_(optimizer)
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None

@@ -13,13 +13,13 @@ from ignite_lm.errors import InputError
 from ignite_lm.patches.hardware import memory_bytes
 
 ARCHS_OF = {
-    "causal": ("nanochat", "gpt2", "llama"),
+    "causal": ("nanochat", "lfm2", "gpt2", "llama"),
     "masked": ("modernbert", "bert", "electra"),
     "seq2seq": ("t5", "bart"),
 }
-_ROTARY = ("nanochat", "llama", "modernbert")
-_GATED = ("llama", "modernbert")
-_OUTPUT_PROJECTIONS = ("o_proj", "fc2", "Wo")
+_ROTARY = ("nanochat", "lfm2", "llama", "modernbert")
+GATED = ("lfm2", "llama", "modernbert")
+_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj", "fc2", "w2", "Wo")
 _HEAD_NORMS = {
     "modernbert": "head.norm",
     "bert": "cls.predictions.transform.LayerNorm",
@@ -37,7 +37,7 @@ def _sizes(config: Config, arch: str) -> tuple[int, int, int, int]:
             f"--arch {arch} needs heads of even width, and {width} / {heads} is odd. "
             "Change --embed-dim or --num-heads."
         )
-    return width, config.hidden_dim or width * (2 if arch in _GATED else 4), config.num_layers or 4, heads
+    return width, config.hidden_dim or width * (2 if arch in GATED else 4), config.num_layers or 4, heads
 
 
 def check_sizes(config: Config) -> None:
@@ -81,6 +81,11 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         sizes |= {"num_attention_heads": heads, "max_position_embeddings": length, "initializer_range": std}
     if arch == "nanochat":
         sizes |= {"final_logit_softcapping": None, "tie_word_embeddings": True}
+    if arch == "lfm2":
+        # A convolution shows each token its neighbours, which lets the attention after it learn to copy.
+        sizes["layer_types"] = ["full_attention" if layer % 2 else "conv" for layer in range(layers)]
+        sizes |= {"num_key_value_heads": heads, "block_auto_adjust_ff_dim": False}
+        sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0}
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":
@@ -98,14 +103,21 @@ def position_tables(model: nn.Module) -> list[nn.Embedding]:
     return [m for name, m in model.named_modules() if name.endswith(names) and isinstance(m, nn.Embedding)]
 
 
+def output_projections(model: nn.Module) -> list[Any]:
+    """The layers whose outputs are added to the residual stream."""
+    return [module for name, module in model.named_modules() if name.endswith(_OUTPUT_PROJECTIONS)]
+
+
 @torch.no_grad()
 def initialize(model: Any) -> None:
     """Start the rotary architectures as their recipes do: every block is the identity at first."""
-    if model.config.model_type not in ("nanochat", "modernbert"):
+    if model.config.model_type not in ("nanochat", "lfm2", "modernbert"):
         return
-    for name, module in model.named_modules():
-        if name.endswith(_OUTPUT_PROJECTIONS):
-            module.weight.zero_()
+    for projection in output_projections(model):
+        projection.weight.zero_()
+    for module in model.modules():
+        if isinstance(module, nn.Conv1d):
+            module.weight.normal_(std=module.kernel_size[0] ** -0.5)
 
 
 @torch.no_grad()

@@ -29,6 +29,7 @@ class Objective(nn.Module):
 
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
+    training_only: tuple[str, ...] = ()  # terms that evaluation does not compute
     adapters: list[Any]
     saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
     whole: Callable[[torch.Tensor], torch.Tensor] | None = None  # in a sharded run, it fetches a parameter
@@ -50,6 +51,11 @@ class Objective(nn.Module):
         for module in self._frozen:
             module.eval()
         return self
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """Without those of frozen models."""
+        saved = self.saved_tensors()
+        return [param for name, param in self.named_parameters() if name in saved]
 
     def saved_tensors(self) -> dict[str, torch.Tensor]:
         """The state dict without frozen models, and with each tied tensor once, under its first name."""
@@ -95,5 +101,5 @@ class Objective(nn.Module):
         if self.adapters:
             self.adapters.pop().unload()
         for name, model in self.parts().items():
-            saved = type(model).from_pretrained(folder / name, dtype=torch.float32)
+            saved = type(model).from_pretrained(folder / name, dtype=torch.float32, use_kernels=False)
             model.load_state_dict(saved.state_dict())

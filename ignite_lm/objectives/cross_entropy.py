@@ -27,6 +27,10 @@ _HALF_SUMS = 8  # chunks whose gradients are added up in half precision, before 
 _TINY = 1e-37  # a token's logged training loss stops at 85 nats; its gradient does not
 
 
+def chunk_rows(device: torch.device, vocabulary: int) -> int:
+    return max(MIN_ROWS, CHUNK.get(device.type, 1 << 25) // vocabulary)
+
+
 class _Problem(NamedTuple):
     """What is not a tensor. `rows` and `vocabulary` are the sizes without padding."""
 
@@ -39,7 +43,7 @@ class _Problem(NamedTuple):
 
     def chunks(self, hidden: Tensor) -> list[tuple[slice, int]]:
         """Each with its real rows. They are of like size: a short one would read the matrix for little."""
-        wanted = max(MIN_ROWS, CHUNK.get(hidden.device.type, 1 << 25) // self.vocabulary)
+        wanted = chunk_rows(hidden.device, self.vocabulary)
         size = max(1, math.ceil(len(hidden) / max(1, round(len(hidden) / wanted))))
         size += -size % ALIGNMENT if self.aligned else 0
         starts = range(0, max(1, self.rows), size)

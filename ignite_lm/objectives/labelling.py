@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, to_device
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
+from ignite_lm.objectives.distillation import divergence
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import scored_positions
@@ -22,11 +23,13 @@ from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TEACHER = "teacher/"
 
 
 class Labelling(Objective):
     """`problem` is single, multi, regression or tags. `weights` count in training alone."""
 
+    training_only = ("kl",)
     prepares_ahead = True
 
     def __init__(self, model: Any, problem: str, length: int, weights: Tensor | None = None) -> None:
@@ -34,6 +37,7 @@ class Labelling(Objective):
         self.problem = problem
         self._shapes: Shapes | None = None
         self._first_only: ScoredOnly | None = None
+        self.teacher: Labelling | None = None
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
         self.register_buffer("weights", weights, persistent=False)
         self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
@@ -45,8 +49,17 @@ class Labelling(Objective):
                 self._causal = causal
                 self.packs = self._packs_exactly()
 
+    def learn_from(self, teacher: Self, weight: float, temperature: float, order: list[int]) -> None:
+        """`order` has the teacher's output for each of ours."""
+        self.teacher, self._temperature = self.hold_frozen(teacher), temperature
+        self.register_buffer("teacher_order", torch.tensor(order), persistent=False)
+        per = self.terms["loss"][1]
+        self.terms = {"loss": (1 - weight, per), "kl": (weight, per)}
+
     def configure_step(self, settings: StepSettings) -> None:
         self._shapes = settings.shapes
+        if self.teacher:
+            self.teacher.configure_step(settings)
         if self.packs and self.problem != "tags" and not (settings.shapes or settings.whole_layers):
             self._try_first_only()
 
@@ -66,6 +79,10 @@ class Labelling(Objective):
         return {"words": int((batch["labels"].numpy() != IGNORE).sum())} if self.problem == "tags" else {}
 
     def prepare(self, batch: Batch) -> Batch:
+        theirs = self.teacher.prepare(batch) if self.teacher else {}  # it may number its positions otherwise
+        return self._inputs(batch) | {_TEACHER + key: value for key, value in theirs.items()}
+
+    def _inputs(self, batch: Batch) -> Batch:
         if not self._takes_types:  # as DistilBERT, whose tokenizer has them
             batch = {key: value for key, value in batch.items() if key != "token_type_ids"}
         inputs = {key: batch[key] for key in _INPUTS if key in batch}
@@ -147,7 +164,21 @@ class Labelling(Objective):
             loss = losses.mean(1).sum()
         else:
             loss = functional.cross_entropy(logits, targets, weights, reduction="sum")
-        return {"loss": loss, "logits": logits, "targets": targets}
+        taught = (
+            {"kl": self._divergence(self.teacher, logits, inputs)} if self.teacher and self.training else {}
+        )
+        return {"loss": loss, "logits": logits, "targets": targets} | taught
+
+    def _divergence(self, teacher: "Labelling", logits: Tensor, inputs: Batch) -> Tensor:
+        with torch.no_grad():
+            own = {key.removeprefix(_TEACHER): v for key, v in inputs.items() if key.startswith(_TEACHER)}
+            theirs = teacher.logits(own).index_select(1, self.get_buffer("teacher_order"))
+        if self.problem == "regression":
+            return functional.mse_loss(logits, theirs, reduction="sum")
+        if self.problem == "multi":  # each label is a choice between itself and nothing
+            pairs = (functional.pad(each[..., None], (0, 1)) for each in (logits, theirs))
+            return divergence(next(pairs), next(pairs), self._temperature) / logits.shape[1]
+        return divergence(logits, theirs, self._temperature)
 
     def _probe_batch(self) -> Batch:
         pad = self.model.config.get_text_config().pad_token_id

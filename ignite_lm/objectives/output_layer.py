@@ -11,6 +11,7 @@ from torch.nn import functional
 from ignite_lm import console
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
+from ignite_lm.objectives.distillation import Logits
 from ignite_lm.objectives.tying import Relay
 from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
@@ -150,9 +151,22 @@ class OutputLayer:
             if on_chunk:
                 on_chunk(slice(None), log_probs.detach().exp())
             return functional.nll_loss(log_probs, targets, reduction="sum")
+        return chunked_nll(features.hidden, *self._parameters(), targets, self._cap, on_chunk, self._aligned)
+
+    def logits(self, features: Features) -> Logits:
+        if features.logits is not None:
+            return Logits(features.logits, lambda logits: logits)
+        parameters, cap = self._parameters(), self._cap
+
+        def head(hidden: Tensor) -> Tensor:
+            logits = functional.linear(hidden, *parameters)
+            return torch.tanh(logits.float() / cap) * cap if cap else logits
+
+        return Logits(features.hidden, head)
+
+    def _parameters(self) -> tuple[Tensor, Tensor | None]:
         layer = self.model.get_output_embeddings()
         bias = layer.bias
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
-        weight = self._relay.matrix if self._relay else layer.weight
-        return chunked_nll(features.hidden, weight, bias, targets, self._cap, on_chunk, self._aligned)
+        return self._relay.matrix if self._relay else layer.weight, bias

@@ -1,19 +1,19 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, widened
-from ignite_lm.objectives import packing
+from ignite_lm.objectives import distillation, packing
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches import varlen
-from ignite_lm.patches.attention import known_padding
+from ignite_lm.patches.attention import known_padding, mask_of_no_padding
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -35,6 +35,7 @@ def padded_rows(batch: Batch, shapes: Shapes | None) -> Batch:
 
 class TokenPrediction(Objective):
     terms = {"nll": (1.0, "tokens")}
+    training_only = ("kl",)
     prepares_ahead = True
 
     def __init__(
@@ -43,8 +44,9 @@ class TokenPrediction(Objective):
         """`ragged_up_to` says that examples vary in length, up to that, and so are worth packing."""
         super().__init__(model)
         self.lm_type, self.output_layer = lm_type, OutputLayer(model)
-        self.layout, self._varlen = "padded", False
+        self.layout, self.attends_by_boundaries = "padded", False
         self._shapes: Shapes | None = None
+        self.teacher: TokenPrediction | None = None
         config = model.config.get_text_config()
         routes = getattr(config, "output_router_logits", False)
         if routes and balancing and lm_type == "causal":
@@ -66,13 +68,22 @@ class TokenPrediction(Objective):
         if self.layout == "padded":
             console.notice(f"This model's batches are padded and not packed, which is slower: {reason}.")
 
+    def learn_from(self, teacher: Self, weight: float, temperature: float, vocabulary: int) -> None:
+        self.teacher, self._temperature, self._vocabulary = self.hold_frozen(teacher), temperature, vocabulary
+        self.terms = self.terms | {"nll": (1 - weight, "tokens"), "kl": (weight, "tokens")}
+        if teacher.layout != self.layout:  # the two see the same rows
+            self.layout = teacher.layout = "padded"
+
     def configure_step(self, settings: StepSettings) -> None:
         self._shapes = settings.shapes
         self.output_layer.configure_step(settings)
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
             config = self.model.config.get_text_config()
             head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            self._varlen = varlen.agrees(settings.device, settings.dtype, head_size)
+            self.attends_by_boundaries = varlen.agrees(settings.device, settings.dtype, head_size)
+        if self.teacher:
+            self.teacher.configure_step(settings)
+            self.attends_by_boundaries &= self.teacher.attends_by_boundaries
 
     def count(self, batch: Batch) -> dict[str, int]:
         return {"tokens": int((batch["labels"].numpy() != IGNORE).sum())}
@@ -83,7 +94,9 @@ class TokenPrediction(Objective):
             rows = packing.choose_rows(batch, shapes.packed_rows(examples) if shapes else None)
             width = functools.partial(shapes.packed_width, examples=examples) if shapes else int
             inputs = packing.pack(batch, rows, width)
-            inputs |= {"boundaries": packing.boundaries(inputs["segments"])} if self._varlen else {}
+            inputs |= (
+                {"boundaries": packing.boundaries(inputs["segments"])} if self.attends_by_boundaries else {}
+            )
         elif self.layout == "rows":
             rows = [[row] for row in range(examples)]
             inputs = packing.pack(batch, rows, shapes.padded_width if shapes else int)
@@ -102,8 +115,7 @@ class TokenPrediction(Objective):
                 k: inputs[k] for k in ("input_ids", "attention_mask", "decoder_input_ids") if k in inputs
             }
             if self.lm_type == "causal" and "attention_mask" not in inputs:
-                # Without a mask, transformers reads the positions back to look for packed rows.
-                arguments["attention_mask"] = torch.ones_like(inputs["input_ids"])
+                arguments["attention_mask"] = mask_of_no_padding(self.model, inputs["input_ids"])
         arguments |= {} if self.lm_type == "masked" else {"use_cache": False}
         with known_padding("attention_mask" in inputs):
             return self.output_layer.features(arguments, inputs["positions"])
@@ -117,8 +129,15 @@ class TokenPrediction(Objective):
 
         with self.output_layer.one_gradient():
             features = self.features(inputs)
-            nll = self.output_layer.nll(features, targets, guess if guessing else None)
-        output = {"nll": nll, "hidden": features.hidden, "targets": targets}
+            output = {"hidden": features.hidden, "targets": targets}
+            if self.teacher and self.training:
+                with torch.no_grad():
+                    theirs = self.teacher.output_layer.logits(self.teacher.features(inputs))
+                output["nll"], output["kl"] = distillation.chunked_losses(
+                    self.output_layer.logits(features), theirs, targets, self._vocabulary, self._temperature
+                )
+            else:
+                output["nll"] = self.output_layer.nll(features, targets, guess if guessing else None)
         if "aux_loss" in self.terms:  # a mean over the micro-batch, so it counts once for each example
             assert features.aux_loss is not None
             output["aux_loss"] = features.aux_loss * len(inputs["input_ids"])

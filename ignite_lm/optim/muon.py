@@ -19,7 +19,7 @@ from ignite_lm.patches.fused_step import for_each, guards
 
 _MOMENTUM = 0.95
 _MOST_GATHERED = 1 << 22  # values
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -28,10 +28,15 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     a, b, c = _NEWTON_SCHULZ
-    for _ in range(5):
+    for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def orthogonalizing_flops(*shape: int) -> int:
+    short, long = sorted(shape)
+    return _ITERATIONS * 2 * short**2 * (2 * long + short)
 
 
 @compilable()

@@ -36,6 +36,7 @@ class SingleProcess:
         self.objective, self.ranks = objective, ranks
         frozen = () if objective.saves_frozen else objective.named_parameters()
         self._from_base = {name for name, param in frozen if not (param.requires_grad or is_new(param))}
+        self._from_base &= objective.saved_tensors().keys()  # which leave out a teacher
         self._frozen_checksum = self._checksum()
 
     def distribute(self, dtype: torch.dtype) -> None:

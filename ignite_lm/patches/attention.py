@@ -91,6 +91,13 @@ def known_padding(padded: bool) -> Iterator[None]:
         _padded.reset(token)
 
 
+def mask_of_no_padding(model: Any, ids: Tensor) -> Any:
+    """For a causal model. With no mask, transformers reads the positions back to look for packed rows."""
+    if model.config.model_type == "lfm2" and model.config._attn_implementation == ATTENTION:
+        return dict.fromkeys(("full_attention", "conv"))  # it would read any other mask back
+    return torch.ones_like(ids)
+
+
 def _mask(*arguments: Any, **options: Any) -> Tensor | None:
     padded = _padded.get()
     if padded is not None and options.get("attention_mask") is not None:

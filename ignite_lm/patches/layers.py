@@ -73,7 +73,7 @@ class RMSNorm(nn.Module):
 # By the stock class's name, which only says where to look: `_agrees` decides.
 _REPLACEMENTS: dict[str, Callable[[Any], nn.Module]] = {
     "NewGELUActivation": lambda stock: nn.GELU(approximate="tanh"),  # the stock one makes eight passes
-    **dict.fromkeys(("NanoChatRMSNorm", "LlamaRMSNorm", "T5LayerNorm"), RMSNorm),
+    **dict.fromkeys(("NanoChatRMSNorm", "Lfm2RMSNorm", "LlamaRMSNorm", "T5LayerNorm"), RMSNorm),
 }
 
 

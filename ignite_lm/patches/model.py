@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ignite_lm.patches.attention import replace_attention
 from ignite_lm.patches.layers import replace_layers
+from ignite_lm.patches.short_convolution import replace_short_convolutions
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
@@ -38,6 +39,7 @@ def apply_patches(model: Any) -> None:
     # It reads the ids back from the device at each step, to warn of padding that our batches account for.
     model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
     replace_layers(model)
+    replace_short_convolutions(model)
     replace_attention(model)
 
 

@@ -138,7 +138,7 @@ def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
             )
     settings, plan = {"workload": stored["workload"], **stored["settings"]}, stored["plan"]
     del settings["run_dir"]
-    if plan["updates"]:  # as they came to be, after --min-steps and the smaller of the two budgets
+    if plan["updates"]:  # as they came to be, after --min-steps and the smaller of the two limits
         epochs = round(plan["updates"] / plan["updates_per_epoch"], 2)
         settings |= {"epochs": int(epochs) if epochs.is_integer() else epochs, "max_steps": plan["updates"]}
     metrics = metrics or folder.result()

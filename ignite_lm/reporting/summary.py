@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config.schema import StudentConfig
 from ignite_lm.handlers.evaluation import examples_of
 from ignite_lm.handlers.progress import show_scores
 from ignite_lm.store.folder import RunFolder
@@ -11,7 +12,7 @@ from ignite_lm.workloads.base import Workload
 
 
 def _model(workload: Workload) -> str:
-    config, params = workload.config, list(workload.objective.parameters())
+    config, params = workload.config, workload.objective.own_parameters()
     name = config.model or config.weights or f"{workload.objective.model.config.model_type} from scratch"
     size, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
     part = f" ({trained / 1e6:,.2f}M trained)" if trained < size else ""
@@ -55,6 +56,8 @@ def describe(
     rows |= {"Mixture": mixture} if mixture else {}
     rows |= _account(workload) | {"Model": _model(workload)}
     if updates:
+        if isinstance(config, StudentConfig) and config.teacher:
+            rows["Teacher"] = f"{config.teacher}, with {config.teacher_weight:.0%} of the loss"
         epochs = updates / per_epoch
         others = ", ".join(name for name in workload.presets if name != config.preset)
         rows["Training"] = (

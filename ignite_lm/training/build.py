@@ -12,7 +12,7 @@ import torch
 from ignite_lm import console, workloads
 from ignite_lm.config.resolve import gather
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.ranks import Ranks, choose_device
 from ignite_lm.patches import global_state
 from ignite_lm.plugins import blame
 from ignite_lm.store.folder import RunFolder
@@ -31,9 +31,11 @@ def build(workload: str | type[Workload], **options: Any) -> Run:
 
 
 def set_up_only(workload_class: type[Workload], options: Mapping[str, Any]) -> Setup:
-    """Start-up alone, with no folder, device or ranks."""
+    """Start-up alone, with no folder or ranks, and with no device unless a budget has to time it."""
+    given = gather(workload_class.schema, options)
+    device = choose_device(given.get("device", "auto")) if "budget" in given else torch.device("cpu")
     with console.quiet_libraries():
-        return start_up(workload_class, gather(workload_class.schema, options), Ranks(torch.device("cpu")))
+        return start_up(workload_class, given, Ranks(device))
 
 
 def build_run(

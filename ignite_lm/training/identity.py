@@ -20,7 +20,7 @@ from ignite_lm.data.files.splits import Splits
 from ignite_lm.errors import InputError
 from ignite_lm.parallel.ranks import restarts
 from ignite_lm.store.folder import FORMAT, RunFolder
-from ignite_lm.training.budget import Plan
+from ignite_lm.training.plan import Plan
 from ignite_lm.workloads.base import Workload
 
 _LIBRARIES = ("torch", "pytorch-ignite", "transformers", "tokenizers")
@@ -93,6 +93,7 @@ def record(workload: Workload, fingerprint: str, plan: Plan, launch: str | None)
         "chosen": sorted(workload.config.chosen),
         "rules": workload.config.rules,
         **{name: getattr(workload.config, name, None) or [] for name in ("token_rows", "label_names")},
+        "budget_flops": getattr(workload.config, "budget_flops", None),
         "data": {
             "name": workload.splits.name,
             "fingerprint": fingerprint,
@@ -142,7 +143,7 @@ def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
     if plan.updates < before.updates or (plan.updates and not before.updates):
         raise InputError(
             f"{folder.path} holds a run of {before.updates:,} updates, and this command asks for "
-            f"{plan.updates:,}. A training budget can only grow: raise it, or choose another --run-dir."
+            f"{plan.updates:,}. A run can only grow: ask for more, or choose another --run-dir."
         )
     if plan.updates_per_epoch != before.updates_per_epoch:
         raise InputError(
@@ -151,6 +152,6 @@ def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
         )
     if plan.updates > before.updates and folder.result().get("status") != "early_stopped":
         console.notice(
-            f"The budget grows from {before.updates:,} to {plan.updates:,} updates. "
+            f"The run grows from {before.updates:,} to {plan.updates:,} updates. "
             "The schedule is recomputed, so the learning rate may rise."
         )

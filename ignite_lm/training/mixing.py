@@ -31,7 +31,8 @@ def split_up(workload: Workload) -> None:
     for name, own in zip(short_names([each.name for each in splits]) if splits else (), splits, strict=True):
         sources[name] = source = type(workload)(dataclasses.replace(workload.config, data=own.name))
         source.splits, source.tokenizer, source.codec = own, workload.tokenizer, workload.codec
-        source.objective = workload.objective
+        if hasattr(workload, "objective"):  # a budget asks for the text's size before there is a model
+            source.objective = workload.objective
     workload.sources = sources
 
 

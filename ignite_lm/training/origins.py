@@ -17,14 +17,14 @@ from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
-_SETTINGS = ("model", "weights", "generator", "tokenizer", "chat_template", "adapter")
+_SETTINGS = ("model", "weights", "generator", "tokenizer", "chat_template", "adapter", "teacher")
 _DEFINING = (".safetensors", ".bin", ".model", "config.json", "tokenizer.json")
 FROM_A_FOLDER = {"weights": None, "generator": None, "adapter": None}
 
 
 def _fingerprint(name: Any, cache: Cache) -> str | None:
     """Of a file, or of the files that define a model. A name on the hub has none."""
-    if not (name and (path := Path(name).expanduser()).exists()):
+    if not (isinstance(name, str) and name and (path := Path(name).expanduser()).exists()):
         return None
     files = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.name.endswith(_DEFINING))
     return digest([cache.content(file) for file in files])
@@ -35,6 +35,15 @@ def fingerprints(workload: Workload, stored: Mapping[str, Any] | None) -> dict[s
         return stored.get("origins", {})
     found = {name: _fingerprint(getattr(workload.config, name, None), workload.cache) for name in _SETTINGS}
     return {name: value for name, value in found.items() if value}
+
+
+def check_teacher(name: str | None, stored: Mapping[str, Any], cache: Cache) -> None:
+    """Checkpoints leave the teacher out, so a resume needs it as it was."""
+    if name and (known := stored.get("origins", {}).get("teacher")) and known != _fingerprint(name, cache):
+        raise InputError(
+            f"The run's teacher, {name}, is gone or has changed. "
+            "Restore it, or name its new place with --teacher."
+        )
 
 
 def same_files(given: Values, stored: Mapping[str, Any]) -> list[str]:

@@ -17,5 +17,5 @@ class Plan:
             return cls(1, 0)
         per_epoch = math.ceil(examples / config.batch_size)
         epochs = max(config.epochs or 0, math.ceil((config.min_steps or 0) / per_epoch))
-        budgets = [config.epochs and epochs * per_epoch, config.max_steps]
-        return cls(per_epoch, min(budget for budget in budgets if budget))
+        limits = [config.epochs and epochs * per_epoch, config.max_steps]
+        return cls(per_epoch, min(limit for limit in limits if limit))

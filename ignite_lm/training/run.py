@@ -10,12 +10,10 @@ from torch import Tensor
 
 from ignite_lm.config.resolve import seconds
 from ignite_lm.data.batches import Batch
-from ignite_lm.data.loaders import EvaluationLoader, TrainingLoader
-from ignite_lm.engines.acceleration import accelerate
+from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.engines.evaluator import Evaluator
-from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.engines.trainer import Trainer
-from ignite_lm.engines.update import ExtraLoss, Update
+from ignite_lm.engines.update import ExtraLoss
 from ignite_lm.errors import InputError
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.checkpoints import PlateauState, Stateful
@@ -23,13 +21,12 @@ from ignite_lm.handlers.order import Handlers
 from ignite_lm.metrics.directions import check_metric
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
-from ignite_lm.optim.optimizers import build_optimizer
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.parallel.strategies import choose_strategy
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training import exporting, mixing
 from ignite_lm.training.fitting import Fitting
 from ignite_lm.training.startup import Setup
+from ignite_lm.training.stepping import build_update
 
 _NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length", "effective_rank")
 
@@ -46,16 +43,12 @@ class Run:
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
         self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
-        self._strategy = strategy = choose_strategy(objective, ranks, config.shard)
-        ranks = strategy.ranks
 
-        name = choose_precision(config.precision, ranks.device, self.model.config.model_type)
-        self._precision = precision = Precision(name, ranks.device)
         dataset = setup.datasets.get("train") or next(iter(setup.datasets.values()))
-        compilation = accelerate(objective, config, ranks, precision.dtype, dataset)
-        strategy.distribute(precision.dtype)
-        self._optimizer = build_optimizer(objective, config, precision.dtype)
-        update = Update(strategy, self.optimizer, precision, compilation, config)
+        update, loader = build_update(workload, dataset, ranks)
+        self._strategy = strategy = update.strategy
+        self._precision = precision = update.precision
+        self._optimizer, ranks = update.optimizer, strategy.ranks
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
         self.evaluator = Evaluator(strategy, workload.infer_from, precision)
 
@@ -82,10 +75,6 @@ class Run:
             config,
             deadline,
         )
-        # On a CPU the threads would take their time from the step.
-        workers = int(ranks.device.type != "cpu") if config.num_workers is None else config.num_workers
-        loader = TrainingLoader(dataset, config.batch_size, config.seed, ranks.rank, ranks.size, workers)
-        loader.ahead = update.prepare_ahead
         self._handlers.attach_first(loader)
         self._fitting: Fitting | None = Fitting(
             setup, self.trainer, loader, self._handlers, folder, ranks, precision, record

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from ignite_lm import console, workloads
-from ignite_lm.config.resolve import DATA, Values, as_stored, resolve
+from ignite_lm.config.resolve import DATA, Values, as_stored, parse_budget, resolve
 from ignite_lm.config.schema import RULES
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
@@ -28,8 +29,8 @@ from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity, inherited, mixing, origins
-from ignite_lm.training.budget import Plan
+from ignite_lm.training import budgeting, identity, inherited, mixing, origins, teaching, timing
+from ignite_lm.training.plan import Plan
 from ignite_lm.workloads.base import Workload
 
 
@@ -56,9 +57,13 @@ class Setup:
         examples = {split: len(dataset.examples) for split, dataset in self.datasets.items()}
         train = self.datasets["train"].examples if "train" in self.datasets else None
         mixture = train.describe() if isinstance(train, Mixture) else ""
-        return summary.describe(
+        rows = summary.describe(
             self.workload, examples, self.plan.updates, self.plan.updates_per_epoch, mixture
         )
+        if train is not None and budgeting.budget_of(self.workload.config):
+            del rows["Preset"]
+            rows |= budgeting.describe(self.workload, self.plan, self.datasets["train"])
+        return rows
 
 
 def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool = True) -> Setup:
@@ -77,33 +82,42 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     if not (workload.config.model or workload.config.weights):
         scratch.check_sizes(workload.config)
 
+    if stored:
+        origins.check_teacher(teaching.teacher_of(workload.config), stored, workload.cache)
+    else:
+        amend(workload, **teaching.tokenizer_settings(workload.config))
+
     # 2. Data.
     _find_data(workload, ranks)
-    # Each source of a mixture may have the same to say.
-    with ranks.main_first(), console.recorded_notices(once=True):
-        if not (stored and workload.config.trains) and workload.config.rules > 1:
-            workload.splits, held = inherited.holding_out(workload)
-            amend(workload, **held)
-        fingerprint = workload.splits.fingerprint(workload.cache)
-        if folder and stored:
-            identity.check_data(stored, workload.splits.name, fingerprint, folder)
+    # Each source of a mixture may have the same to say, and so may each trial of a budget.
+    with console.recorded_notices(once=True):
+        with ranks.main_first():
+            if not (stored and workload.config.trains) and workload.config.rules > 1:
+                workload.splits, held = inherited.holding_out(workload)
+                amend(workload, **held)
+            fingerprint = workload.splits.fingerprint(workload.cache)
+            if folder and stored:
+                identity.check_data(stored, workload.splits.name, fingerprint, folder)
 
-        # 3. Tokenizer. 4. Model. 5. Lengths.
-        _load_tokenizer(workload, folder)
-        asked = workload.config.precision
-        workload.in_bf16 = asked == "bf16" or (asked == "auto" and has_native_bf16(ranks.device))
-        _build_model(workload, origins.stand_in(folder, workload) if folder and stored else {})
-        amend(workload, **workload.fitted_lengths())
-        if final and not (plugins or workload.splits.sources):
-            check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
+        # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
+        if budget := not stored and budgeting.budget_of(workload.config):
+            amount, is_time = parse_budget(budget)
+            trial = functools.partial(_trial, workload, ranks)
+            amend(workload, budget_flops=timing.flops_in(amount, trial, ranks) if is_time else amount)
 
-        # 6. Data sets, and with them the number of updates.
-        datasets = build_datasets(workload)
-        if workload.config.rules < RULES and ranks.is_main:
-            _compare_with_todays_rules(workload)
+        # 4. Tokenizer. 5. Model and lengths. 6. Data sets, and with them the number of updates.
+        with ranks.main_first():
+            _assemble(workload, folder, bool(stored), ranks)
+            if final and not (plugins or workload.splits.sources):
+                check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
+            datasets = _planned_datasets(workload, bool(stored))
+            if workload.config.rules < RULES and ranks.is_main:
+                _compare_with_todays_rules(workload)
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
     if folder and stored:
         identity.check_plan(stored, plan, folder)
+    elif budget:
+        budgeting.warn(workload.config, plan)
     return Setup(
         workload,
         datasets,
@@ -113,6 +127,35 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
         origins.fingerprints(workload, stored),
         resumes=bool(stored),
     )
+
+
+def _assemble(workload: Any, folder: RunFolder | None, resumes: bool, ranks: Ranks) -> None:
+    plans = not resumes and budgeting.budget_of(workload.config)
+    amend(workload, **budgeting.tokenizer_settings(workload) if plans else {})
+    _load_tokenizer(workload, folder)
+    amend(workload, **budgeting.model_settings(workload) if plans else {})
+    asked = workload.config.precision
+    workload.in_bf16 = asked == "bf16" or (asked == "auto" and has_native_bf16(ranks.device))
+    _build_model(workload, origins.stand_in(folder, workload) if folder and resumes else {})
+    amend(workload, **workload.fitted_lengths())
+    amend(workload, **teaching.attach(workload))
+
+
+def _planned_datasets(workload: Any, resumes: bool) -> dict[str, Dataset]:
+    datasets = build_datasets(workload)
+    if budgeting.budget_of(workload.config) and "train" in datasets:
+        amend(workload, **{} if resumes else budgeting.length_settings(workload, datasets))
+        amend(workload, **budgeting.micro_batch(workload))
+    return datasets
+
+
+def _trial(workload: Workload, ranks: Ranks, budget: float) -> tuple[Any, Dataset]:
+    """A workload like this one, as it would be for that budget, and its training examples."""
+    trial = type(workload)(dataclasses.replace(workload.config, budget_flops=budget))
+    trial.splits = workload.splits
+    with ranks.main_first():
+        _assemble(trial, None, False, ranks)
+        return trial, _planned_datasets(trial, False)["train"]
 
 
 def stored_workload(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:

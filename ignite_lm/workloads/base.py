@@ -77,7 +77,8 @@ class Workload(ABC):
 
     def build_metrics(self) -> dict[str, Metric]:
         """ignite metrics over the evaluator's output. By default, the mean of each loss term."""
-        return {name: mean(name, per) for name, (_, per) in self.objective.terms.items()}
+        terms, left_out = self.objective.terms, self.objective.training_only
+        return {name: mean(name, per) for name, (_, per) in terms.items() if name not in left_out}
 
     def all_metrics(self) -> dict[str, Metric]:
         return self.build_metrics() | {"examples": count("examples")}

@@ -11,7 +11,7 @@ from ignite.metrics import Metric
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.text.blocks import EncoderBlocks, Masking
+from ignite_lm.data.text.blocks import Masking
 from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.detection import detection_scores
 from ignite_lm.metrics.sums import count, mean
@@ -108,13 +108,16 @@ class Electra(Pretraining):
             return own | {"local_window": 8, "num_layers": 4, "generator_size": 0.25}
         return own | {"local_init": not given.get("sinusoidal_embeddings")}
 
+    @property
+    def scored_fraction(self) -> float:
+        return self.config.mlm_probability * (3 if self.config.correction_weight else 1)
+
     def build_objective(self) -> ReplacedTokenDetection:
         weights = self.config.d_loss_weight, self.config.correction_weight
         return ReplacedTokenDetection(*load_pair(self.config, self.tokenizer), *weights)
 
     def build_datasets(self) -> dict[str, Sequence[Example]]:
-        length = self.max_length
-        return {split: EncoderBlocks(stream, self.codec, length) for split, stream in self._streams.items()}
+        return self._encoder_blocks()
 
     def build_metrics(self) -> dict[str, Metric]:
         terms = {name: mean(name, per) for name, (_, per) in self.objective.terms.items()}

@@ -1,7 +1,8 @@
 """What the two pretraining workloads share: text as token streams, and the unigram model to beat."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from ignite_lm import console
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import PretrainingConfig
-from ignite_lm.data.batches import IGNORE, Batch
+from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.hub import HubUnavailable
 from ignite_lm.data.files.splits import Splits
+from ignite_lm.data.text.blocks import EncoderBlocks
 from ignite_lm.data.text.corpus import TokenStream, load_streams
 from ignite_lm.data.text.passages import is_table, read_passages
 from ignite_lm.workloads.base import Workload
@@ -39,6 +41,11 @@ class Pretraining(Workload):
     def _recipe(cls, given: Values) -> Values:
         """What a from-scratch preset changes for the objective or architecture that the user chose."""
         return {}
+
+    @property
+    @abstractmethod
+    def scored_fraction(self) -> float:
+        """Rows of logits for each token of training."""
 
     def _default_splits(self) -> Splits:
         try:
@@ -89,6 +96,15 @@ class Pretraining(Workload):
         if losses:
             console.notice(f"The tokenizer {' and '.join(losses)}. Text that it loses flatters the scores.")
         return streams
+
+    def training_tokens(self) -> int:
+        return len(self._streams.get("train", ()))
+
+    def _encoder_blocks(self) -> dict[str, Sequence[Example]]:
+        return {
+            split: EncoderBlocks(stream, self.codec, self.max_length, self.config.recut)
+            for split, stream in self._streams.items()
+        }
 
     @cached_property
     def _unigram_nll(self) -> np.ndarray:

@@ -12,11 +12,12 @@ from ignite.metrics import Metric
 from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
-from ignite_lm.data.text.blocks import CausalWindows, EncoderBlocks, Masking
+from ignite_lm.data.text.blocks import CausalWindows, Masking
 from ignite_lm.errors import InputError
 from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import generation, loading
+from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.pretraining import Pretraining
 
@@ -87,8 +88,9 @@ class Wikitext(Pretraining):
             return (MASKED if masked else {}) | GENTLE if given.get("preset") != "reference" else {}
         if given.get("preset") == "reference":
             return {"arch": "bert" if masked else "gpt2"}
-        arch = "modernbert" if masked else "nanochat"
-        tuned = given.get("arch", arch) == arch and given.get("optimizer", "muon") == "muon"
+        arch = "modernbert" if masked else "lfm2" if "budget" in given else "nanochat"
+        suited = (arch,) if masked else ("nanochat", "lfm2")
+        tuned = given.get("arch", arch) in suited and given.get("optimizer", "muon") == "muon"
         width = given.get("embed_dim", QUICK["embed_dim"])
         shape = {"arch": arch, "hidden_dim": 2 * width}
         shape |= {"num_heads": width // 32} if masked and width % 32 == 0 else {}
@@ -100,8 +102,14 @@ class Wikitext(Pretraining):
     def lm_type(self) -> str:  # type: ignore[override]
         return "masked" if self.config.mlm else "causal"
 
+    @property
+    def scored_fraction(self) -> float:
+        return self.config.mlm_probability if self.config.mlm else 1.0
+
     def build_objective(self) -> TokenPrediction:
         model = loading.load_model(self.config, self.lm_type, self.tokenizer)
+        if self.config.residual_dropout:
+            add_residual_dropout(model, self.config.residual_dropout)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
@@ -112,11 +120,10 @@ class Wikitext(Pretraining):
         if stride and (self.config.mlm or stride > length):
             raise InputError(f"--stride is for causal windows, and at most their --max-length of {length}.")
         if self.config.mlm:
-            return {
-                split: EncoderBlocks(stream, self.codec, length) for split, stream in self._streams.items()
-            }
+            return self._encoder_blocks()
+        start, recut = self.codec.start_id, self.config.recut
         return {
-            split: CausalWindows(stream, self.codec.start_id, length, None if split == "train" else stride)
+            split: CausalWindows(stream, start, length, None if split == "train" else stride, recut)
             for split, stream in self._streams.items()
         }
 

@@ -1,5 +1,6 @@
 """Runs under torchrun, on CPU ranks."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -46,6 +47,17 @@ def test_ranks_agree_with_one_process(ranks, nodes):
             assert tiny.lines(f"{name}/predictions/valid.jsonl") == tiny.lines(
                 alone / "predictions/valid.jsonl"
             )
+
+
+def test_ranks_time_a_budget_together():
+    timed = {"budget": "2s", "max_steps": None, "teacher": str(tiny.fit().dir / "best")}
+    run_jobs(
+        2, *(("wikitext", timed | {"shard": shard, "run_dir": f"{shard}"}, None) for shard in (False, True))
+    )
+    for folder in ("False", "True"):
+        flops = json.loads(Path(folder, "config.json").read_text())["budget_flops"]
+        alone = tiny.fit(**timed | {"budget": flops})
+        assert tiny.numbers(folder) == pytest.approx(tiny.numbers(alone.dir), rel=1e-3)
 
 
 def test_a_run_moves_between_numbers_of_ranks():

@@ -51,6 +51,7 @@ def test_three_sharded_ranks_agree_with_one_process():
         "beams": ("seq2seq", two | {"arch": "bart", "beam_size": 2, "eval_first": True}),
         "classify": ("classify", two),
         "tag": ("tag", two),
+        "taught": ("wikitext", two | {"teacher": str(tiny.fit(num_layers=2).dir / "best")}),
     }
     own = ("weight_average.py", "layer_norms.py,every=2", "samples.py,every=2,temperature=0")
     jobs["handlers"] = ("wikitext", two | {"handler": handlers(*own, "activation_penalty.py")})

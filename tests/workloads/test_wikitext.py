@@ -10,9 +10,9 @@ import ignite_lm
 import tiny
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "nanochat", "llama"])
+@pytest.mark.parametrize("arch", ["gpt2", "nanochat", "lfm2", "llama"])
 def test_best_gives_the_reported_nll_in_plain_transformers(arch):
-    run = tiny.fit(arch=arch, max_steps=12)
+    run = tiny.fit(arch=arch, max_steps=12, num_layers=2)
     model = transformers.AutoModelForCausalLM.from_pretrained(run.dir / "best")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.dir / "best")
     text = (tiny.DATA["text"] / "valid.txt").read_text()
@@ -42,6 +42,17 @@ def test_a_masked_model_loads_whole_and_can_be_continued(arch):
     assert again["valid"]["nll"] == pytest.approx(valid["nll"], abs=1e-5)
     continued = ignite_lm.build("wikitext", mlm=True, model=run.dir / "best", data=tiny.DATA["text"]).config
     assert (continued.optimizer, continued.lr, continued.max_length) == ("adamw", 5e-5, 32)
+
+
+def test_residual_dropout_acts_in_training_alone_and_a_recut_run_resumes_exactly():
+    options = {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.3, "recut": True, "epochs": 3}
+    run = tiny.fit(run_dir="whole", **options)
+    ids, stock = torch.tensor([[5, 6, 7, 8]]), transformers.AutoModelForCausalLM.from_pretrained("whole/best")
+    torch.testing.assert_close(run.model.eval()(ids).logits, stock(ids).logits)
+    assert not torch.allclose(run.model.train()(ids).logits, stock(ids).logits, atol=1e-3)
+    tiny.interrupted(run.trainer.epoch_length + 2, run_dir="cut", **options)
+    tiny.fit(run_dir="cut", **options)
+    tiny.assert_same_run("whole", "cut")
 
 
 def uniform_model():

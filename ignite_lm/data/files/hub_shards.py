@@ -67,7 +67,7 @@ def _fetch(repo: Repository, files: list[PurePosixPath], sizes: Sizes, split: st
 
 
 def download(repo: Repository, sizes: Sizes, split: str, config: Config) -> list[Path]:
-    """All the files, or the first few if a limit or a budget in updates uses no more."""
+    """All the files, or the first few if a limit or --max-steps uses no more."""
     files, needed = list(sizes), _examples_needed(config, split)
     if needed and len(files) > 1 and config.rules > 1 and sizes[files[0]]:
         held = [config.valid_size or 0.05, config.test_size] if split == "train" else []

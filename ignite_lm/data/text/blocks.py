@@ -1,12 +1,14 @@
 """A token stream cut into examples, and the masking of them."""
 
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.text.corpus import TokenStream
 from ignite_lm.data.tokenization.codec import Codec
@@ -19,18 +21,47 @@ def _totals(stream: TokenStream, tokens: int) -> dict[str, float]:
     return {"words": stream.words * fraction, "bytes": stream.bytes * fraction, "text_tokens": float(tokens)}
 
 
-class CausalWindows(Sequence[Example]):
+class _Blocks(Sequence[Example]):
+    """With `recut`, each pass reads the stream from a new place, and goes round to its start."""
+
+    def __init__(self, stream: TokenStream, recut: bool) -> None:
+        self._stream, self._recut = stream, recut
+
+    @abstractmethod
+    def _cut(self, index: int, read: Callable[[int, int], np.ndarray]) -> Example: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._cut(range(len(self))[index], self._stream.read)
+
+    def in_pass(self, index: int, seed: int, number: int) -> Example:
+        if not self._recut:
+            return self[index]
+        stream, size = self._stream, len(self._stream)
+        offset = int(sampling.generator(sampling.RECUT, seed, number).integers(size))
+
+        def read(start: int, stop: int) -> np.ndarray:
+            start, stop = start + offset, min(stop, size) + offset
+            parts = ((start, min(stop, size)), (max(0, start - size), stop - size))
+            return np.concatenate([stream.read(*part) for part in parts if part[0] < part[1]])
+
+        return self._cut(index, read)
+
+
+class CausalWindows(_Blocks):
     """Windows over a start token and the stream, which score every token once, the tail too."""
 
-    def __init__(self, stream: TokenStream, start_id: int, length: int, stride: int | None = None) -> None:
-        self._stream, self._start_id, self._length, self._stride = stream, start_id, length, stride or length
+    def __init__(
+        self, stream: TokenStream, start_id: int, length: int, stride: int | None = None, recut: bool = False
+    ) -> None:
+        super().__init__(stream, recut)
+        self._start_id, self._length, self._stride = start_id, length, stride or length
 
     def __len__(self) -> int:
         return 1 + math.ceil(max(0, len(self._stream) - self._length) / self._stride)
 
-    def __getitem__(self, index: Any) -> Any:
-        start = range(len(self))[index] * self._stride
-        tokens = self._stream.read(max(start - 1, 0), start + self._length)
+    def _cut(self, index: int, read: Callable[[int, int], np.ndarray]) -> Example:
+        start = index * self._stride
+        tokens = read(max(start - 1, 0), start + self._length)
         if start == 0:
             tokens = np.concatenate([[self._start_id], tokens])
         labels = tokens[1:].copy()
@@ -43,11 +74,12 @@ class CausalWindows(Sequence[Example]):
         }
 
 
-class EncoderBlocks(Sequence[Example]):
+class EncoderBlocks(_Blocks):
     """Blocks with the special tokens that the tokenizer puts around a text, such as `[CLS] ... [SEP]`."""
 
-    def __init__(self, stream: TokenStream, codec: Codec, length: int) -> None:
-        self._stream, self._room = stream, length - len(codec.prefix) - len(codec.suffix)
+    def __init__(self, stream: TokenStream, codec: Codec, length: int, recut: bool = False) -> None:
+        super().__init__(stream, recut)
+        self._room = length - len(codec.prefix) - len(codec.suffix)
         self._prefix, self._suffix = np.array(codec.prefix, np.int64), np.array(codec.suffix, np.int64)
         if self._room < 1:
             raise InputError(f"--max-length {length} leaves no room inside the special tokens. Raise it.")
@@ -55,9 +87,8 @@ class EncoderBlocks(Sequence[Example]):
     def __len__(self) -> int:
         return math.ceil(len(self._stream) / self._room)
 
-    def __getitem__(self, index: Any) -> Any:
-        start = range(len(self))[index] * self._room
-        tokens = self._stream.read(start, start + self._room)
+    def _cut(self, index: int, read: Callable[[int, int], np.ndarray]) -> Example:
+        tokens = read(index * self._room, (index + 1) * self._room)
         ids = np.concatenate([self._prefix, tokens, self._suffix])
         return {"input_ids": ids, **_totals(self._stream, len(tokens))}
 

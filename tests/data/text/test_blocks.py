@@ -30,6 +30,16 @@ def test_windows_score_every_token_once(size, stride):
     assert windows[0]["input_ids"][0] == 0
 
 
+@pytest.mark.parametrize("size", [3, 37, 40])
+def test_each_recut_pass_scores_every_token_once_in_blocks_of_its_own(size):
+    windows, firsts = CausalWindows(Counting(size), 0, 4, recut=True), set()
+    for number in range(1, 20):
+        labels = np.concatenate([windows.in_pass(at, 0, number)["labels"] for at in range(len(windows))])
+        assert labels.tolist() == np.roll(np.arange(1, size + 1), 1 - labels[0]).tolist()
+        firsts.add(labels[0] % 4)
+    assert len(firsts) >= 3 and windows[0]["labels"][0] == 1  # evaluation's blocks stay as they are
+
+
 def test_masking_shares():
     workload = tiny.workload("mlm", max_length=200)
     example, rng = workload.datasets["train"].examples[0], np.random.default_rng(0)

@@ -1,0 +1,146 @@
+"""Fit and check the rule of --budget: its model beside those of half and twice the size, and a plain GPT-2.
+
+python benchmarks/scaling.py --train TRAIN --valid VALID --budgets 1e12 3e12 1e13 --gpt2 --chart scaling.svg
+
+A finished run in --runs is read and not made again, so the script can be stopped and started.
+"""
+
+import argparse
+import contextlib
+import io
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ignite_lm
+from ignite_lm import workloads
+from ignite_lm.training import budgeting, scaling
+from ignite_lm.training.build import set_up_only
+
+# As its authors trained it, but for the dropout, which only slows a run this short.
+GPT2 = {"arch": "gpt2", "optimizer": "adamw", "init_std": 0.02, "dropout": 0.0, "recut": False}
+GPT2 |= {"schedule": "cosine", "weight_decay": 0.1, "adam_beta2": 0.95, "warmup_steps": 50}
+
+
+class Outcome(NamedTuple):
+    parameters: int
+    tokens: int
+    nll: float
+    word_ppl: float
+
+
+def train(arguments: argparse.Namespace, name: str, options: dict[str, Any]) -> Outcome:
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = ignite_lm.build("wikitext", run_dir=arguments.runs / name, **options)
+        metrics = run.fit()
+    config, valid = run.config, metrics["valid"]
+    tokens = metrics["step"] * config.batch_size * config.max_length
+    found = Outcome(run.model.num_parameters(), tokens, valid["nll"], valid.get("word_ppl", math.nan))
+    print(
+        f"{name:28}{found.parameters / 1e6:6.2f}M parameters, {tokens / found.parameters:5.1f} tokens each: "
+        f"nll {found.nll:.3f}, word perplexity {found.word_ppl:.1f}",
+        flush=True,
+    )
+    return found
+
+
+def check(
+    arguments: argparse.Namespace, budget: float, common: dict[str, Any], rule: scaling.Rule
+) -> Outcome:
+    own = rule.shape()
+    outcomes = [train(arguments, f"{budget:g}-rule", common)]
+    # The same tokens and windows, so that the losses compare.
+    rule = replace(rule, fixed=rule.fixed | {name: own[name] for name in ("vocab_size", "max_length")})
+    for name, factor in () if arguments.rule_only else (("half", 0.5), ("double", 2)):
+        size = factor * rule.parameters(own)
+        shapes = [rule.shape_at(width) for width in range(32, 4097, 16)]
+        shape = min(shapes, key=lambda shape: abs(math.log(rule.parameters(shape) / size)))
+        outcomes.append(train(arguments, f"{budget:g}-{name}", common | shape))
+    if len(outcomes) > 1:
+        ratios = [math.log(each.tokens / each.parameters) for each in outcomes]
+        a, b, _ = np.polyfit(ratios, [each.nll for each in outcomes], 2)
+        fitted = f"{math.exp(-b / 2 / a):.1f} tokens a parameter" if a > 0 else "none"
+        gap = outcomes[0].nll - min(each.nll for each in outcomes[1:])
+        print(
+            f"{budget:g}: the rule is {gap:+.3f} nats from the better of the two. Fitted optimum: {fitted}."
+        )
+    return outcomes[0]
+
+
+def descend(score: Callable[[int], Outcome], start: int, least: int = 0) -> int:
+    """The number that scores better than both of its neighbours."""
+    for step in (1, -1):
+        while start + step >= least and score(start + step).nll < score(start).nll:
+            start += step
+    return start
+
+
+def tuned_gpt2(
+    arguments: argparse.Namespace, budget: float, common: dict[str, Any], rule: scaling.Rule
+) -> Outcome:
+    own, widths, tried = rule.shape(), (32, 48, *scaling.WIDTHS), {}
+
+    def score(size: int, doublings: int) -> Outcome:
+        width, lr = widths[size], 2.5e-4 * 2**doublings
+        shape = rule.shape_at(width) | {name: own[name] for name in ("vocab_size", "max_length")}
+        if (size, doublings) not in tried:
+            options = common | GPT2 | shape | {"hidden_dim": 4 * width, "lr": lr}
+            tried[size, doublings] = train(arguments, f"{budget:g}-gpt2-{width}-{lr:g}", options)
+        return tried[size, doublings]
+
+    size = widths.index(own["embed_dim"])
+    doublings = descend(lambda doublings: score(size, doublings), 4)
+    return score(descend(lambda size: score(size, doublings), size), doublings)
+
+
+def draw(lines: dict[str, dict[float, Outcome]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure(figsize=(6, 3.6), layout="constrained")).subplots()
+    for label, outcomes in lines.items():
+        # By the word, since the budgets have tokenizers of their own.
+        axes.semilogx(
+            list(outcomes), [math.log(each.word_ppl) for each in outcomes.values()], "o-", label=label
+        )
+    axes.set(xlabel="Training FLOPs", ylabel="Validation loss, in nats a word")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--valid")
+    parser.add_argument("--source", help="the text's column, in a table")
+    parser.add_argument("--mlm", action="store_true")
+    parser.add_argument("--budgets", nargs="+", type=float, required=True, help="in FLOPs")
+    parser.add_argument("--rule-only", action="store_true", help="leave out half and twice the size")
+    parser.add_argument(
+        "--gpt2", action="store_true", help="tune a plain GPT-2's width and learning rate too"
+    )
+    parser.add_argument("--runs", type=Path, default=Path("runs/scaling"))
+    parser.add_argument("--chart", type=Path)
+    arguments = parser.parse_args()
+    if arguments.mlm and (arguments.gpt2 or arguments.chart):
+        parser.error("--gpt2 and --chart are for causal models")
+    data = {name: getattr(arguments, name) for name in ("train", "valid", "source", "mlm")}
+    lines: dict[str, dict[float, Outcome]] = {}
+    for budget in arguments.budgets:
+        common = data | {"budget": budget}
+        rule = budgeting.rule_for(set_up_only(workloads.find("wikitext"), common).workload)
+        lines.setdefault("--budget", {})[budget] = check(arguments, budget, common, rule)
+        if arguments.gpt2:
+            lines.setdefault("GPT-2 with AdamW, tuned", {})[budget] = tuned_gpt2(
+                arguments, budget, common, rule
+            )
+    if arguments.chart:
+        draw(lines, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""--budget: the FLOPs are counted right, the user's options win, and a plan is made once."""
+
+import json
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import ignite_lm
+import tiny
+from ignite_lm import workloads
+from ignite_lm.diagnostics import throughput
+from ignite_lm.engines import acceleration
+from ignite_lm.objectives.base import StepSettings
+from ignite_lm.optim import muon
+from ignite_lm.training import budgeting, flops, scaling, timing
+from ignite_lm.training.build import set_up_only
+
+QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10}
+
+
+def options(**changes):
+    return {"data": str(tiny.DATA["text"]), "budget": 1e10, "device": "cpu", "precision": "fp32"} | changes
+
+
+def planned(name="wikitext", **changes):
+    masked = {"mlm": True} if name == "mlm" else {}
+    return set_up_only(workloads.find(tiny.command(name)), options(**changes | masked))
+
+
+def spent(setup):
+    return budgeting.spent(setup.workload, setup.plan, setup.datasets["train"])
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("wikitext", "gpt2"),
+        ("wikitext", "nanochat"),
+        ("wikitext", "lfm2"),
+        ("mlm", "bert"),
+        ("electra", "electra"),
+    ],
+)
+def test_the_count_is_that_of_torchs_counter(name, arch, monkeypatch):
+    monkeypatch.setattr(acceleration, "StepSettings", lambda *own: StepSettings(*own[:3], whole_layers=True))
+    run = tiny.build(
+        name, arch=arch, optimizer="muon", num_layers=2, embed_dim=32, train_limit=8, max_steps=1
+    )
+    for model in run.objective.parts().values():
+        model.set_attn_implementation("eager")
+    counted = []
+    tiny.at_step(run, 1, lambda: counted.append(throughput.flops_per_token(run)))
+    run.fit()
+    expected = flops.cost(run._workload).total(1, 8, run.config) / (8 * 32)
+    assert counted[0] == pytest.approx(expected, rel=0.01 if name == "wikitext" else 0.04)
+
+
+def test_muons_count_is_that_of_torchs_counter():
+    with FlopCounterMode(display=False) as counter:
+        muon.orthogonalize(torch.randn(1, 24, 10))
+    assert counter.get_total_flops() == muon.orthogonalizing_flops(24, 10)
+
+
+@pytest.mark.parametrize("name", ["wikitext", "mlm", "electra"])
+def test_a_plan_spends_its_budget_to_the_last_update(name):
+    setup = planned(name, budget=3e11)
+    one = flops.cost(setup.workload).total(1, 1000, setup.workload.config)
+    assert 3e11 - one < spent(setup) <= 3e11
+
+
+def test_far_budgets_follow_the_published_law():
+    for budget in (1e18, 1e19, 1e21):
+        rule = scaling.Rule(budget, 10**13, "lfm2", 1.0, {})
+        # FLOPs are 6 x parameters x tokens, and there are 20 tokens for each parameter.
+        assert rule.parameters(rule.shape()) == pytest.approx((budget / 120) ** 0.5, rel=0.3)
+
+
+def test_more_flops_never_give_a_smaller_model_and_less_text_is_regularised_more():
+    rules = [scaling.Rule(10 ** (n / 4), 10**9, "lfm2", 1, {}) for n in range(24, 92)]
+    sizes = [rule.parameters(rule.shape()) for rule in rules]
+    assert sizes == sorted(sizes) and sizes[0] < 3e5 and sizes[-1] > 3e9
+    rule = scaling.Rule(1e15, 10**7, "lfm2", 1, {})
+    once, often = (rule.recipe(rule.shape(), 3e7, corpus, QUICK) for corpus in (10**9, 10**6))
+    assert (once["dropout"], once["recut"], often["recut"]) == (0, False, True)
+    assert often["dropout"] > 0 and often["weight_decay"] > 2 * once["weight_decay"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"embed_dim": 40, "lr": 0.0123, "batch_size": 3, "max_length": 24, "vocab_size": 300},
+        {"num_layers": 5, "num_heads": 3, "weight_decay": 0.0, "recut": False, "eval_every": 7},
+        {"arch": "gpt2", "optimizer": "adamw", "dropout": 0.03, "hidden_dim": 50},
+    ],
+)
+def test_given_options_win_and_the_updates_make_up_for_them(given):
+    setup = planned(budget=3e11, **given)
+    assert {name: getattr(setup.workload.config, name) for name in given} == given
+    assert spent(setup) == pytest.approx(3e11, rel=0.02)
+
+
+def test_given_updates_are_made_up_for_by_the_models_size():
+    few, many = (planned(budget=2e12, max_steps=steps) for steps in (100, 1000))
+    assert (few.plan.updates, many.plan.updates) == (100, 1000)
+    assert [spent(few), spent(many)] == pytest.approx([2e12] * 2, rel=0.5)
+
+
+def test_a_named_model_keeps_its_recipe():
+    setup = planned(model=tiny.fit().dir / "best")
+    config = setup.workload.config
+    assert (config.lr, config.optimizer, config.embed_dim) == (5e-5, "adamw", None)
+    assert spent(setup) == pytest.approx(1e10, rel=0.01)
+
+
+def test_a_mixture_is_planned_for_all_its_text():
+    one, both = (
+        planned(budget=5e10, data=data) for data in (tiny.DATA["text"], [tiny.DATA["text"], "sample"])
+    )
+    assert one.workload.config.recut and not both.workload.config.recut
+
+
+def test_a_time_becomes_flops_that_repeat_the_run_and_a_resume_keeps_the_plan(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "seconds_per_update", lambda *_: 0.5)
+    ignite_lm.build("wikitext", **options(budget="6s", run_dir="timed")).fit()
+    assert tiny.metrics("timed")["step"] in (11, 12)
+    again = re.search(r"--budget (\S+) repeats the run", capsys.readouterr().out)[1]
+    monkeypatch.setattr(timing, "seconds_per_update", None)
+    run = ignite_lm.build("wikitext", **options(budget=again, run_dir="counted"))
+    tiny.interrupt(run, run.trainer, tiny.Events.ITERATION_COMPLETED(once=5))
+    monkeypatch.setattr(scaling, "Rule", None)
+    ignite_lm.build("wikitext", **options(budget=again, run_dir="counted")).fit()
+    torch.testing.assert_close(tiny.last_weights("timed"), tiny.last_weights("counted"), rtol=0, atol=0)
+    assert ignite_lm.build("wikitext", **options(budget="6s", run_dir="timed")).config.budget_flops == float(
+        again
+    )
+
+
+def test_a_dry_run_shows_the_plan_and_its_time(cli, monkeypatch):
+    monkeypatch.setattr(timing, "SECONDS", 0.01)
+    status, output, _ = cli("electra", "--data", tiny.DATA["text"], "--budget", "1e11", "--dry-run", "--json")
+    found = json.loads(output)
+    assert status == 0 and {"Budget", "Recipe", "Time"} <= found["plan"].keys()
+    assert found["flops"] == pytest.approx(1e11, rel=0.03) and found["estimated_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("budget", "said"), [(1e7, "only 1 update, too few"), (1e13, "far more than this corpus")]
+)
+def test_a_budget_that_does_not_suit_is_said_so(budget, said, capsys):
+    planned(budget=budget)
+    assert said in capsys.readouterr().err
+
+
+def test_a_large_plan_is_split_into_passes_that_fit(monkeypatch):
+    monkeypatch.setattr(budgeting, "_ACTIVATIONS", 3 * 128 * 2 * 64)
+    assert planned().workload.config.micro_batch_size == 2
+    assert planned(micro_batch_size=3).workload.config.micro_batch_size == 3
+
+
+@pytest.mark.parametrize("budget", ["", "300", "0m", "5 min", "nan", "inf", "-1e14", "1e40"])
+def test_what_is_no_budget_is_refused(budget):
+    with pytest.raises(ignite_lm.InputError, match="neither a time nor a number of FLOPs"):
+        planned(budget=budget)
+
+
+def test_a_preset_and_a_budget_are_refused_together():
+    with pytest.raises(ignite_lm.InputError, match="both choose the recipe"):
+        planned(preset="speedrun")
