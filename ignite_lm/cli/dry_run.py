@@ -95,18 +95,15 @@ def inspect(setup: Setup) -> dict[str, Any]:
 
 
 def _with_estimate(found: dict[str, Any], setup: Setup) -> dict[str, Any]:
-    ranks = Ranks(choose_device(setup.workload.config.device))
-    with console.quiet_libraries():
-        each = timing.seconds_per_update(setup.workload, setup.datasets["train"], ranks, timing.SECONDS)
-    seconds = each * setup.plan.updates
-    text = (
-        f"about {datetime.timedelta(seconds=round(seconds))} of training, in one {ranks.device.type} process"
-    )
-    return found | {
-        "plan": found["plan"] | {"Time": text},
-        "flops": budgeting.spent(setup.workload, setup.plan, setup.datasets["train"]),
-        "estimated_seconds": seconds,
-    }
+    workload, train, updates = setup.workload, setup.datasets["train"], setup.plan.updates
+    ranks, flops = Ranks(choose_device(workload.config.device)), budgeting.spent(workload, setup.plan, train)
+    where = f"one {ranks.device.type} process"
+    seconds, text = None, f"not measured, since one update is too much for {where}"
+    if timing.is_quick(flops / updates, ranks.device):
+        with console.quiet_libraries():
+            seconds = updates * timing.seconds_per_update(workload, train, ranks, timing.SECONDS)
+        text = f"about {datetime.timedelta(seconds=round(seconds))} of training, in {where}"
+    return found | {"plan": found["plan"] | {"Time": text}, "flops": flops, "estimated_seconds": seconds}
 
 
 def _text(value: Any) -> str:

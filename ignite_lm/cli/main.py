@@ -35,7 +35,7 @@ def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **option
     if not (dry_run or prepare_only):
         build_run(workload_class, options, _STARTED, final=True).fit()
         return
-    setup = set_up_only(workload_class, options)
+    setup = set_up_only(workload_class, options, for_later=not dry_run)
     if dry_run:
         inspection.show(setup, as_json)
     else:

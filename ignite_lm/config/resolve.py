@@ -332,6 +332,10 @@ def _check(config: Config) -> None:
         parse_budget(config.budget)
         if config.preset != "quick":
             raise InputError(f"--budget and --preset {config.preset} both choose the recipe. Drop one.")
+        if config.chosen.intersection(_LENGTH) == {"min_steps"}:
+            raise InputError("--budget and --min-steps both choose the number of updates. Drop one.")
+    if isinstance(config, PretrainingConfig) and config.recut and config.train_limit:
+        raise InputError("--recut would read text outside the blocks of --train-limit. Drop one.")
     if config.eval_only and not (config.model or config.weights):
         raise InputError("--eval-only needs a model to score. Add --model.")
     if config.trains and config.epochs is None and config.max_steps is None:

@@ -24,6 +24,7 @@ def option(default: Any, help: str, **rules: Any) -> Any:
 
 
 RULES = 2
+LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
 DECODING: tuple[str, ...] = (
     "beam_size",
     "max_new_tokens",
@@ -160,7 +161,7 @@ class WikitextConfig(PretrainingConfig, StudentConfig):
 
     mlm: bool = option(False, "Masked in place of causal language modelling.")
     stride: int | None = option(None, "Tokens between causal evaluation windows. Default: --max-length, so no overlap.", low=1)
-    residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures that have none.", low=0, high=0.99)
+    residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures whose --dropout is in attention alone.", low=0, high=0.99)
 
 
 @dataclass(frozen=True, kw_only=True)

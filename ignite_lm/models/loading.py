@@ -13,6 +13,7 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import local_init, scratch, weights
+from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.patches.model import freeze_unsaved
 
 _AUTO = {
@@ -201,6 +202,8 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
     if state is not None:
         weights.load_weights(model, state, str(config.weights))
     fit_vocabulary(model, tokenizer)
+    if config.dropout and architecture.model_type == "lfm2" and config.rules > 1:  # it has none of its own
+        add_residual_dropout(model, config.dropout)
     freeze_unsaved(model)
     return model
 

@@ -83,7 +83,7 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         sizes |= {"final_logit_softcapping": None, "tie_word_embeddings": True}
     if arch == "lfm2":
         # A convolution shows each token its neighbours, which lets the attention after it learn to copy.
-        sizes["layer_types"] = ["full_attention" if layer % 2 else "conv" for layer in range(layers)]
+        sizes["layer_types"] = ["full_attention" if n % 2 or layers == 1 else "conv" for n in range(layers)]
         sizes |= {"num_key_value_heads": heads, "block_auto_adjust_ff_dim": False}
         sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0}
     if arch == "electra":

@@ -132,7 +132,9 @@ class TokenPrediction(Objective):
             output = {"hidden": features.hidden, "targets": targets}
             if self.teacher and self.training:
                 with torch.no_grad():
-                    theirs = self.teacher.output_layer.logits(self.teacher.features(inputs))
+                    theirs = self.teacher.output_layer.logits(
+                        self.teacher.features(self._for(self.teacher, inputs))
+                    )
                 output["nll"], output["kl"] = distillation.chunked_losses(
                     self.output_layer.logits(features), theirs, targets, self._vocabulary, self._temperature
                 )
@@ -142,6 +144,13 @@ class TokenPrediction(Objective):
             assert features.aux_loss is not None
             output["aux_loss"] = features.aux_loss * len(inputs["input_ids"])
         return output | ({"correct": (guesses == targets).sum()} if guessing else {})
+
+    def _for(self, teacher: "TokenPrediction", inputs: Batch) -> Batch:
+        """A decoder starts from a token of its own, which is padding or an end and so no other input."""
+        if (ids := inputs.get("decoder_input_ids")) is None:
+            return inputs
+        ours, theirs = (each.model.generation_config.decoder_start_token_id for each in (self, teacher))
+        return inputs | {"decoder_input_ids": ids.masked_fill(ids == ours, theirs)}
 
     def _isolates(self, layout: str) -> bool:
         """Whether examples give in `layout` what they give alone, and would not if the masks let them mix."""

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.config.resolve import Values, parse_budget
+from ignite_lm.config.resolve import Values, flag, parse_budget
 from ignite_lm.config.schema import Config, PretrainingConfig
 from ignite_lm.data.loaders import Dataset
+from ignite_lm.models import loading
 from ignite_lm.models.scratch import ARCHS_OF
 from ignite_lm.training import flops, mixing, scaling
 from ignite_lm.training.plan import Plan
@@ -16,6 +17,7 @@ from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.pretraining import Pretraining
 
 _EVALUATING = 0.05  # of the training's FLOPs
+_NEAR = 1.6  # the factor within which a choice of widths can meet a budget
 _ACTIVATIONS = 1 << 27  # tokens x layers x width in one pass, which is some 10 GB
 
 
@@ -57,13 +59,16 @@ def _corpus_tokens(workload: Pretraining, length: int) -> int:
     return max(1, int(sum(min(most, source.training_tokens()) for source in sources)))
 
 
-def model_settings(workload: Pretraining) -> Values:
-    """A model that was named keeps its own recipe, and the budget only says for how long."""
-    config = workload.config
-    if not _from_scratch(config):
-        return {}
-    rule = rule_for(workload)
+def model_settings(workload: Pretraining, teacher: Workload | None) -> Values:
+    """The shape and recipe of a model from scratch."""
+    config, rule = workload.config, rule_for(workload)
     rule = dataclasses.replace(rule, fixed=rule.fixed | {"vocab_size": len(workload.tokenizer)})
+    if teacher:
+        model = teacher.objective.model
+        wanted = rule.shape()["max_length"]
+        length = min(wanted, loading.usable_positions(model) or wanted)
+        extra = flops.forward(model, length, workload.scored_fraction)
+        rule = dataclasses.replace(rule, fixed=rule.fixed | {"max_length": length}, teacher=extra)
     shape = rule.shape()
     length, tokens = shape["max_length"], rule.tokens(shape)
     corpus, batch_size = _corpus_tokens(workload, length), rule.batch_size(tokens, length)
@@ -73,7 +78,9 @@ def model_settings(workload: Pretraining) -> Values:
         rule, tokens = dataclasses.replace(rule, fixed=rule.fixed | kept), min(asked)
         shape = rule.shape(tokens)
     recipe = rule.recipe(shape, tokens, corpus, vars(config))
-    if config.arch in ("nanochat", "lfm2", "llama") and "dropout" not in config.chosen:
+    # Weights repeat some sources sooner, and a limit keeps to its own blocks.
+    recipe["recut"] = (recipe["recut"] or bool(config.data_weights)) and not config.train_limit
+    if config.arch in ("nanochat", "llama") and "dropout" not in config.chosen:
         recipe["residual_dropout"] = recipe.pop("dropout")  # their own dropout is in attention alone
     del shape["vocab_size"]
     return _free(config, shape | recipe)
@@ -124,18 +131,26 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
     return rows
 
 
-def warn(config: PretrainingConfig, plan: Plan) -> None:
-    updates, per_epoch = plan.updates, plan.updates_per_epoch
-    if not config.chosen.isdisjoint(("epochs", "max_steps")):
-        return
-    if updates < scaling.FEWEST_UPDATES:
+def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
+    config, updates = workload.config, plan.updates
+    said, passes = f"--budget {config.budget}", updates / plan.updates_per_epoch
+    if fixed := console.some(map(flag, sorted(config.chosen.intersection(("epochs", "max_steps"))))):
+        tokens = updates * config.batch_size * config.max_length
+        if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:
+            console.notice(f"With {fixed} this run takes {_written(amount)} FLOPs, which is far from {said}.")
+        elif (
+            _from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
+        ):
+            console.notice(
+                f"With {fixed}, {said} buys a model too large to learn from so few tokens. Drop one."
+            )
+    elif updates < scaling.FEWEST_UPDATES:
         console.notice(
-            f"--budget {config.budget} pays for only {updates} update{'s' * (updates > 1)}, too few to learn "
-            f"much more than which tokens are common. Raise it, until there are {scaling.FEWEST_UPDATES}."
+            f"{said} pays for only {updates} update{'s' * (updates > 1)}, too few to learn much more than "
+            f"which tokens are common. Raise it, until there are {scaling.FEWEST_UPDATES}."
         )
-    elif updates > scaling.MOST_EPOCHS * per_epoch:
+    elif passes > scaling.MOST_EPOCHS:
         console.notice(
-            f"--budget {config.budget} is far more than this corpus can use: it makes "
-            f"{updates / per_epoch:,.0f} passes, and little is gained after {scaling.MOST_EPOCHS}. "
-            "Add text, or lower it."
+            f"{said} is far more than this corpus can use: it makes {passes:,.0f} passes, and little is "
+            f"gained after {scaling.MOST_EPOCHS}. Add text, or lower it."
         )

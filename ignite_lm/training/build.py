@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ignite_lm import console, workloads
-from ignite_lm.config.resolve import gather
+from ignite_lm.config.resolve import gather, parse_budget
+from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.parallel.ranks import Ranks, choose_device
 from ignite_lm.patches import global_state
@@ -30,10 +31,16 @@ def build(workload: str | type[Workload], **options: Any) -> Run:
     return build_run(workloads.find(workload), options, started)
 
 
-def set_up_only(workload_class: type[Workload], options: Mapping[str, Any]) -> Setup:
-    """Start-up alone, with no folder or ranks, and with no device unless a budget has to time it."""
-    given = gather(workload_class.schema, options)
-    device = choose_device(given.get("device", "auto")) if "budget" in given else torch.device("cpu")
+def set_up_only(workload_class: type[Workload], options: Mapping[str, Any], for_later: bool = False) -> Setup:
+    """Start-up alone, with no folder or ranks. `for_later` fills the caches for a run on another machine."""
+    given, device = gather(workload_class.schema, options), torch.device("cpu")
+    if issubclass(workload_class.schema, PretrainingConfig) and "budget" in given:
+        if for_later and parse_budget(given["budget"])[1]:
+            raise InputError(
+                "With a --budget of time the vocabulary follows the machine, so --prepare-only cannot know "
+                "it. Give FLOPs, or prepare with no --budget and give both commands one --vocab-size."
+            )
+        device = device if for_later else choose_device(given.get("device", "auto"))
     with console.quiet_libraries():
         return start_up(workload_class, given, Ranks(device))
 

@@ -34,7 +34,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [param for param in module.parameters() if param.ndim == 2 and id(param) not in tables]
 
 
-def _forward(model: Any, length: int, scored: float) -> float:
+def forward(model: Any, length: int, scored: float) -> float:
     """For one token. The output layer sees the fraction `scored` of them."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     output = None if head is None else head.weight
@@ -49,9 +49,9 @@ def _forward(model: Any, length: int, scored: float) -> float:
 def cost(workload: Pretraining) -> Cost:
     config, objective = workload.config, workload.objective
     length, scored, models = config.max_length, workload.scored_fraction, objective.parts().values()
-    per_token = 3 * sum(_forward(model, length, scored) for model in models)
+    per_token = 3 * sum(forward(model, length, scored) for model in models)
     if teacher := getattr(objective, "teacher", None):
-        per_token += _forward(teacher.model, length, scored)
+        per_token += forward(teacher.model, length, scored)
     stacks = [stack for model in models for stack in layer_stacks(model) if config.optimizer == "muon"]
     per_update = sum(orthogonalizing_flops(*matrix.shape) for stack in stacks for matrix in _matrices(stack))
     return Cost(length * per_token, per_update)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ignite_lm.config.resolve import Values
+from ignite_lm.config.schema import LONGEST_PLANNED
 from ignite_lm.models.scratch import ARCHS_OF, GATED
 from ignite_lm.optim.muon import orthogonalizing_flops
 
@@ -36,6 +37,7 @@ class Rule:
     arch: str
     scored: float  # rows of logits for each token
     fixed: Values  # the settings that are not the rule's to choose
+    teacher: float = 0  # its FLOPs for a token
 
     @property
     def _causal(self) -> bool:
@@ -43,7 +45,7 @@ class Rule:
 
     def shape_at(self, width: int) -> Values:
         inner = width * (2 if width < 384 else 3 if width < 640 else 4)
-        length = (2.5 * width, 128, 2048) if self._causal else (0.6 * width, 128, 512)
+        length = (2.5 * width, 128, LONGEST_PLANNED) if self._causal else (0.6 * width, 128, 512)
         shape = {
             "embed_dim": width,
             "num_layers": max(2, round(0.1 * width**0.72)),
@@ -67,7 +69,11 @@ class Rule:
         """About as many as the FLOPs buy."""
         width, layers, length = shape["embed_dim"], shape["num_layers"], shape["max_length"]
         weights = self.parameters(shape) - (1 - self.scored) * width * shape["vocab_size"]
-        each = 6 * weights + 12 * (layers // 2 if self.arch == "lfm2" else layers) * length * width
+        each = (
+            self.teacher
+            + 6 * weights
+            + 12 * (layers // 2 if self.arch == "lfm2" else layers) * length * width
+        )
         if self.fixed.get("optimizer", "muon") == "muon":
             update = layers * sum(orthogonalizing_flops(*matrix) for matrix in self._matrices(shape))
             each += update / (self.batch_size(self.flops / each, length) * length)
@@ -100,6 +106,7 @@ class Rule:
         return {
             "batch_size": batch_size,
             "lr": lr,
+            "init_std": _rounded(quick["init_std"] * min(1, _QUICK_WIDTH / shape["embed_dim"]) ** 0.5),
             "weight_decay": _rounded(min(decay, 3)) if self._causal else quick["weight_decay"],
             "warmup_steps": max(quick["warmup_steps"], min(round(updates / 100), 2000)),
             "recut": epochs > 1,

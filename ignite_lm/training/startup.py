@@ -79,7 +79,8 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     amend(workload, best_metric=workload.config.best_metric or workload.best_metric)
     plugins = [load_handler(spec) for spec in workload.config.handler]
     trackers.check_installed(workload.config)
-    if not (workload.config.model or workload.config.weights):
+    budget = None if stored else budgeting.budget_of(workload.config)
+    if not (workload.config.model or workload.config.weights or budget):
         scratch.check_sizes(workload.config)
 
     if stored:
@@ -100,7 +101,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
                 identity.check_data(stored, workload.splits.name, fingerprint, folder)
 
         # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
-        if budget := not stored and budgeting.budget_of(workload.config):
+        if budget:
             amount, is_time = parse_budget(budget)
             trial = functools.partial(_trial, workload, ranks)
             amend(workload, budget_flops=timing.flops_in(amount, trial, ranks) if is_time else amount)
@@ -116,8 +117,8 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
     if folder and stored:
         identity.check_plan(stored, plan, folder)
-    elif budget:
-        budgeting.warn(workload.config, plan)
+    elif budget and plan.updates:
+        budgeting.warn(workload, plan, datasets["train"])
     return Setup(
         workload,
         datasets,
@@ -133,12 +134,17 @@ def _assemble(workload: Any, folder: RunFolder | None, resumes: bool, ranks: Ran
     plans = not resumes and budgeting.budget_of(workload.config)
     amend(workload, **budgeting.tokenizer_settings(workload) if plans else {})
     _load_tokenizer(workload, folder)
-    amend(workload, **budgeting.model_settings(workload) if plans else {})
+    if teacher := teaching.open_teacher(workload):
+        amend(workload, max_length=teacher.max_length)
+    if plans and not (workload.config.model or workload.config.weights):
+        amend(workload, **budgeting.model_settings(workload, teacher))
+        scratch.check_sizes(workload.config)
     asked = workload.config.precision
     workload.in_bf16 = asked == "bf16" or (asked == "auto" and has_native_bf16(ranks.device))
     _build_model(workload, origins.stand_in(folder, workload) if folder and resumes else {})
     amend(workload, **workload.fitted_lengths())
-    amend(workload, **teaching.attach(workload))
+    if teacher:
+        teaching.attach(teacher, workload)
 
 
 def _planned_datasets(workload: Any, resumes: bool) -> dict[str, Dataset]:

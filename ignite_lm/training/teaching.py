@@ -38,28 +38,28 @@ def _check_tokens(name: str, ours: dict[str, int]) -> None:
         )
 
 
-def _open(name: str, student: Workload) -> Any:
-    _check_tokens(name, student.tokenizer.get_vocab())
+def open_teacher(student: Workload) -> Workload | None:
+    """Its --max-length is the student's, or less if it has fewer positions."""
+    if not (name := teacher_of(student.config)):
+        return None
     settings = declared(student.schema)
     plain = {key: settings[key].default for key in _STUDENTS_OWN if key in settings}
     plain |= {"label_names": ()} if isinstance(student, LabellingWorkload) else {}
     teacher = type(student)(dataclasses.replace(student.config, model=name, eval_only=True, **plain))
     teacher.splits, teacher.tokenizer, teacher.codec = student.splits, student.tokenizer, student.codec
-    teacher.objective = teacher.build_objective()
+    try:
+        _check_tokens(name, student.tokenizer.get_vocab())
+        teacher.objective = teacher.build_objective()
+        teacher.config = dataclasses.replace(teacher.config, **teacher.fitted_lengths())
+    except InputError as error:
+        raise InputError(f"--teacher {name}: {error}") from None
     return teacher
 
 
-def attach(student: Any) -> Values:
-    """Returns the length as the teacher allows it."""
-    if not (name := teacher_of(config := student.config)):
-        return {}
+def attach(teacher: Workload, student: Any) -> None:
+    config, name = student.config, student.config.teacher
     if not hasattr(student.objective, "learn_from"):
         raise InputError(f"The {student.name} workload's loss has no place for a --teacher. Drop the option.")
-    try:
-        teacher = _open(name, student)
-        length = teacher.fitted_lengths()["max_length"]
-    except InputError as error:
-        raise InputError(f"--teacher {name}: {error}") from None
     apply_patches(teacher.objective.model)
     classes: Any = len(student.tokenizer)
     if isinstance(student, LabellingWorkload):
@@ -74,4 +74,3 @@ def attach(student: Any) -> Values:
     student.objective.learn_from(
         teacher.objective, config.teacher_weight, config.teacher_temperature, classes
     )
-    return {"max_length": length}

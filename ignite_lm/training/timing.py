@@ -18,7 +18,7 @@ from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.pretraining import Pretraining
 
 _WARM_UP, _ROUNDS = 3, 3
-_FIRST_GUESS = {"cpu": 1e11, "cuda": 2e13}  # FLOPs a second
+_FIRST_GUESS = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}  # FLOPs a second
 SECONDS = 5.0
 
 
@@ -27,6 +27,11 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def is_quick(amount: float, device: torch.device) -> bool:
+    """Whether that many FLOPs take seconds and not minutes."""
+    return amount < 30 * _FIRST_GUESS[device.type]
 
 
 def _endless(loader: TrainingLoader) -> Iterator[Batch]:
@@ -61,7 +66,7 @@ def flops_in(seconds: float, trial: Callable[[float], tuple[Pretraining, Dataset
 
     A larger model runs at a higher rate, so the answer is tried again until the model stays the same.
     """
-    budget, timed = seconds * _FIRST_GUESS.get(ranks.device.type, 1e12) * ranks.size, None
+    budget, timed = seconds * _FIRST_GUESS[ranks.device.type] * ranks.size, None
     for _ in range(_ROUNDS):
         workload, dataset = trial(budget)
         config, cost, examples = workload.config, flops.cost(workload), len(dataset.examples)

@@ -17,7 +17,7 @@ from ignite_lm.optim import muon
 from ignite_lm.training import budgeting, flops, scaling, timing
 from ignite_lm.training.build import set_up_only
 
-QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10}
+QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10, "init_std": 0.04}
 
 
 def options(**changes):
@@ -146,11 +146,35 @@ def test_a_dry_run_shows_the_plan_and_its_time(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("budget", "said"), [(1e7, "only 1 update, too few"), (1e13, "far more than this corpus")]
+    ("given", "said"),
+    [
+        ({"budget": 1e7}, "only 1 update, too few"),
+        ({"budget": 1e13}, "far more than this corpus"),
+        ({"budget": 1e13, "max_steps": 12, "embed_dim": 64}, "With --max-steps this run takes"),
+        ({"budget": 1e11, "epochs": 3}, "too large to learn from so few tokens"),
+        ({"budget": 3e12, "data": "sample", "num_heads": 5}, None),
+    ],
 )
-def test_a_budget_that_does_not_suit_is_said_so(budget, said, capsys):
-    planned(budget=budget)
-    assert said in capsys.readouterr().err
+def test_a_budget_that_does_not_suit_is_said_so(given, said, capsys):
+    planned(**given)
+    errors = capsys.readouterr().err
+    assert said in errors if said else "--budget" not in errors
+
+
+def test_a_teachers_flops_are_part_of_the_plan():
+    teacher = tiny.fit(embed_dim=64, hidden_dim=2048, num_layers=4, max_steps=1, eval_limit=1).dir / "best"
+    options = {"tokenizer": teacher, "budget": 5e11, "epochs": 100}
+    taught, alone = planned(teacher=teacher, **options), planned(max_length=32, **options)
+    assert taught.workload.config.max_length == 32
+    assert taught.workload.config.embed_dim < alone.workload.config.embed_dim
+    assert spent(planned(teacher=teacher, budget=5e11)) == pytest.approx(5e11, rel=0.01)
+
+
+def test_a_plan_too_large_to_time_is_still_shown(cli, monkeypatch):
+    monkeypatch.setitem(timing._FIRST_GUESS, "cpu", 1.0)
+    arguments = ("wikitext", "--data", tiny.DATA["text"], "--device", "cpu", "--budget")
+    assert "not measured" in cli(*arguments, "1e11", "--dry-run")[1]
+    assert "--prepare-only cannot know" in cli(*arguments, "1h", "--prepare-only")[2]
 
 
 def test_a_large_plan_is_split_into_passes_that_fit(monkeypatch):
@@ -165,6 +189,15 @@ def test_what_is_no_budget_is_refused(budget):
         planned(budget=budget)
 
 
-def test_a_preset_and_a_budget_are_refused_together():
-    with pytest.raises(ignite_lm.InputError, match="both choose the recipe"):
-        planned(preset="speedrun")
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"preset": "speedrun"}, "both choose the recipe"),
+        ({"min_steps": 50}, "both choose the number of updates"),
+        ({"recut": True, "train_limit": 4}, "outside the blocks of --train-limit"),
+        ({"budget": 1e22, "epochs": 1, "num_layers": 4000}, "does not fit this machine's memory"),
+    ],
+)
+def test_what_does_not_go_with_a_budget_is_refused(given, said):
+    with pytest.raises(ignite_lm.InputError, match=said):
+        planned(**given)

@@ -42,7 +42,8 @@ def student(name="wikitext", **changes):
 def test_loss_and_gradients_are_those_of_a_plain_kl_divergence(name, monkeypatch):
     monkeypatch.setitem(cross_entropy.CHUNK, "cpu", 1)
     monkeypatch.setattr(cross_entropy, "MIN_ROWS", 5)
-    theirs = AUTO[name].from_pretrained(teacher(name))
+    # A BART teaches a T5, whose decoder starts from another token.
+    theirs = AUTO[name].from_pretrained(teacher(name, **{"arch": "bart"} if name == "seq2seq" else {}))
     run = student(name, teacher_temperature=2.0, teacher_weight=0.7, init_std=0.3)
     run.objective.export(Path("start"), run.tokenizer)
     ours, dataset = AUTO[name].from_pretrained("start"), run._setup.datasets["train"]
@@ -52,7 +53,10 @@ def test_loss_and_gradients_are_those_of_a_plain_kl_divergence(name, monkeypatch
         example = dataset.batch([index], sampling.EXAMPLE)
         inputs = {key: example[key] for key in ("input_ids", "decoder_input_ids") if key in example}
         targets = torch.as_tensor(example["target"] if name == "classify" else example["labels"])
-        q, p = (model(**inputs).logits[targets != IGNORE] for model in (ours, theirs))
+        q = ours(**inputs).logits[targets != IGNORE]
+        if name == "seq2seq":
+            inputs["decoder_input_ids"] = theirs.prepare_decoder_input_ids_from_labels(targets)
+        p = theirs(**inputs).logits[targets != IGNORE]
         hard = functional.cross_entropy(q, targets[targets != IGNORE], reduction="sum")
         p, q = (p.detach() / 2).softmax(-1), (q / 2).softmax(-1)
         expected += 0.3 * hard + 0.7 * 2**2 * (p * (p / q).log()).sum()
@@ -115,7 +119,10 @@ def test_a_resume_needs_the_same_teacher_wherever_it_is():
 
 def test_the_teachers_positions_limit_the_length():
     teacher(max_length=16)
-    assert student(max_length=None).config.max_length == 16
+    run = student(max_length=None, run_dir="run")
+    assert run.config.max_length == 16
+    tiny.interrupt(run, run.trainer, tiny.Events.ITERATION_COMPLETED(once=3))
+    assert ignite_lm.build("wikitext", run_dir="run").fit()["status"] == "finished"
     with pytest.raises(ignite_lm.InputError, match="--teacher teacher/best: --max-length 32"):
         student()
 

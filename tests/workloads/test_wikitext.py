@@ -44,8 +44,11 @@ def test_a_masked_model_loads_whole_and_can_be_continued(arch):
     assert (continued.optimizer, continued.lr, continued.max_length) == ("adamw", 5e-5, 32)
 
 
-def test_residual_dropout_acts_in_training_alone_and_a_recut_run_resumes_exactly():
-    options = {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.3, "recut": True, "epochs": 3}
+@pytest.mark.parametrize(
+    "own", [{"arch": "lfm2", "dropout": 0.3}, {"arch": "nanochat", "residual_dropout": 0.3}]
+)
+def test_residual_dropout_acts_in_training_alone_and_a_recut_run_resumes_exactly(own):
+    options = own | {"recut": True, "epochs": 3}
     run = tiny.fit(run_dir="whole", **options)
     ids, stock = torch.tensor([[5, 6, 7, 8]]), transformers.AutoModelForCausalLM.from_pretrained("whole/best")
     torch.testing.assert_close(run.model.eval()(ids).logits, stock(ids).logits)

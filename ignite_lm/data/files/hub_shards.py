@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import constants
 
 from ignite_lm import console
-from ignite_lm.config.schema import Config, PretrainingConfig
+from ignite_lm.config.schema import LONGEST_PLANNED, Config, PretrainingConfig
 from ignite_lm.data.files import records, text_encoding
 from ignite_lm.data.files.hub import Repository, Sizes
 from ignite_lm.errors import InputError
@@ -16,10 +16,16 @@ from ignite_lm.errors import InputError
 _CHARACTERS_A_TOKEN = 6  # more than tokenizers reach, so that the text does not run out
 
 
+def _is_known(config: Config, name: str) -> bool:
+    """A budget chooses the batch and the length only once it has seen the text."""
+    return name in config.chosen or not (isinstance(config, PretrainingConfig) and config.budget)
+
+
 def _examples_needed(config: Config, split: str) -> int | None:
     if split != "train":
         return config.eval_limit
-    limits = [config.train_limit, config.max_steps and config.max_steps * config.batch_size]
+    known = config.max_steps if _is_known(config, "batch_size") else None
+    limits = [config.train_limit, known and known * config.batch_size]
     return min(filter(None, limits), default=None)
 
 
@@ -37,7 +43,8 @@ def _examples_in(path: Path, config: Config, enough: int) -> float:
         sizes = (_longest(record.fields) for record in records.read_records(path, records.Reading.of(config)))
     else:
         sizes = (len(line) for line in text_encoding.lines(path, config.encoding))
-    each, total = _CHARACTERS_A_TOKEN * config.max_length, 0
+    length = config.max_length if _is_known(config, "max_length") else LONGEST_PLANNED
+    each, total = _CHARACTERS_A_TOKEN * length, 0
     for total in itertools.accumulate(sizes):
         if total >= enough * each:
             break
