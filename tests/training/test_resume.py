@@ -62,8 +62,8 @@ def test_a_signal_during_generation_loses_nothing(split):
 def test_a_resume_seeks_and_loads_no_skipped_batch(monkeypatch):
     run = tiny.build(run_dir="run")
     interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=4))
-    loaded, example = [], Dataset.example
-    monkeypatch.setattr(Dataset, "example", lambda self, *more: loaded.append(self) or example(self, *more))
+    loaded, trained = [], Dataset.trained
+    monkeypatch.setattr(Dataset, "trained", lambda self, *more: loaded.append(self) or trained(self, *more))
     run = tiny.fit(run_dir="run")
     train = run._setup.datasets["train"]
     assert (

@@ -89,8 +89,9 @@ def test_several_labels_and_a_number():
     run = build(
         "classify",
         texts(lambda words: sorted({"fox", "red"} & {*words})),
-        max_steps=200,
-        eval_every=200,
+        arch="modernbert",  # a one-layer BERT, read at its first token, finds the fox only with luck
+        max_steps=100,
+        eval_every=100,
         lr=0.004,
     )
     assert run.fit()["valid"]["micro_f1"] > 0.95 and run.generate(["red fox", "blue sun"]) == ["fox, red", ""]
