@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE
-from ignite_lm.diagnostics.throughput import clock
 from ignite_lm.training.startup import Setup
+from ignite_lm.training.timing import clock
 from ignite_lm.workloads.base import Workload
 
 

@@ -63,6 +63,7 @@ def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> d
     import ignite_lm
     from ignite_lm.diagnostics import throughput, trials
     from ignite_lm.handlers.speed import peak_memory_mb
+    from ignite_lm.training.timing import clock
 
     run = ignite_lm.build(name, **options)
     if generates:
@@ -72,7 +73,7 @@ def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> d
     update, found, times, tokens = run.trainer.update, {}, [], []
 
     def finish() -> None:
-        speed = sum(tokens[warm_up:]) / (throughput.clock(run.device) - times[0])
+        speed = sum(tokens[warm_up:]) / (clock(run.device) - times[0])
         found.update(speed=speed, memory=peak_memory_mb(run.device))
         if options["compile"] and not update.compilation.enabled:
             sys.exit("--compile fell back to eager mode.")
@@ -83,7 +84,7 @@ def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> d
     run.trainer.add_event_handler(
         Events.ITERATION_COMPLETED, lambda e: tokens.append(e.state.output["input_tokens"])
     )
-    trials.at_update(run, warm_up, lambda: times.append(throughput.clock(run.device)))
+    trials.at_update(run, warm_up, lambda: times.append(clock(run.device)))
     trials.at_update(run, options["max_steps"], finish)
     try:
         return run.fit()

@@ -35,7 +35,7 @@ def _free(config: Config, values: Values) -> Values:
     return {name: value for name, value in values.items() if name not in fixed}
 
 
-def _from_scratch(config: Config) -> bool:
+def from_scratch(config: Config) -> bool:
     return not (config.model or config.weights)
 
 
@@ -122,7 +122,7 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
     if parse_budget(config.budget)[1]:
         again = _written(config.budget_flops)
         rows["Budget"] += f", for {config.budget} where it started; --budget {again} repeats the run anywhere"
-    if _from_scratch(config):
+    if from_scratch(config):
         dropout = getattr(config, "residual_dropout", 0) or config.dropout or 0
         rows["Recipe"] = (
             f"{config.num_layers} layers of width {config.embed_dim}, weight decay {config.weight_decay:g}, "
@@ -139,7 +139,7 @@ def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
         if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:
             console.notice(f"With {fixed} this run takes {_written(amount)} FLOPs, which is far from {said}.")
         elif (
-            _from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
+            from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
         ):
             console.notice(
                 f"With {fixed}, {said} buys a model too large to learn from so few tokens. Drop one."

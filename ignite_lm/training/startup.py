@@ -80,7 +80,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     plugins = [load_handler(spec) for spec in workload.config.handler]
     trackers.check_installed(workload.config)
     budget = None if stored else budgeting.budget_of(workload.config)
-    if not (workload.config.model or workload.config.weights or budget):
+    if budgeting.from_scratch(workload.config) and not budget:
         scratch.check_sizes(workload.config)
 
     if stored:
@@ -136,7 +136,7 @@ def _assemble(workload: Any, folder: RunFolder | None, resumes: bool, ranks: Ran
     _load_tokenizer(workload, folder)
     if teacher := teaching.open_teacher(workload):
         amend(workload, max_length=teacher.max_length)
-    if plans and not (workload.config.model or workload.config.weights):
+    if plans and budgeting.from_scratch(workload.config):
         amend(workload, **budgeting.model_settings(workload, teacher))
         scratch.check_sizes(workload.config)
     asked = workload.config.precision

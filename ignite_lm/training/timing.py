@@ -70,8 +70,9 @@ def flops_in(seconds: float, trial: Callable[[float], tuple[Pretraining, Dataset
     for _ in range(_ROUNDS):
         workload, dataset = trial(budget)
         config, cost, examples = workload.config, flops.cost(workload), len(dataset.examples)
-        if timed == (timed := (cost, config.batch_size)):
+        if timed == (cost, config.batch_size):
             break
+        timed = (cost, config.batch_size)
         per_epoch = math.ceil(examples / config.batch_size)
         each = seconds_per_update(workload, dataset, ranks, min(SECONDS, seconds / 10))
         budget = float(
