@@ -34,6 +34,7 @@ SCRATCH = (
     "generator_size",
     "sinusoidal_embeddings",
     "local_init",
+    "induction_init",
     "embedding_scale",
     "embedding_gain",
 )
@@ -314,6 +315,10 @@ def _check(config: Config) -> None:
     if config.model and sizes:
         raise InputError(
             f"{flag(sizes[0])} describes a model from scratch, but --model brings its own. Drop one of them."
+        )
+    if config.induction_init and (config.arch != "lfm2" or config.num_layers == 1):
+        raise InputError(
+            "--induction-init is for --arch lfm2 with two layers or more. Choose that, or drop it."
         )
     if config.vocab_size and config.tokenizer != "train":
         raise InputError("--vocab-size sizes a trained tokenizer. Add --tokenizer train, or drop it.")

@@ -75,6 +75,7 @@ class Config:
     embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3)
     embedding_gain: float = option(1.0, "The first gain of the norm after a masked model's embeddings.", low=1e-3, high=1e3)
     local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.")
+    induction_init: bool = option(False, "Start lfm2 with the circuit that copies names and phrases from its context.")
     dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99)
     max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",))
 
@@ -88,6 +89,7 @@ class Config:
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"))
     lr: float = option(1e-3, "Peak learning rate.", low=0)
     embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0)
+    residual_lr_scale: float = option(1.0, "The learning rate of the projections that add to the residual stream, as a multiple of --lr.", low=1e-3, high=1e3)
     schedule: str = option("cosine", "The learning rate after warm-up. With `none` it is left to handlers.", choices=("cosine", "linear", "constant", "wsd", "none"))
     warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"))
     max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1)

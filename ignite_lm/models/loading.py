@@ -12,7 +12,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.models import local_init, scratch, weights
+from ignite_lm.models import induction_init, local_init, scratch, weights
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.patches.model import freeze_unsaved
 
@@ -212,6 +212,8 @@ def start_as_asked(model: Any, config: Config) -> None:
     """The options for a new model's first weights."""
     if config.local_init:
         local_init.attend_locally(model)
+    if config.induction_init:
+        induction_init.start_copying(model)
     if config.sinusoidal_embeddings:
         scratch.fix_sinusoidal_positions(model)
     scratch.scale_embeddings(model, config)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
+from ignite_lm.models.scratch import output_projections
 from ignite_lm.objectives.base import Objective
 from ignite_lm.optim.muon import Muon
 from ignite_lm.patches.fused_step import has_fused_step
@@ -25,15 +26,20 @@ def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
         console.notice("Muon finds no stack of layers in this model, so AdamW trains all of it.")
     hidden = {id(p) for layers in stacks for p in layers.parameters()} - tables
     tokens = objective.model.get_input_embeddings().weight
-    groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
+    residual = {id(p) for projection in output_projections(objective) for p in projection.parameters()}
+    if config.residual_lr_scale != 1 and not residual:
+        kind = objective.model.config.model_type
+        raise InputError(f"--residual-lr-scale does not know the layers of {kind}. Drop it.")
+    groups: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
     for param in objective.parameters():
         if param.requires_grad:
             muon = config.optimizer == "muon" and param.ndim == 2 and id(param) in hidden
             scale = config.embedding_lr_scale if param is tokens else 1.0
             scale *= config.embedding_scale if id(param) in tables else 1.0
-            groups.setdefault((muon, scale, param.ndim > 1 and getattr(param, "decays", True)), []).append(
-                param
-            )
+            decays = float(param.ndim > 1 and getattr(param, "decays", True))
+            if id(param) in residual:  # it decays as fast as the others, and so stays smaller
+                scale, decays = scale * config.residual_lr_scale, decays / config.residual_lr_scale
+            groups.setdefault((muon, scale, decays), []).append(param)
     if not groups:
         raise InputError("Every parameter is frozen. Freeze less.")
     return [

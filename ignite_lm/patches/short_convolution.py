@@ -37,7 +37,10 @@ def _forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
     hidden_states = hidden_states if mask is None else hidden_states * mask[:, :, None]
     before, after, x = module.in_proj(hidden_states).chunk(3, -1)
     taps = module.conv.weight[:, 0].flip(1).T.to(x.dtype)
-    return module.out_proj(after * _Shifted.apply(before * x, taps.contiguous()))
+    mixed = _Shifted.apply(before * x, taps.contiguous())
+    return module.out_proj(
+        after * (mixed if module.conv.bias is None else mixed + module.conv.bias.to(x.dtype))
+    )
 
 
 @torch.no_grad()

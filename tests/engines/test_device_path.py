@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 CASES = [(name, {}) for name in tiny.WORKLOADS]
 CASES += [("wikitext", {"arch": "nanochat", "optimizer": "muon"}), ("mlm", {"arch": "modernbert"})]
 CASES += [("seq2seq", {"arch": "bart"}), ("dialogue", {"arch": "llama"})]
-CASES += [("wikitext", {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.1})]
+CASES += [("wikitext", {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.1, "induction_init": True})]
 
 
 @pytest.fixture

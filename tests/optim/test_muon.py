@@ -2,6 +2,7 @@ import pytest
 import torch
 from ignite.engine import Events
 
+import ignite_lm
 import tiny
 from ignite_lm.optim.muon import Muon, orthogonalize
 
@@ -71,3 +72,16 @@ def test_the_embedding_alone_takes_the_scaled_learning_rate():
     # AdamW's first update moves a weight by the learning rate.
     moved = {name: float((param - before[name]).abs().max()) for name, param in tiny.snapshot(run).items()}
     assert moved == pytest.approx({name: 0.03 if "wte" in name else 0.01 for name in moved}, rel=1e-2)
+
+
+def test_residual_projections_take_their_own_learning_rate_and_decay_like_the_rest():
+    options = {"arch": "llama", "max_steps": 1, "warmup_steps": 0, "weight_decay": 2, "lr": 0.01}
+    run = tiny.build(residual_lr_scale=0.25, **options)
+    before = {name: param for name, param in tiny.snapshot(run).items() if param.ndim == 2}
+    run.fit()
+    after = tiny.snapshot(run)
+    moved = {name: float((after[name] - 0.98 * param).abs().max()) for name, param in before.items()}
+    expected = {name: 0.0025 if "o_proj" in name or "down_proj" in name else 0.01 for name in moved}
+    assert moved == pytest.approx(expected, rel=1e-2)
+    with pytest.raises(ignite_lm.InputError, match="does not know the layers of gpt2"):
+        tiny.build(residual_lr_scale=0.25)

@@ -1,0 +1,43 @@
+"""--induction-init: an untrained LFM2 copies from its context, and stays a stock model."""
+
+import pytest
+import torch
+import transformers
+
+import ignite_lm
+import tiny
+
+LFM2 = {"arch": "lfm2", "num_layers": 2}
+
+
+def repeats_predicted(model):
+    """Of tokens that follow the same token as they did once before, the share that is a top-three guess."""
+    ids = torch.stack([torch.randperm(model.config.vocab_size - 10)[:40] + 10 for _ in range(8)]).repeat(1, 2)
+    guesses = model.eval()(ids).logits[:, 40:-1].topk(3).indices
+    return float((guesses == ids[:, 41:, None]).any(-1).float().mean())
+
+
+@pytest.mark.parametrize(("width", "heads", "layers"), [(64, 1, 2), (128, 2, 5)])
+def test_an_untrained_model_copies(width, heads, layers):
+    shape = LFM2 | {"embed_dim": width, "num_heads": heads, "num_layers": layers}
+    plain, copying = (tiny.build(induction_init=on, **shape).model for on in (False, True))
+    assert repeats_predicted(plain) < 0.05 and repeats_predicted(copying) > 0.3
+
+
+def test_the_export_is_stock_and_a_resume_is_exact():
+    options = LFM2 | {"induction_init": True, "residual_lr_scale": 0.125, "optimizer": "muon"}
+    run = tiny.fit(run_dir="whole", **options)
+    ids, stock = torch.tensor([[5, 6, 7, 8]]), transformers.AutoModelForCausalLM.from_pretrained("whole/best")
+    assert "forward" in vars(run.model.base_model.layers[0].conv)  # ours, which training mode uses
+    torch.testing.assert_close(run.model.train()(ids).logits, stock(ids).logits)
+    tiny.interrupted(3, run_dir="cut", **options)
+    tiny.fit(run_dir="cut", **options)
+    tiny.assert_same_run("whole", "cut")
+
+
+@pytest.mark.parametrize(
+    ("name", "given"), [("wikitext", {}), ("wikitext", LFM2 | {"num_layers": 1}), ("electra", {})]
+)
+def test_other_models_are_refused(name, given):
+    with pytest.raises(ignite_lm.InputError, match="for --arch lfm2 with two layers"):
+        tiny.build(name, induction_init=True, **given)
