@@ -82,7 +82,7 @@ def descend(score: Callable[[int], Outcome], start: int, least: int = 0) -> int:
 def tuned_gpt2(
     arguments: argparse.Namespace, budget: float, common: dict[str, Any], rule: scaling.Rule
 ) -> Outcome:
-    own, widths, tried = rule.shape(), (32, 48, *scaling.WIDTHS), {}
+    own, widths, tried = rule.shape(), scaling.CAUSAL_WIDTHS, {}
 
     def score(size: int, doublings: int) -> Outcome:
         width, lr = widths[size], 2.5e-4 * 2**doublings
