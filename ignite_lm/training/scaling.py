@@ -98,7 +98,9 @@ class Rule:
 
     def shape(self, tokens: float | None = None) -> Values:
         """The one that the FLOPs train for the right number of tokens, or for `tokens` if those are fixed."""
-        ratios, widths = (_CAUSAL_RATIOS, CAUSAL_WIDTHS) if self._causal else (_ENCODER_RATIOS, _ENCODER_WIDTHS)
+        ratios, widths = (
+            (_CAUSAL_RATIOS, CAUSAL_WIDTHS) if self._causal else (_ENCODER_RATIOS, _ENCODER_WIDTHS)
+        )
         ratio = np.exp(np.interp(math.log10(self.flops), list(ratios), np.log(list(ratios.values()))))
         heads = self.fixed.get("num_heads", 1)
         fitting = [width for width in widths if width % (2 * heads) == 0] or [64 * heads]

@@ -21,7 +21,8 @@ def repeats_predicted(model):
 def test_an_untrained_model_copies(width, heads, layers):
     shape = LFM2 | {"embed_dim": width, "num_heads": heads, "num_layers": layers}
     plain, copying = (tiny.build(induction_init=on, **shape).model for on in (False, True))
-    assert repeats_predicted(plain) < 0.05 and repeats_predicted(copying) > 0.3
+    chance = 3 / plain.config.vocab_size
+    assert repeats_predicted(plain) < 3 * chance and repeats_predicted(copying) > 12 * chance
 
 
 def test_the_export_is_stock_and_a_resume_is_exact():

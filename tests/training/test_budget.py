@@ -109,6 +109,22 @@ def test_given_updates_are_made_up_for_by_the_models_size():
     assert [spent(few), spent(many)] == pytest.approx([2e12] * 2, rel=0.5)
 
 
+@pytest.mark.parametrize(
+    ("given", "copies", "scale"),
+    [
+        ({}, True, 0.125),
+        ({"optimizer": "adamw"}, True, 1),
+        ({"induction_init": False, "residual_lr_scale": 0.5}, False, 0.5),
+        ({"num_layers": 1}, False, 1),
+        ({"arch": "llama"}, False, 1),
+        ({"mlm": True}, False, 1),
+    ],
+)
+def test_what_was_tuned_for_lfm2_is_planned_only_where_it_fits(given, copies, scale):
+    config = planned(**given).workload.config
+    assert (config.induction_init, config.residual_lr_scale) == (copies, scale)
+
+
 def test_a_named_model_keeps_its_recipe():
     setup = planned(model=tiny.fit().dir / "best")
     config = setup.workload.config
@@ -208,5 +224,7 @@ def test_what_does_not_go_with_a_budget_is_refused(given, said):
 def test_a_stored_plan_resumes_with_its_own_recipe_whatever_the_rule_has_become():
     """It was interrupted at step 8 of 22 under an earlier rule, which went on to `expected.json`."""
     shutil.copytree(tiny.ROOT / "tests/stored/planned", ".", dirs_exist_ok=True)
-    result = ignite_lm.build("wikitext", run_dir="run", budget=3e7, precision="fp32", device="cpu").fit()
+    shape = {"vocab_size": 270, "embed_dim": 8, "hidden_dim": 8, "max_length": 16}
+    given = options(data="data", budget=3e7, eval_every=100, **shape)
+    result = ignite_lm.build("wikitext", run_dir="run", **given).fit()
     assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
