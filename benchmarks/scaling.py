@@ -57,7 +57,7 @@ def check(
     rule = replace(rule, fixed=rule.fixed | {name: own[name] for name in ("vocab_size", "max_length")})
     for name, factor in () if arguments.rule_only else (("half", 0.5), ("double", 2)):
         size = factor * rule.parameters(own)
-        shapes = [rule.shape_at(width) for width in range(32, 4097, 16)]
+        shapes = [rule.shape_at(width) for width in (*range(16, 96, 8), *range(96, 4097, 16))]
         shape = min(shapes, key=lambda shape: abs(math.log(rule.parameters(shape) / size)))
         outcomes.append(train(arguments, f"{budget:g}-{name}", common | shape))
     if len(outcomes) > 1:
