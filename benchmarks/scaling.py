@@ -24,6 +24,7 @@ from ignite_lm.training.build import set_up_only
 # As its authors trained it, but for the dropout, which only slows a run this short.
 GPT2 = {"arch": "gpt2", "optimizer": "adamw", "init_std": 0.02, "dropout": 0.0, "recut": False}
 GPT2 |= {"schedule": "cosine", "weight_decay": 0.1, "adam_beta2": 0.95, "warmup_steps": 50}
+SHAPE = ("embed_dim", "num_layers", "hidden_dim", "vocab_size", "max_length")
 
 
 class Outcome(NamedTuple):
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     tokens: int
     nll: float
     word_ppl: float
+    shape: dict[str, int]
 
 
 def train(arguments: argparse.Namespace, name: str, options: dict[str, Any]) -> Outcome:
@@ -39,7 +41,8 @@ def train(arguments: argparse.Namespace, name: str, options: dict[str, Any]) -> 
         metrics = run.fit()
     config, valid = run.config, metrics["valid"]
     tokens = metrics["step"] * config.batch_size * config.max_length
-    found = Outcome(run.model.num_parameters(), tokens, valid["nll"], valid.get("word_ppl", math.nan))
+    shape = {name: getattr(config, name) for name in SHAPE}
+    found = Outcome(run.model.num_parameters(), tokens, valid["nll"], valid.get("word_ppl", math.nan), shape)
     print(
         f"{name:28}{found.parameters / 1e6:6.2f}M parameters, {tokens / found.parameters:5.1f} tokens each: "
         f"nll {found.nll:.3f}, word perplexity {found.word_ppl:.1f}",
@@ -48,27 +51,18 @@ def train(arguments: argparse.Namespace, name: str, options: dict[str, Any]) -> 
     return found
 
 
-def check(
-    arguments: argparse.Namespace, budget: float, common: dict[str, Any], rule: scaling.Rule
-) -> Outcome:
-    own = rule.shape()
-    outcomes = [train(arguments, f"{budget:g}-rule", common)]
-    # The same tokens and windows, so that the losses compare.
-    rule = replace(rule, fixed=rule.fixed | {name: own[name] for name in ("vocab_size", "max_length")})
-    for name, factor in () if arguments.rule_only else (("half", 0.5), ("double", 2)):
-        size = factor * rule.parameters(own)
+def check(arguments: argparse.Namespace, common: dict[str, Any], rule: scaling.Rule, own: Outcome) -> None:
+    budget, outcomes = rule.flops, [own]
+    for name, factor in (("half", 0.5), ("double", 2)):
+        size = factor * rule.parameters(own.shape)
         shapes = [rule.shape_at(width) for width in (*range(16, 96, 8), *range(96, 4097, 16))]
         shape = min(shapes, key=lambda shape: abs(math.log(rule.parameters(shape) / size)))
         outcomes.append(train(arguments, f"{budget:g}-{name}", common | shape))
-    if len(outcomes) > 1:
-        ratios = [math.log(each.tokens / each.parameters) for each in outcomes]
-        a, b, _ = np.polyfit(ratios, [each.nll for each in outcomes], 2)
-        fitted = f"{math.exp(-b / 2 / a):.1f} tokens a parameter" if a > 0 else "none"
-        gap = outcomes[0].nll - min(each.nll for each in outcomes[1:])
-        print(
-            f"{budget:g}: the rule is {gap:+.3f} nats from the better of the two. Fitted optimum: {fitted}."
-        )
-    return outcomes[0]
+    ratios = [math.log(each.tokens / each.parameters) for each in outcomes]
+    a, b, _ = np.polyfit(ratios, [each.nll for each in outcomes], 2)
+    fitted = f"{math.exp(-b / 2 / a):.1f} tokens a parameter" if a > 0 else "none"
+    gap = own.nll - min(each.nll for each in outcomes[1:])
+    print(f"{budget:g}: the rule is {gap:+.3f} nats from the better of the two. Fitted optimum: {fitted}.")
 
 
 def descend(score: Callable[[int], Outcome], start: int, least: int = 0) -> int:
@@ -80,19 +74,18 @@ def descend(score: Callable[[int], Outcome], start: int, least: int = 0) -> int:
 
 
 def tuned_gpt2(
-    arguments: argparse.Namespace, budget: float, common: dict[str, Any], rule: scaling.Rule
+    arguments: argparse.Namespace, common: dict[str, Any], rule: scaling.Rule, own: Outcome
 ) -> Outcome:
-    own, widths, tried = rule.shape(), scaling.CAUSAL_WIDTHS, {}
+    budget, widths, tried = rule.flops, (16, *scaling.CAUSAL_WIDTHS), {}
 
     def score(size: int, doublings: int) -> Outcome:
         width, lr = widths[size], 2.5e-4 * 2**doublings
-        shape = rule.shape_at(width) | {name: own[name] for name in ("vocab_size", "max_length")}
         if (size, doublings) not in tried:
-            options = common | GPT2 | shape | {"hidden_dim": 4 * width, "lr": lr}
+            options = common | GPT2 | rule.shape_at(width) | {"hidden_dim": 4 * width, "lr": lr}
             tried[size, doublings] = train(arguments, f"{budget:g}-gpt2-{width}-{lr:g}", options)
         return tried[size, doublings]
 
-    size = widths.index(own["embed_dim"])
+    size = widths.index(own.shape["embed_dim"])
     doublings = descend(lambda doublings: score(size, doublings), 4)
     return score(descend(lambda size: score(size, doublings), size), doublings)
 
@@ -133,11 +126,14 @@ def main() -> None:
     for budget in arguments.budgets:
         common = data | {"budget": budget}
         rule = budgeting.rule_for(set_up_only(workloads.find("wikitext"), common).workload)
-        lines.setdefault("--budget", {})[budget] = check(arguments, budget, common, rule)
+        own = lines.setdefault("--budget", {})[budget] = train(arguments, f"{budget:g}-rule", common)
+        # The same tokens and windows, so that the losses compare.
+        kept = {name: own.shape[name] for name in ("vocab_size", "max_length")}
+        rule = replace(rule, fixed=rule.fixed | kept)
+        if not arguments.rule_only:
+            check(arguments, common, rule, own)
         if arguments.gpt2:
-            lines.setdefault("GPT-2 with AdamW, tuned", {})[budget] = tuned_gpt2(
-                arguments, budget, common, rule
-            )
+            lines.setdefault("GPT-2 with AdamW, tuned", {})[budget] = tuned_gpt2(arguments, common, rule, own)
     if arguments.chart:
         draw(lines, arguments.chart)
 
