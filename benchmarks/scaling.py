@@ -114,7 +114,13 @@ def main() -> None:
     parser.add_argument("--budgets", nargs="+", type=float, required=True, help="in FLOPs")
     parser.add_argument("--rule-only", action="store_true", help="leave out half and twice the size")
     parser.add_argument(
-        "--gpt2", action="store_true", help="tune a plain GPT-2's width and learning rate too"
+        "--gpt2",
+        nargs="?",
+        type=float,
+        const=math.inf,
+        default=0,
+        metavar="MOST",
+        help="tune a plain GPT-2's width and learning rate too, at the budgets up to MOST",
     )
     parser.add_argument("--runs", type=Path, default=Path("runs/scaling"))
     parser.add_argument("--chart", type=Path)
@@ -132,7 +138,7 @@ def main() -> None:
         rule = replace(rule, fixed=rule.fixed | kept)
         if not arguments.rule_only:
             check(arguments, common, rule, own)
-        if arguments.gpt2:
+        if budget <= arguments.gpt2:
             lines.setdefault("GPT-2 with AdamW, tuned", {})[budget] = tuned_gpt2(arguments, common, rule, own)
     if arguments.chart:
         draw(lines, arguments.chart)
