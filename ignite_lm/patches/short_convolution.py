@@ -45,7 +45,8 @@ def _forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
 
 @torch.no_grad()
 def _agrees(module: Any) -> bool:
-    module = copy.deepcopy(module).to("cpu", torch.float32).train()
+    module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    module.training = True  # this one alone, since a dropout on its projection would never agree
     for param in module.parameters():
         param.copy_(torch.arange(param.numel()).view(param.shape).sin() / param.shape[-1] ** 0.5)
     try:

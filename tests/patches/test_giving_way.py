@@ -8,6 +8,7 @@ from transformers.models.llama import modeling_llama
 
 import tiny
 from families import stock
+from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.optim import optimizers
 from ignite_lm.patches import attention, fused_step, layers
 from ignite_lm.patches.model import apply_patches
@@ -30,6 +31,19 @@ def test_a_norm_is_replaced_only_while_it_computes_the_same(change, monkeypatch)
     apply_patches(patched)
     assert isinstance(patched.model.norm, layers.RMSNorm) == (change is None)
     torch.testing.assert_close(patched(IDS).logits, plain(IDS).logits)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_a_convolution_is_replaced_while_it_computes_the_same_with_dropout_too(dropout, changed, monkeypatch):
+    model = stock("lfm2")[1]
+    convolution = model.model.layers[0].conv
+    add_residual_dropout(model, dropout)
+    if changed:
+        original = type(convolution).forward
+        monkeypatch.setattr(type(convolution), "forward", lambda *a, **k: 2 * original(*a, **k))
+    apply_patches(model)
+    assert ("forward" in vars(convolution)) == (not changed)
 
 
 def test_a_loaded_model_takes_no_kernels_from_the_hub():
