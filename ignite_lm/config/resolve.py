@@ -289,6 +289,8 @@ def _resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[s
     kept += [name for name in _STICKY if name not in config.chosen]
     if before["handler"] and not config.handler:
         console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
+    if "precision" not in config.chosen and before["precision"] != config.precision:
+        console.notice(f"The run had --precision {before['precision']}. Give it again to keep it.")
     return dataclasses.replace(
         config, **{name: before[name] for name in kept}, chosen=chosen, **_decided(type(config), stored)
     )

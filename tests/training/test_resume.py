@@ -101,6 +101,16 @@ def test_nan_is_never_the_best_score():
     json.loads((run.dir / "metrics.json").read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "said"), [("fp32", None, True), ("fp32", "auto", False), ("auto", None, False)]
+)
+def test_a_resume_says_when_it_drops_the_runs_precision(first, then, said, capsys):
+    tiny.interrupted(2, run_dir="run", precision=first)
+    capsys.readouterr()
+    tiny.build(run_dir="run", precision=then)
+    assert (f"The run had --precision {first}" in capsys.readouterr().err) == said
+
+
 def test_a_finished_run_does_nothing_until_its_budget_grows(cli):
     assert cli(*tiny.flags("wikitext", run_dir="run"))[0] == 0
     before = tiny.contents("run")

@@ -77,7 +77,7 @@ def test_a_run_saves_and_scores_the_student_alone_and_resumes_exactly(name):
     whole, cut = (student(name, run_dir=folder, dropout=0.1) for folder in ("whole", "cut"))
     whole.fit()
     tiny.interrupt(cut, cut.trainer, tiny.Events.ITERATION_COMPLETED(once=3))
-    ignite_lm.build(name, run_dir="cut").fit()
+    ignite_lm.build(name, run_dir="cut", precision="fp32", device="cpu").fit()
     tiny.assert_same_run("whole", "cut")
     assert all(key.startswith("model.") for key in tiny.last_weights("whole"))
     assert len(tiny.curve("whole", "train/kl")) == 6
