@@ -6,10 +6,11 @@ A finished run in --runs is read and not made again, so the script can be stoppe
 """
 
 import argparse
+import bisect
 import contextlib
+import functools
 import io
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from ignite_lm.training.build import set_up_only
 # As its authors trained it, but for the dropout, which only slows a run this short.
 GPT2 = {"arch": "gpt2", "optimizer": "adamw", "init_std": 0.02, "dropout": 0.0, "recut": False}
 GPT2 |= {"schedule": "cosine", "weight_decay": 0.1, "adam_beta2": 0.95, "warmup_steps": 50}
+GPT2_WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 SHAPE = ("embed_dim", "num_layers", "hidden_dim", "vocab_size", "max_length")
 
 
@@ -65,29 +67,26 @@ def check(arguments: argparse.Namespace, common: dict[str, Any], rule: scaling.R
     print(f"{budget:g}: the rule is {gap:+.3f} nats from the better of the two. Fitted optimum: {fitted}.")
 
 
-def descend(score: Callable[[int], Outcome], start: int, least: int = 0) -> int:
-    """The number that scores better than both of its neighbours."""
-    for step in (1, -1):
-        while start + step >= least and score(start + step).nll < score(start).nll:
-            start += step
-    return start
-
-
 def tuned_gpt2(
     arguments: argparse.Namespace, common: dict[str, Any], rule: scaling.Rule, own: Outcome
 ) -> Outcome:
-    budget, widths, tried = rule.flops, (16, *scaling.CAUSAL_WIDTHS), {}
+    """Search until no neighbouring width, and neither half nor twice the learning rate, does better."""
 
+    @functools.cache
     def score(size: int, doublings: int) -> Outcome:
-        width, lr = widths[size], 2.5e-4 * 2**doublings
-        if (size, doublings) not in tried:
-            options = common | GPT2 | rule.shape_at(width) | {"hidden_dim": 4 * width, "lr": lr}
-            tried[size, doublings] = train(arguments, f"{budget:g}-gpt2-{width}-{lr:g}", options)
-        return tried[size, doublings]
+        width, lr = GPT2_WIDTHS[size], 2.5e-4 * 2**doublings
+        options = common | GPT2 | rule.shape_at(width) | {"hidden_dim": 4 * width, "lr": lr}
+        return train(arguments, f"{rule.flops:g}-gpt2-{width}-{lr:g}", options)
 
-    size = widths.index(own.shape["embed_dim"])
-    doublings = descend(lambda doublings: score(size, doublings), 4)
-    return score(descend(lambda size: score(size, doublings), size), doublings)
+    best = bisect.bisect(GPT2_WIDTHS, own.shape["embed_dim"] / 2) - 1, 5
+    while True:
+        size, doublings = best
+        around = [(size + step, doublings) for step in (1, -1) if size + step in range(len(GPT2_WIDTHS))]
+        around += [(size, doublings + step) for step in (1, -1)]
+        better = next((each for each in around if score(*each).nll < score(*best).nll), None)
+        if not better:
+            return score(*best)
+        best = better
 
 
 def draw(lines: dict[str, dict[float, Outcome]], path: Path) -> None:
