@@ -50,8 +50,10 @@ class Pretraining(Workload):
     def _default_splits(self) -> Splits:
         try:
             return self._find("wikitext-2")
-        except HubUnavailable:
-            console.notice("WikiText-2 cannot be had from the hub, so this run uses the built-in sample.")
+        except HubUnavailable as error:
+            if error.status == 429:  # it passes, and a run on other text would be one to do again
+                raise
+            console.notice(f"{error} Without WikiText-2, this run uses the built-in sample.")
             return super()._default_splits()
 
     def _texts(self, split: str) -> Iterator[str]:

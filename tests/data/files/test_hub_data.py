@@ -4,8 +4,9 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 import yaml
@@ -13,8 +14,10 @@ from huggingface_hub import constants
 
 import tiny
 from ignite_lm import InputError
+from ignite_lm.data.files import hub as client
 from sample_files import OBJECTS, parquet
 
+PAGE = 5  # entries of a listing
 LINES = [{"text": text} for text in ["", " = Title = \n", "", " red fox runs . \n"]]
 REPOSITORIES = {
     "Salesforce/wikitext": {
@@ -99,15 +102,30 @@ class Hub(BaseHTTPRequestHandler):
             listed = [
                 path for path in below if "recursive=true" in url.query.lower() or "/" not in below[path]
             ]
+            start = int(parse_qs(url.query).get("cursor", [0])[0])
+            if start + PAGE < len(listed):
+                query = f"{url.query.partition('&')[0]}&cursor={start + PAGE}"
+                self.next_page = f"http://{self.headers['Host']}{url.path}?{query}"
             return json.dumps(
-                [{"type": "file", "path": p, "size": len(files[p]), "oid": ""} for p in listed]
+                [{"type": "file", "path": p, "size": len(files[p]), "oid": ""} for p in listed[start:][:PAGE]]
             ).encode()
         siblings = [{"rfilename": path} for path in files][:2]  # cut short, as for a large data set
         return json.dumps({"id": name, "sha": self.commit, "siblings": siblings}).encode()
 
     def do_HEAD(self):
+        self.next_page = None
         body = self.answer()
-        self.send_response(404 if body is None else 200)
+        pending = self.server.troubles[
+            "tree" if "/tree/" in self.path else "info" if "/api/" in self.path else "file"
+        ]
+        trouble = pending.pop(0) if pending and self.command == "GET" else None
+        if trouble == "stall":
+            time.sleep(0.6)
+            return b""
+        body = b"" if trouble else body
+        self.send_response(trouble or (404 if body is None else 200))
+        if self.next_page:
+            self.send_header("Link", f'<{self.next_page}>; rel="next"')
         self.send_header("Content-Length", len(body or b""))
         self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
         self.send_header("X-Repo-Commit", self.commit)
@@ -125,6 +143,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repositories, server.fetched, server.broken = dict(REPOSITORIES), [], []
+        server.troubles = {"info": [], "tree": [], "file": []}  # what the next requests get
+        monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
         monkeypatch.setenv("IGNITE_LM_CACHE", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -239,3 +259,39 @@ def test_a_whole_download_serves_without_the_hub(hub):
     online = taken(data="hf:like/stories")
     hub.repositories.clear()
     assert taken(data="hf:like/stories") == online
+
+
+@pytest.mark.parametrize("request_", ["info", "tree", "file"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, request_, status, capsys):
+    hub.troubles[request_] += [status] * 3
+    assert tiny.workload(data=None).config.data == "wikitext-2"
+    assert not hub.troubles[request_]
+    # The hub's own client waits out a download's rate limit.
+    assert f"The hub is busy (HTTP {status})" in capsys.readouterr().err or (request_, status) == (
+        "file",
+        429,
+    )
+
+
+def test_a_rate_limit_that_lasts_is_named_and_the_sample_does_not_stand_in(hub):
+    hub.troubles["info"] += [429] * 99
+    with pytest.raises(InputError, match="too many requests.*Wait some minutes"):
+        tiny.workload(data=None)
+
+
+def test_a_listing_that_stalls_is_tried_again_and_then_given_up(hub, monkeypatch):
+    monkeypatch.setattr(client, "_TO_ANSWER", 0.3)
+    hub.troubles["tree"] += ["stall"] * 2
+    with pytest.raises(InputError, match="cannot be reached .*timed out"):
+        taken(data="hf:like/stories")
+    hub.troubles["tree"] += ["stall"]
+    assert len(taken(data="hf:like/stories")["train"]) == 4
+
+
+def test_a_refusal_is_named_as_one_when_the_cache_serves(hub, capsys):
+    online = taken(data="hf:like/stories")
+    hub.troubles["info"] += [401] * 9
+    assert taken(data="hf:like/stories") == online
+    said = capsys.readouterr().err
+    assert "refuses access (HTTP 401). Using the copy" in said and "reached" not in said
