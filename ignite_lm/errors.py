@@ -11,9 +11,8 @@ class RunError(RuntimeError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """On a GPU or on the host."""
-    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(
-        error
-    )
+    said = any(sign in str(error) for sign in ("can't allocate memory", "MPS backend out of memory"))
+    return said or type(error).__name__ in ("OutOfMemoryError", "MemoryError")
 
 
 def first_line(error: BaseException) -> str:

@@ -96,4 +96,6 @@ def pinned(inputs: Batch, device: torch.device) -> Batch:
 
 
 def to_device(inputs: Batch, device: torch.device) -> Batch:
+    if device.type == "mps":  # it has no float64, which is what Python's numbers are collated to
+        inputs = _each_tensor(inputs, lambda t: t.float() if t.dtype == torch.float64 else t)
     return _each_tensor(pinned(inputs, device), lambda t: t.to(device, non_blocking=device.type == "cuda"))

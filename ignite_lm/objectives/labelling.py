@@ -89,7 +89,8 @@ class Labelling(Objective):
         if self.problem == "tags":
             inputs |= scored_positions(batch["labels"])
         else:
-            inputs["targets"] = torch.as_tensor(batch["target"])
+            targets = torch.as_tensor(batch["target"])
+            inputs["targets"] = targets.float() if targets.is_floating_point() else targets
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
     def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:

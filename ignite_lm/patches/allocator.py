@@ -37,6 +37,12 @@ def _could_gain() -> bool:
     return "GLIBC_TUNABLES" not in os.environ and _is_glibc()
 
 
+def give_back() -> None:
+    """Hand what is free back to the kernel."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def prefer_memory() -> None:
     """Hand what is free back to the kernel, and from now on every large block when it is freed.
 
@@ -47,7 +53,7 @@ def prefer_memory() -> None:
         libc, _told = ctypes.CDLL(None), True
         libc.mallopt(_M_MMAP_MAX, 1 << 16)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 19)
-        libc.malloc_trim(0)
+    give_back()
 
 
 def _is_the_whole_program() -> bool:

@@ -4,9 +4,16 @@ import contextlib
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+# By the controller's name, which cgroup v2 leaves empty: the limit, the use, and the droppable part of that.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def cpu_has_bf16() -> bool:
@@ -32,14 +39,25 @@ def memory_bytes() -> float:
         return 1e12
 
 
-def free_memory_bytes() -> float:
+def _room_in_groups(root: Path) -> Iterator[int]:
+    """Under each limit of a container or a job. The kernel drops inactive file pages before it refuses."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in _CGROUP_FILES:
+            limit, used, cache = _CGROUP_FILES[controllers]
+            for inside in (Path(group), *Path(group).parents):
+                folder = root / "sys/fs/cgroup" / controllers / inside.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):  # it has no limit
+                    room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield room + int(stat.get(cache, 0))
+
+
+def free_memory_bytes(root: Path = Path("/")) -> float:
     """What the host could give without swapping. 0 where that is not known."""
+    limits = []
     with contextlib.suppress(OSError, TypeError):
-        free = 1024 * int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])  # type: ignore[index]
-        with contextlib.suppress(OSError, ValueError):  # a container's or a job's own limit
-            group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2])
-            for folder in (group, *group.parents):
-                if (limit := folder / "memory.max").exists() and limit.read_text().strip() != "max":
-                    free = min(free, int(limit.read_text()) - int((folder / "memory.current").read_text()))
-        return free
-    return 0
+        available = re.search(r"MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text())
+        limits.append(1024 * int(available[1]))  # type: ignore[index]
+        limits += _room_in_groups(root)
+    return min(limits, default=0)
