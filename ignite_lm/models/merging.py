@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 ADAPTER = "adapter"  # its folder inside an export; at the top, from_pretrained would take it for the model
 _FILE_BYTES = 1 << 27
@@ -73,10 +73,17 @@ def save_in_pieces(model: Any, folder: Path | str, whole: Whole = Tensor.detach)
     (folder / "model.safetensors.index.json").write_text(index)
 
 
+def _copy_on_the_host(module: nn.Module) -> Any:
+    """deepcopy takes a tensor from its memo, and so never copies one on the device."""
+    memo: dict[int, Any] = {id(each): each.to("cpu", copy=True) for each in module.buffers()}
+    memo |= {id(each): nn.Parameter(each.detach().to("cpu", copy=True)) for each in module.parameters()}
+    return copy.deepcopy(module, memo)
+
+
 def save_merged(wrapper: Any, folder: Path) -> None:
-    """In fp32. A base in bf16 is merged a piece at a time, since it is in bf16 for want of memory."""
+    """In fp32, on the host. A base that is in bf16 is so for want of memory, and goes a piece at a time."""
     model = wrapper.get_base_model()
     if all(param.dtype == torch.float32 for param in model.parameters()):
-        copy.deepcopy(wrapper).merge_and_unload().save_pretrained(folder)
+        _copy_on_the_host(wrapper).merge_and_unload().save_pretrained(folder)
     else:
         save_in_pieces(model, folder)
