@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn import functional
 
 
 class Parts:
@@ -61,6 +63,26 @@ def spread(source: Any, like: Any) -> Tensor:
     rows = _rows(source, like.device_mesh).detach().to(like.device, copy=True).contiguous()
     stride = torch.empty(source.shape, device="meta").stride()
     return DTensor.from_local(rows, like.device_mesh, like.placements, shape=source.shape, stride=stride)
+
+
+def on_whole_matrices(function: Callable[[Tensor], Tensor], own: Tensor, like: Any) -> Tensor:
+    """`function` of a stack of matrices that are sharded as `like` is.
+
+    `own` and the result are this rank's rows. Each rank takes some whole, in one exchange each way.
+    """
+    mesh, (count, rows, columns) = like.device_mesh, own.shape
+    ranks, group = mesh.size(-1), mesh.get_group(mesh.ndim - 1)
+    each, most = -(-count // ranks), -(-len(like) // ranks)
+
+    def exchanged(sent: Tensor) -> Tensor:
+        sent = sent.reshape(ranks, each, most, columns).contiguous()
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        return received
+
+    pieces = exchanged(functional.pad(own, (0, 0, 0, most - rows, 0, each * ranks - count)))
+    results = function(pieces.transpose(0, 1).flatten(1, 2)[:, : len(like)])
+    results = functional.pad(results, (0, 0, 0, most * ranks - len(like))).unflatten(1, (ranks, most))
+    return exchanged(results.transpose(0, 1)).flatten(0, 1)[:count, :rows]
 
 
 def map_leaves(change: Callable[[Any, Any], Any], tree: Any, beside: Any = None) -> Any:

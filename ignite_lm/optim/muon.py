@@ -18,7 +18,7 @@ from ignite_lm.patches.compiling import compilable
 from ignite_lm.patches.fused_step import for_each, guards
 
 _MOMENTUM = 0.95
-_MOST_GATHERED = 1 << 22  # values
+_MOST_GATHERED = 1 << 23  # values
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
@@ -41,12 +41,16 @@ def orthogonalizing_flops(*shape: int) -> int:
 
 @compilable()
 def _directions(
-    gradients: Tensor, momenta: Tensor, good: Tensor, dtype: torch.dtype
+    gradients: Tensor, momenta: Tensor, good: Tensor, dtype: torch.dtype, sharded: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The new momenta and the updates, for stacks of matrices. `good` is 0 in a skipped update."""
     gradients = gradients.nan_to_num(0, 0, 0)
     momenta = momenta.lerp(gradients, (1 - _MOMENTUM) * good)
-    return momenta, orthogonalize(gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(dtype)).float()
+    ahead = gradients.mul_(good).lerp_(momenta, _MOMENTUM).to(dtype)
+    updates = (
+        orthogonalize(ahead) if sharded is None else shards.on_whole_matrices(orthogonalize, ahead, sharded)
+    )
+    return momenta, updates.float()
 
 
 def _local(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -54,12 +58,14 @@ def _local(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _stacks(params: list[Any]) -> Iterator[list[Any]]:
-    """Matrices of one shape go together, and of sharded ones only a few, since they are gathered."""
+    """Matrices of one shape go together, and of sharded ones only a few for each rank to make whole."""
     by_shape = defaultdict(list)
     for param in params:
         by_shape[param.shape].append(param)
     for shape, alike in by_shape.items():
-        size = max(1, _MOST_GATHERED // shape.numel()) if shards.is_sharded(alike[0]) else len(alike)
+        size = len(alike)
+        if shards.is_sharded(alike[0]):
+            size = max(1, _MOST_GATHERED // shape.numel()) * alike[0].device_mesh.size(-1)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
@@ -69,6 +75,10 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **defaults: Any) -> None:
         super().__init__(groups, defaults)
         self._dtype = dtype
+        # NCCL takes the memory for an exchange at the first one, and after a backward pass there may be none.
+        for param in [p.detach() for group in groups if group["muon"] for p in group["params"]][:1]:
+            if shards.is_sharded(param):
+                shards.on_whole_matrices(torch.clone, shards.local(param)[None], param)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -108,16 +118,13 @@ class Muon(torch.optim.Optimizer):
             scale, bad = (torch.full((), value, device=params[0].device) for value in (1.0, 0.0))
         good = 1 - bad
         for alike in _stacks(params):
-            slots, gradients = self._slots(alike, "momentum"), [param.grad for param in alike]
-            for_each("div_", _local(gradients), scale)
-            # Orthogonalising needs whole matrices. Of the results, a rank keeps its own rows.
-            stacked = [torch.stack([shards.whole(each) for each in side]) for side in (gradients, slots)]
-            momenta, updates = _directions(stacked[0], stacked[1], good, self._dtype)
-            for_each("copy_", _local(slots), [shards.own_rows(each, alike[0]) for each in momenta])
+            own, slots = _local(alike), _local(self._slots(alike, "momentum"))
+            gradients = torch.stack(_local(param.grad for param in alike)).div_(scale)
+            sharded = alike[0] if shards.is_sharded(alike[0]) else None
+            momenta, updates = _directions(gradients, torch.stack(slots), good, self._dtype, sharded)
+            for_each("copy_", slots, momenta.unbind())
             if group["weight_decay"]:
-                for_each("mul_", _local(alike), 1 - group["lr"] * group["weight_decay"] * good)
+                for_each("mul_", own, 1 - group["lr"] * group["weight_decay"] * good)
             # Sized like a typical AdamW update, so one learning rate suits both, however a matrix is stored.
             size = group["lr"] * 0.2 * math.sqrt(max(alike[0].shape))
-            for_each(
-                "sub_", _local(alike), [shards.own_rows(each, alike[0]) for each in updates * (size * good)]
-            )
+            for_each("sub_", own, (updates * (size * good)).contiguous().unbind())
