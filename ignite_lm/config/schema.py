@@ -104,7 +104,7 @@ class Config:
     seed: int = option(0, "Decides the initialisation, data order, masks and dropout.", low=0, high=2**32 - 1)
     precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True)
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True)
-    compile: bool = option(False, "torch.compile the layers, the loss and Muon.", free=True)
+    compile: bool = option(False, "On a GPU, torch.compile the layers, the loss and Muon.", free=True)
     shard: bool = option(False, "Under torchrun, spread the weights, gradients and optimizer state over the ranks (FSDP2).", free=True)
     activation_checkpointing: bool = option(False, "Recompute activations in the backward pass, to save memory.", free=True)
 

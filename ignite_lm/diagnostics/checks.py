@@ -69,10 +69,13 @@ class _Case:
         passed, detail = _agreement(resumed, plain, self._precision, SAVED_AT)
         return passed and self._ranks.device.type != "cpu", detail  # a GPU's sums have no fixed order
 
-    def ranks_agree(self) -> tuple[bool, str]:
-        checksum = zlib.crc32(self._plain.weights.tobytes())
+    def _same_on_all_ranks(self, found: Trial) -> bool:
+        checksum = zlib.crc32(found.weights.tobytes())
         highest, lowest = self._ranks.max([checksum, -checksum])
-        same = highest == -lowest
+        return highest == -lowest
+
+    def ranks_agree(self) -> tuple[bool, str]:
+        same = self._same_on_all_ranks(self._plain)
         return same, f"{self._ranks.size} ranks hold {'the same' if same else 'different'} weights"
 
     def shards(self) -> tuple[bool, str]:
@@ -87,6 +90,8 @@ class _Case:
     def compiles(self, backend: str) -> tuple[bool, str]:
         with compiling.using(backend):
             compiled = self._trial(self._folder / "compiled", compile=True)
+        if not self._same_on_all_ranks(compiled):
+            return False, "the ranks hold different weights"
         if not compiled.compiled or "--compile" in compiled.said:
             said = (line for line in compiled.said.splitlines() if "--compile" in line)
             return False, next(said, "it fell back to eager mode").removeprefix("Note: ").rstrip(".")

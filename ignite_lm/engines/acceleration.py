@@ -1,7 +1,10 @@
 """What changes a step's time and memory, and not its result."""
 
+from typing import NamedTuple
+
 import torch
 
+from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
@@ -10,19 +13,29 @@ from ignite_lm.errors import InputError
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.patches import compiling, gpu_attention
 from ignite_lm.patches.model import apply_patches, enable_activation_checkpointing
 
 _SAMPLE = 256  # examples that the shapes are chosen from
 
 
+class Acceleration(NamedTuple):
+    compilation: Compilation
+    cudnn_attention: bool  # in the training step, if its shapes are fixed
+
+
+def _compiles(config: Config, device: torch.device) -> bool:
+    return config.compile and compiling.suits(device)
+
+
 def rounds_shapes(config: Config, device: torch.device) -> bool:
     """Padding costs an eager CPU time, and saves it none."""
-    return device.type != "cpu" or config.compile
+    return device.type != "cpu" or _compiles(config, device)
 
 
 def accelerate(
     objective: Objective, config: Config, ranks: Ranks, dtype: torch.dtype, train: Dataset
-) -> Compilation:
+) -> Acceleration:
     """Patch the models, and set up activation checkpointing, rounded shapes and compilation."""
     for model in objective.parts().values():
         apply_patches(model)
@@ -32,11 +45,20 @@ def accelerate(
                     f"{type(model).__name__} has no --activation-checkpointing. Drop the option."
                 )
             enable_activation_checkpointing(model)
-    rounds = rounds_shapes(config, ranks.device)
+    rounds, compiles = rounds_shapes(config, ranks.device), _compiles(config, ranks.device)
+    if config.compile and not compiles:
+        console.notice("--compile has no effect on a CPU, where the step is faster without it.")
     shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
     # A run of the first release keeps its dropout masks, which depend on the last layer's shape.
-    whole_layers = config.compile or config.activation_checkpointing or config.rules == 1
+    whole_layers = compiles or config.activation_checkpointing or config.rules == 1
     whole_layers |= config.shard and ranks.size > 1
     objective.configure_step(StepSettings(shapes, ranks.device, dtype, whole_layers))
     full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
-    return Compilation(objective, shapes if config.compile else None, full_batch)
+    return Acceleration(
+        Compilation(objective, shapes if compiles else None, full_batch),
+        bool(
+            shapes
+            and shapes.uniform
+            and gpu_attention.cudnn_suits(ranks.device, dtype, objective.parts().values())
+        ),
+    )

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from ignite_lm import console
-from ignite_lm.patches.global_state import no_cudnn_attention, no_tf32
+from ignite_lm.patches import gpu_attention
+from ignite_lm.patches.global_state import no_tf32
 from ignite_lm.patches.hardware import cpu_has_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,7 +43,7 @@ class Precision:
     @contextlib.contextmanager
     def backend_settings(self) -> Iterator[None]:
         """Around all of a run's work, its backward passes too."""
-        with no_cudnn_attention(), no_tf32() if self.name == "fp32" else contextlib.nullcontext():
+        with gpu_attention.cudnn(False), no_tf32() if self.name == "fp32" else contextlib.nullcontext():
             yield
 
     def autocast(self) -> torch.autocast:

@@ -12,12 +12,13 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, to_device, total_lengths
-from ignite_lm.engines.compilation import Compilation
+from ignite_lm.engines.acceleration import Acceleration
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.prefetch import PreparedBatch, split
 from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.strategies import Strategy
+from ignite_lm.patches import gpu_attention
 from ignite_lm.patches.fused_step import guarded_step
 
 
@@ -77,11 +78,12 @@ class Update:
         strategy: Strategy,
         optimizer: Any,
         precision: Precision,
-        compilation: Compilation,
+        acceleration: Acceleration,
         config: Config,
     ) -> None:
         self.strategy, self.loss, self._ranks = strategy, Loss(strategy.objective), strategy.ranks
-        self.optimizer, self.precision, self.compilation = optimizer, precision, compilation
+        self.optimizer, self.precision = optimizer, precision
+        self.compilation, self._cudnn_attention = acceleration
         self._config, self._micro_batch_size = config, config.micro_batch_size
         self._tried_compiling = not strategy.is_whole  # the trial is each rank's own affair
         self.transforms: list[Callable[[Batch], Batch | None]] = []
@@ -163,7 +165,8 @@ class Update:
         norm, divisor = self.strategy.clipping(gradients, self._config.max_grad_norm)
         skipped = (~norm.isfinite()).float()
         # A fused step clips and skips in the pass over the gradients that it makes anyway.
-        with self.compilation.active(layers=False):
+        # Ranks would each tune a compiled Muon's sums for themselves, and their weights drift apart.
+        with self.compilation.active(wanted=self._ranks.size == 1, layers=False):
             guarded_step(optimizer, gradients, divisor, skipped)
         scaler.update()
         return norm, skipped
@@ -175,7 +178,8 @@ class Update:
 
     def _try_backward(self, *arguments: Any) -> Tensor | None:
         try:
-            return self._backward(*arguments)
+            with gpu_attention.cudnn(self._cudnn_attention):
+                return self._backward(*arguments)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 return None  # leaving the block lets go of the traceback's tensors

@@ -10,6 +10,7 @@ from torch import nn
 from ignite_lm.data.batches import Batch
 from ignite_lm.models import adapting, merging
 from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.patches.kernel_packages import allow_cpu_tensors
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,6 +39,7 @@ class Objective(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        allow_cpu_tensors(model)
         self.adapters = []  # peft's wrapper of the model, if any; in a list, so that it is no submodule
         self._frozen: list[nn.Module] = []
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ignite_lm.objectives import tiled_cross_entropy as tiled
 from ignite_lm.objectives.shapes import ALIGNMENT, round_up
 from ignite_lm.patches import compiling
+from ignite_lm.patches.autocast import autocast_dtype
 
 # Called with each chunk's rows and their probabilities, up to a factor. It must not keep or change them.
 ChunkCallback = Callable[[slice, Tensor], None]
@@ -207,9 +208,8 @@ def chunked_nll(
     aligned: bool = False,
 ) -> Tensor:
     """`aligned` pads the rows to one of a few sizes, and the vocabulary to a multiple of 64."""
-    device = hidden.device.type
-    casts = device != "meta" and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if casts else torch.float32
+    casts = autocast_dtype(hidden.device)
+    dtype = casts or torch.float32
     problem = _Problem(len(hidden), len(weight), aligned, cap, dtype, on_chunk)
     if aligned:
         rows, columns = round_up(len(hidden), ALIGNMENT), len(weight) + -len(weight) % ALIGNMENT
@@ -217,5 +217,5 @@ def chunked_nll(
         bias = None if bias is None else _padded(bias, columns)
     if not torch.is_grad_enabled() or dtype == torch.float16:
         return _recomputed(hidden, weight, bias, targets, problem)
-    with torch.autocast(device, enabled=False) if casts else contextlib.nullcontext():
+    with torch.autocast(hidden.device.type, enabled=False) if casts else contextlib.nullcontext():
         return _FusedForwardBackward.apply(hidden, weight, bias, targets, problem)

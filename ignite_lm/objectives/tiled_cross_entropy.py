@@ -4,6 +4,7 @@ Logits are exponentiated a tile at a time, while they are in the cache. That nee
 beforehand, so it is the target's logit and not the largest. Only the small matrices are normalised.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 ROWS, TILE = 512, 2048
+_LOG2_E = math.log2(math.e)
 _LARGEST_SUM = 1e30  # a target that is less likely than one in this many needs the usual softmax
 
 
@@ -22,6 +24,7 @@ def _exponentials(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, out: Tensor
 ) -> Tensor:
     """Fill `out` [vocabulary, rows] with each token's odds against the target, and return their sums."""
+    inputs, bias = inputs * _LOG2_E, None if bias is None else bias * _LOG2_E  # exp2 takes 0.6 of exp's time
     shift = -(inputs * weight[targets]).sum(1) - (0 if bias is None else bias[targets])
     sums = torch.zeros_like(shift)
     for start in range(0, len(weight), TILE):
@@ -30,7 +33,7 @@ def _exponentials(
             torch.addmm(shift, weight[tile], inputs.T, out=out[tile])
         else:
             torch.add(bias[tile, None], shift, out=out[tile]).addmm_(weight[tile], inputs.T)
-        sums += out[tile].exp_().sum(0)
+        sums += out[tile].exp2_().sum(0)
     if not (sums.numpy() < _LARGEST_SUM).all():
         raise Overflow
     return sums

@@ -14,6 +14,7 @@ from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches import varlen
 from ignite_lm.patches.attention import known_padding, mask_of_no_padding
+from ignite_lm.patches.gpu_attention import head_size
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -78,9 +79,7 @@ class TokenPrediction(Objective):
         self._shapes = settings.shapes
         self.output_layer.configure_step(settings)
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
-            config = self.model.config.get_text_config()
-            head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            self.attends_by_boundaries = varlen.agrees(settings.device, settings.dtype, head_size)
+            self.attends_by_boundaries = varlen.agrees(settings.device, settings.dtype, head_size(self.model))
         if self.teacher:
             self.teacher.configure_step(settings)
             self.attends_by_boundaries &= self.teacher.attends_by_boundaries

@@ -22,7 +22,7 @@ from ignite_lm.models import merging
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.gathering import Gathering
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.parallel.single import SingleProcess
+from ignite_lm.parallel.single import SingleProcess, total_norm
 from ignite_lm.patches import allocator
 from ignite_lm.patches.model import layer_stacks
 
@@ -146,7 +146,7 @@ class FullySharded(SingleProcess):
             if param.grad is not None and (rows := getattr(param, "trained_rows", None)) is not None:
                 param.trained_rows = rows = rows.to(self.ranks.device)  # type: ignore[attr-defined]
                 shards.local(param.grad).mul_(shards.own_rows(rows, param))
-        squared = nn.utils.get_total_norm([shards.local(each) for each in gradients]).square()
+        squared = total_norm([shards.local(each) for each in gradients]).square()
         dist.all_reduce(squared, group=self._mesh.get_group(self._mesh.ndim - 1))
         return squared.sqrt()
 

@@ -19,6 +19,16 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store.checkpoint import FROZEN
 
 
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """On a CPU by rows. torch takes a whole tensor on one thread, and errs by 0.3% in an embedding's."""
+    return nn.utils.get_total_norm(
+        [
+            torch.linalg.vector_norm(each, dim=-1) if each.is_cpu and each.ndim > 1 else each
+            for each in tensors
+        ]
+    )
+
+
 class SingleProcess:
     """The update, the evaluator, checkpoints and exports reach the model through this class alone.
 
@@ -58,7 +68,7 @@ class SingleProcess:
         return losses
 
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm(gradients)
+        return total_norm(gradients)
 
     def clipping(self, gradients: Sequence[Tensor], max_norm: float) -> tuple[Tensor, Tensor]:
         """The norm of the whole gradient, and the divisor that brings it down to `max_norm`."""

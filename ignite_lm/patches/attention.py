@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ignite_lm.patches import layers, varlen
+from ignite_lm.patches import cpu_attention, gpu_attention, varlen
+from ignite_lm.patches.autocast import product_dtype
+from ignite_lm.patches.cpu_attention import ungrouped
 
 ATTENTION = "ignite_lm_sdpa"
-_MOST_SCORES = 1 << 25  # beyond this, torch's kernel is worth its time for the memory that it saves
 _stock_attention, _stock_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 _padded: ContextVar[bool | None] = ContextVar("padded", default=None)
 # What the stock function acts on and ours does not.
@@ -36,49 +37,44 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    device, p = query.device.type, options.get("dropout", 0.0)
-    casts = device != "meta" and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if casts else query.dtype
-    boundaries = options.get(varlen.BOUNDARIES)
-    packed = boundaries is not None and not p and options.get("position_bias") is None
-    # torch's CPU kernels are slower than two products in bf16, and with dropout.
-    by_products = query.is_cpu and dtype != torch.float16
-    small = (
-        query.shape[:3].numel() * key.shape[2] <= _MOST_SCORES if not torch.compiler.is_compiling() else False
-    )
-    by_products = by_products and (p or (dtype == torch.bfloat16 and small))
-    if not ((packed or by_products) and _understands(options)):
+    if key.shape[0] < query.shape[0] and query.shape[2] == 1:  # see decoding.py
+        return _attention_of_beams(module, query, key, value, attention_mask, **options)
+    if not _understands(options):
         return _stock_attention(module, query, key, value, attention_mask, **options)
-    if key.shape[1] != query.shape[1]:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    if packed and boundaries is not None:
-        query, key, value = (x.to(dtype) for x in (query, key, value))
-        return varlen.attend(query, key, value, boundaries, options.get("scaling")), None
-    query, key, value = (x.to(dtype, memory_format=torch.contiguous_format) for x in (query, key, value))
-    return _by_products(module, query, key, value, attention_mask, options), None
-
-
-def _by_products(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
-    queries, width, keys, dtype, p = *query.shape[2:], key.shape[2], query.dtype, options.get("dropout", 0.0)
+    dtype, p, bias = product_dtype(query), options.get("dropout", 0.0), options.get("position_bias")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    if attention_mask is None and causal and queries > 1:
-        attention_mask = torch.ones(queries, keys, dtype=torch.bool).tril()
-    if attention_mask is not None and attention_mask.dtype == torch.bool:
-        attention_mask = attention_mask.to(dtype).sub_(1).mul_(1e30)
-    scale = options.get("scaling") or width**-0.5
-    scores = (query if scale == 1 else query * scale) @ key.mT
-    for term in (options.get("position_bias"), attention_mask):
-        if term is not None:
-            scores += term.to(dtype)
-    weights = scores.softmax(-1)
-    return ((layers.dropout(weights, p) if p else weights) @ value).transpose(1, 2).contiguous()
+    causal = bool(causal and attention_mask is None and query.shape[2] > 1)
+    boundaries, scale = options.get(varlen.BOUNDARIES), options.get("scaling") or query.shape[3] ** -0.5
+    if boundaries is not None and not p and bias is None:
+        query, key, value = (x.to(dtype) for x in (query, *ungrouped(query, key, value)))
+        return varlen.attend(query, key, value, boundaries, scale), None
+    if query.is_cpu and dtype != torch.float16:
+        output = cpu_attention.attend(query, key, value, attention_mask, bias, causal, scale, p, dtype)
+        if output is not None:
+            return output, None
+    if bias is not None:  # T5's has the heads last in memory, which no GPU kernel takes
+        options["position_bias"] = bias.to(dtype).contiguous()
+    if query.is_cuda and key.shape[1] < query.shape[1] and not gpu_attention.has_flash(query.device, dtype):
+        # The other fused kernel takes no grouped heads, and the stock function asks the module for them.
+        (key, value), module, options["is_causal"] = ungrouped(query, key, value), None, causal
+    attend = functools.partial(_stock_attention, module, query, key, value, attention_mask, **options)
+    if query.is_cuda and query.shape[2] > 1 and not torch.compiler.is_compiling():
+        case = (type(module), dtype, query.shape[3], attention_mask is None)
+        gpu_attention.report_math_kernel(case, query, attend)
+    return attend()
+
+
+def _attention_of_beams(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """An example's beams are so many queries to one copy of its source."""
+    beams = len(query) // len(key)
+    together = query[:, :, 0].unflatten(0, (-1, beams)).transpose(1, 2)
+    if (bias := options.get("position_bias")) is not None:
+        options["position_bias"] = bias[::beams]
+    mask = None if mask is None else mask[::beams]
+    output = _attention(module, together, key, value, mask, **options | {"is_causal": False})[0]
+    return output.flatten(0, 1)[:, None], None
 
 
 @contextlib.contextmanager

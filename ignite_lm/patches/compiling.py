@@ -27,6 +27,12 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "torch.fx.experimental._config": {"use_duck_shape": False},
 }
 backend: Any = "inductor"
+_on_trial = False
+
+
+def suits(device: torch.device) -> bool:
+    """A CPU's eager step skips work that a compiled one must do, so there it is compiled only to try it."""
+    return device.type != "cpu" or _on_trial
 
 
 def is_active() -> bool:
@@ -87,11 +93,11 @@ def is_compile_error(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def using(name: Any) -> Iterator[None]:
-    """Compile with another back end, starting from no graphs."""
-    global backend
-    before, backend = backend, name
+    """Try the compiler on any device, with this back end and starting from no graphs."""
+    global backend, _on_trial
+    before, backend, _on_trial = (backend, _on_trial), name, True
     torch.compiler.reset()
     try:
         yield
     finally:
-        backend = before
+        backend, _on_trial = before

@@ -37,14 +37,3 @@ def no_tf32() -> Iterator[None]:
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             matmul.fp32_precision = "ieee"
         yield
-
-
-@contextlib.contextmanager
-def no_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each new shape, so for each generated token. The other kernels need none."""
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)

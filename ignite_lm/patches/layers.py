@@ -1,13 +1,15 @@
 """Cheaper forms of dropout, GELU and RMS normalisation."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from ignite_lm.patches.autocast import autocast_dtype
 
 _OFFSETS = 1 << 22
 _draws: dict[tuple[float, torch.dtype], Tensor] = {}
@@ -35,45 +37,57 @@ class Dropout(nn.Dropout):
 
 
 class _Normalized(torch.autograd.Function):
-    """x over its root mean square, in half the passes that autograd makes."""
+    """For a CPU, where torch has no kernel for it. The backward pass borrows that of LayerNorm."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        y = x.float().contiguous()
         scale = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+            torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_().div_(y.shape[-1]).add_(eps).rsqrt_()
         )
-        ctx.save_for_backward(y := x * scale, scale)
-        return y
+        ctx.save_for_backward(x, weight, scale)
+        y = y * scale if y is x else y.mul_(scale)
+        return y if weight is None else y.mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        y, scale = ctx.saved_tensors
-        along = (upstream[0] * y).sum(-1, keepdim=True)
-        return torch.addcmul(upstream[0], y, along, value=-1 / y.shape[-1]).mul_(scale), None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight, scale), d_y = ctx.saved_tensors, upstream[0].contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        d_x, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            d_y, x.float(), x.shape[-1:], torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        # That took the gradient's mean away, as centring would.
+        mean = d_y.mean(-1) if weight is None else (d_y @ weight).div_(len(weight))
+        return d_x.add_(mean[..., None] * scale), d_weight, None
 
 
 class RMSNorm(nn.Module):
+    """With `feeds_products` it makes the cast that autocast would make again for each of them."""
+
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.weight, self.eps = (
-            getattr(stock, "weight", None),
-            getattr(stock, "variance_epsilon", None) or stock.eps,
-        )
+        self.weight, self.feeds_products = getattr(stock, "weight", None), False
+        self.eps = getattr(stock, "variance_epsilon", None) or stock.eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            y = functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
+        weight, dtype = self.weight, x.dtype
+        if weight is not None:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        if x.is_cpu and not torch.compiler.is_compiling():
+            y = _Normalized.apply(x, None if weight is None else weight.float(), self.eps)
         else:
-            y = _Normalized.apply(x.float(), self.eps)
-        if self.weight is None:
-            return y.type_as(x)
-        return (y * self.weight).type_as(x) if x.dtype == self.weight.dtype else y * self.weight
+            y = functional.rms_norm(
+                x.to(dtype), x.shape[-1:], None if weight is None else weight.to(dtype), self.eps
+            )
+        return y.to(autocast_dtype(x.device) or dtype if self.feeds_products else dtype)
 
 
+# Inside the layers of these families, what a norm gives goes into matrix products alone.
+_PRE_NORM = ("NanoChat", "Lfm2", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
 # By the stock class's name, which only says where to look: `_agrees` decides.
 _REPLACEMENTS: dict[str, Callable[[Any], nn.Module]] = {
     "NewGELUActivation": lambda stock: nn.GELU(approximate="tanh"),  # the stock one makes eight passes
-    **dict.fromkeys(("NanoChatRMSNorm", "Lfm2RMSNorm", "LlamaRMSNorm", "T5LayerNorm"), RMSNorm),
+    **dict.fromkeys(("T5LayerNorm", "MT5LayerNorm", *(f"{family}RMSNorm" for family in _PRE_NORM)), RMSNorm),
 }
 
 
@@ -94,7 +108,7 @@ def _agrees(stock: nn.Module, replace: Callable[[Any], nn.Module]) -> bool:
         return False
 
 
-def replace_layers(model: nn.Module) -> None:
+def replace_layers(model: nn.Module, stacks: Iterable[nn.Module]) -> None:
     for parent in model.modules():
         for name, child in parent.named_children():
             replace = _REPLACEMENTS.get(type(child).__name__)
@@ -102,3 +116,5 @@ def replace_layers(model: nn.Module) -> None:
                 setattr(parent, name, Dropout(child.p).train(child.training))
             elif replace and _agrees(child, replace):
                 setattr(parent, name, replace(child).train(child.training))
+    for norm in (module for stack in stacks for module in stack.modules() if isinstance(module, RMSNorm)):
+        norm.feeds_products = True

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_lm.patches.attention import replace_attention
+from ignite_lm.patches.autocast import skip_adapter_casts
 from ignite_lm.patches.layers import replace_layers
+from ignite_lm.patches.rotary import replace_rotations
 from ignite_lm.patches.short_convolution import replace_short_convolutions
 
 
@@ -26,19 +28,12 @@ def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
 def _no_warning(*arguments: Any, **options: Any) -> None: ...
 
 
-def _reorder_beams(cache: Any, beams: Tensor) -> Any:
-    """The beams of one example share their source, so its keys and values can stay where they are."""
-    getattr(cache, "self_attention_cache", cache).reorder_cache(beams)
-    return cache
-
-
 def apply_patches(model: Any) -> None:
-    # A release that no longer looks for these two ignores them.
-    if model.config.is_encoder_decoder and not hasattr(model, "_reorder_cache"):
-        model._reorder_cache = _reorder_beams
     # It reads the ids back from the device at each step, to warn of padding that our batches account for.
     model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
-    replace_layers(model)
+    replace_layers(model, layer_stacks(model))
+    replace_rotations(model)
+    skip_adapter_casts(model)
     replace_short_convolutions(model)
     replace_attention(model)
 

@@ -32,7 +32,7 @@ class _Shifted(torch.autograd.Function):
 def _forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
     special = any(options.get(name) is not None for name in ("cache", "past_key_values", "seq_idx"))
     mask = options.get("attention_mask")
-    if special or not module.training or (mask is not None and mask.ndim != 2):
+    if special or (mask is not None and mask.ndim != 2):
         return type(module).forward(module, hidden_states=hidden_states, **options)
     hidden_states = hidden_states if mask is None else hidden_states * mask[:, :, None]
     before, after, x = module.in_proj(hidden_states).chunk(3, -1)
@@ -46,7 +46,6 @@ def _forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
 @torch.no_grad()
 def _agrees(module: Any) -> bool:
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-    module.training = True  # this one alone, since a dropout on its projection would never agree
     for param in module.parameters():
         param.copy_(torch.arange(param.numel()).view(param.shape).sin() / param.shape[-1] ** 0.5)
     try:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ignite_lm.patches import gpu_attention
+
 BOUNDARIES = "cu_seq_lens_q"  # the keyword that transformers hands on to an attention function
 
 
@@ -41,16 +43,10 @@ def agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     segments = torch.tensor([[0] * 5 + [1] * 11, [2] * 16], device=device)
     mask = (segments[:, None, :, None] == segments[:, None, None, :]).tril()
     boundaries = torch.tensor([0, 5, 16, 32], dtype=torch.int32, device=device)
-    values = torch.arange(4.0 * 2 * 2 * 16 * head_size, device=device).square().sin().to(dtype)
-    query, key, value, upstream = (x.clone().requires_grad_() for x in values.view(4, 2, 2, 16, head_size))
-    results = []
-    try:
-        for output in (
-            attend(query, key, value, boundaries, 0.3).transpose(1, 2),
-            functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=0.3),
-        ):
-            gradients = torch.autograd.grad(output, (query, key, value), upstream)
-            results.append(torch.stack([output, *gradients]).float())
-    except Exception:  # each GPU, type and head size that the kernel lacks has its own error
-        return False
-    return bool((results[0] - results[1]).norm() < 0.03 * results[1].norm())
+    return gpu_attention.agree(
+        lambda *inputs: attend(*inputs, boundaries, 0.3).transpose(1, 2),  # type: ignore[call-arg]
+        functools.partial(functional.scaled_dot_product_attention, attn_mask=mask, scale=0.3),
+        device,
+        dtype,
+        head_size,
+    )

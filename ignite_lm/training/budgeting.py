@@ -18,7 +18,6 @@ from ignite_lm.workloads.pretraining import Pretraining
 
 _EVALUATING = 0.05  # of the training's FLOPs
 _NEAR = 1.6  # the factor within which a choice of widths can meet a budget
-_ACTIVATIONS = 1 << 27  # tokens x layers x width in one pass, which is some 10 GB
 
 
 def budget_of(config: Config) -> str | None:
@@ -97,15 +96,6 @@ def length_settings(workload: Pretraining, datasets: Mapping[str, Dataset]) -> V
     evaluations = min(max(int(_EVALUATING * config.budget_flops / (held_out * cost.per_example / 3)), 1), 20)
     every = _free(config, {"eval_every": math.ceil(updates / evaluations)})
     return {"max_steps": updates, "epochs": None, "min_steps": None} | every
-
-
-def micro_batch(workload: Workload) -> Values:
-    """A planned batch may not fit in one pass. A run does not keep this setting, so each start finds it."""
-    config, model = workload.config, workload.objective.model.config.get_text_config()
-    if not budget_of(config) or config.micro_batch_size:
-        return {}
-    most = max(1, _ACTIVATIONS // (config.max_length * model.num_hidden_layers * model.hidden_size))
-    return {"micro_batch_size": 1 << most.bit_length() - 1} if most < config.batch_size else {}
 
 
 def _written(amount: float) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 
 from ignite_lm.config.schema import Config
 from ignite_lm.optim.muon import orthogonalizing_flops
+from ignite_lm.patches.gpu_attention import head_size
 from ignite_lm.patches.model import layer_stacks
 from ignite_lm.workloads.pretraining import Pretraining
 
@@ -41,8 +42,7 @@ def forward(model: Any, length: int, scored: float) -> float:
     weights = sum(matrix.numel() for matrix in _matrices(model) if matrix is not output)
     weights += 0 if output is None else scored * output.numel()
     attending = config.num_hidden_layers - list(getattr(config, "layer_types", None) or ()).count("conv")
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    width = getattr(config, "num_attention_heads", 0) * head_size(model)
     return 2 * weights + 4 * attending * length * width
 
 

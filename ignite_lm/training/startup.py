@@ -29,7 +29,7 @@ from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import budgeting, identity, inherited, mixing, origins, teaching, timing
+from ignite_lm.training import budgeting, capacity, identity, inherited, mixing, origins, teaching, timing
 from ignite_lm.training.plan import Plan
 from ignite_lm.workloads.base import Workload
 
@@ -111,7 +111,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
             _assemble(workload, folder, bool(stored), ranks)
             if final and not (plugins or workload.splits.sources):
                 check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
-            datasets = _planned_datasets(workload, bool(stored))
+            datasets = _planned_datasets(workload, bool(stored), ranks)
             if workload.config.rules < RULES and ranks.is_main:
                 _compare_with_todays_rules(workload)
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
@@ -147,11 +147,13 @@ def _assemble(workload: Any, folder: RunFolder | None, resumes: bool, ranks: Ran
         teaching.attach(teacher, workload)
 
 
-def _planned_datasets(workload: Any, resumes: bool) -> dict[str, Dataset]:
+def _planned_datasets(workload: Any, resumes: bool, ranks: Ranks) -> dict[str, Dataset]:
     datasets = build_datasets(workload)
     if budgeting.budget_of(workload.config) and "train" in datasets:
         amend(workload, **{} if resumes else budgeting.length_settings(workload, datasets))
-        amend(workload, **budgeting.micro_batch(workload))
+        if not workload.config.micro_batch_size:  # a run does not keep this setting, so each start finds it
+            size = capacity.micro_batch_size(workload.objective, workload.config, ranks)
+            amend(workload, micro_batch_size=size)
     return datasets
 
 
@@ -161,7 +163,7 @@ def _trial(workload: Workload, ranks: Ranks, budget: float) -> tuple[Any, Datase
     trial.splits = workload.splits
     with ranks.main_first():
         _assemble(trial, None, False, ranks)
-        return trial, _planned_datasets(trial, False)["train"]
+        return trial, _planned_datasets(trial, False, ranks)["train"]
 
 
 def stored_workload(folder: RunFolder, spec: str | None, **changes: Any) -> Workload:

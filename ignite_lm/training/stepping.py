@@ -17,10 +17,10 @@ def build_update(workload: Workload, dataset: Dataset, ranks: Ranks) -> tuple[Up
     ranks = strategy.ranks
     name = choose_precision(config.precision, ranks.device, objective.model.config.model_type)
     precision = Precision(name, ranks.device)
-    compilation = accelerate(objective, config, ranks, precision.dtype, dataset)
+    acceleration = accelerate(objective, config, ranks, precision.dtype, dataset)
     strategy.distribute(precision.dtype)
     optimizer = build_optimizer(objective, config, precision.dtype)
-    update = Update(strategy, optimizer, precision, compilation, config)
+    update = Update(strategy, optimizer, precision, acceleration, config)
     # On a CPU the threads would take their time from the step.
     workers = int(ranks.device.type != "cpu") if config.num_workers is None else config.num_workers
     loader = TrainingLoader(dataset, config.batch_size, config.seed, ranks.rank, ranks.size, workers)

@@ -1,6 +1,7 @@
 """--compile: the same results from a few graphs, all made in the first updates."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from ignite.engine import Events
@@ -62,3 +63,19 @@ def test_a_part_that_fails_to_compile_runs_eagerly_with_a_notice(part, capsys):
         run = tiny.fit(compile=True, **options)
     assert capsys.readouterr().err.count("Note: --compile") == 1
     assert tiny.numbers(run.dir) == pytest.approx(tiny.numbers(tiny.fit(**options).dir), rel=1e-4)
+
+
+def test_a_cpu_keeps_its_faster_eager_step_and_says_so(capsys):
+    asked = tiny.fit("dialogue", compile=True, dropout=0.1)
+    assert "--compile has no effect on a CPU" in capsys.readouterr().err
+    tiny.assert_same_run(asked.dir, tiny.fit("dialogue", dropout=0.1).dir)
+
+
+def test_muon_is_not_compiled_where_each_rank_would_tune_its_own(monkeypatch):
+    graphs = []
+    with compiling.using(lambda graph, inputs: graphs.append(graph.code) or graph):
+        run = tiny.build(compile=True, optimizer="muon")
+        update = run.trainer.update
+        monkeypatch.setattr(update, "_ranks", SimpleNamespace(size=2, rank=0, device=run.device, sum=list))
+        run.fit()
+    assert graphs and not any("baddbmm" in code or "lerp" in code for code in graphs)

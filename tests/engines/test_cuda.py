@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiny
-from ignite_lm.patches import varlen
+from ignite_lm.patches import gpu_attention, varlen
 
 pytestmark = pytest.mark.cuda
 
@@ -62,3 +62,11 @@ def test_packed_rows_reach_the_variable_length_kernel():
     if varlen._kernel is None or torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("needs torch 2.10 and a GPU with flash attention")
     assert varlen.agrees(torch.device("cuda"), torch.bfloat16, 64)
+
+
+@pytest.mark.parametrize("name", tiny.WORKLOADS)
+def test_no_workload_falls_to_the_math_kernel(name, capsys, monkeypatch):
+    monkeypatch.setattr(gpu_attention, "_tried", set())
+    monkeypatch.setattr(gpu_attention, "_reported", set())
+    tiny.fit(name, device="cuda", precision="auto", embed_dim=192, num_heads=3, dropout=0.1)
+    assert "no fused kernel" not in capsys.readouterr().err

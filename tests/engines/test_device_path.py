@@ -1,5 +1,6 @@
 """The code that a GPU runs, tried without one: rounded shapes, no reads, and tensors in their place."""
 
+import contextlib
 import copy
 import random
 import threading
@@ -19,7 +20,7 @@ from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.optim.muon import Muon
-from ignite_lm.patches import varlen
+from ignite_lm.patches import attention, gpu_attention, varlen
 from ignite_lm.patches.host_reads import host_reads
 from ignite_lm.patches.model import apply_patches
 
@@ -194,3 +195,39 @@ def test_a_mac_never_gets_bf16_unasked(monkeypatch):
     assert precision.choose_precision("auto", CPU, "gpt2") == "bf16"
     monkeypatch.setattr(precision.sys, "platform", "darwin")
     assert {precision.choose_precision("auto", torch.device(d), "gpt2") for d in ("cpu", "mps")} == {"fp32"}
+
+
+@pytest.mark.parametrize(("name", "fixed"), [("wikitext", True), ("dialogue", False)])
+def test_cudnn_attends_in_a_training_step_of_fixed_shapes_alone(name, fixed, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(gpu_attention, "cudnn_suits", lambda *_: True)
+    run, seen = tiny.build(name), set()
+    run.model.register_forward_pre_hook(
+        lambda model, _: seen.add((model.training, torch.backends.cuda.cudnn_sdp_enabled()))
+    )
+    run.fit()
+    assert seen == {(True, fixed), (False, False)}
+
+
+def test_t5s_position_bias_reaches_the_kernel_in_a_layout_that_gpus_take(monkeypatch):
+    model, strides, original = stock("t5")[1], [], attention._stock_attention
+    apply_patches(model)
+
+    def watched(*arguments, position_bias, **options):
+        strides.append(position_bias.stride(-1))
+        return original(*arguments, position_bias=position_bias, **options)
+
+    monkeypatch.setattr(attention, "_stock_attention", watched)
+    model(input_ids=torch.tensor([[3, 4, 5]]), decoder_input_ids=torch.tensor([[3, 4]]))
+    assert strides == [1, 1, 1]
+
+
+def test_an_attention_with_no_fused_kernel_is_reported_once(monkeypatch, capsys):
+    def attend():
+        raise RuntimeError("No available kernel. Aborting execution.")
+
+    monkeypatch.setattr(gpu_attention, "_tried", set())
+    monkeypatch.setattr(gpu_attention, "_reported", set())
+    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
+    for case in ("encoder", "encoder", "decoder"):
+        gpu_attention.report_math_kernel(case, torch.zeros(1, 1, 2, 41), attend)
+    assert capsys.readouterr().err.count("no fused kernel") == 1

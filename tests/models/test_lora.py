@@ -1,5 +1,6 @@
 """Adapters as peft has them: exported alone, trained further, and all that a checkpoint holds."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -117,3 +118,24 @@ def test_subclasses_of_linear_get_adapters():
     )
     run = tiny.build("dialogue", model=transformers.FalconForCausalLM(config), tokenizer=tokenizer, **LORA)
     assert sum(param.requires_grad for param in run.model.parameters()) == 8
+
+
+def test_a_merged_export_makes_no_second_model_and_equals_pefts_merge(monkeypatch):
+    run = tiny.build("dialogue", model=tiny.fit("dialogue").dir / "best", lora_rank=2)
+    with torch.no_grad():
+        for name, param in run.model.named_parameters():
+            param += torch.randn_like(param) * ("lora_B" in name)
+    expected = copy.deepcopy(run.objective.adapters[0]).merge_and_unload()
+    monkeypatch.setattr(torch.nn.Parameter, "__deepcopy__", lambda *_: pytest.fail("a weight was copied"))
+    run.objective.export(Path("merged"), run.tokenizer)
+    found = type(expected).from_pretrained("merged")
+    torch.testing.assert_close(found.state_dict(), expected.state_dict())
+
+
+def test_under_autocast_an_adapters_input_is_not_cast_to_fp32():
+    run, seen = tiny.build("dialogue", arch="llama", lora_rank=2, precision="bf16", max_steps=1), set()
+    for name, module in run.model.named_modules():
+        if name.endswith("lora_A.default"):
+            module.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    run.fit()
+    assert seen == {torch.bfloat16}

@@ -1,6 +1,8 @@
 """When a library's internals change, a patch gives way to the stock path."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,3 +95,17 @@ def test_without_the_fused_step_updates_are_still_clipped_and_skipped(optimizer,
     monkeypatch.setattr(optimizers, "has_fused_step", lambda device: False)
     monkeypatch.delattr(torch, "_foreach_sub_")
     torch.testing.assert_close(weights(), fused, atol=2e-6, rtol=0)
+
+
+def test_a_package_of_cuda_kernels_is_not_called_on_the_cpu(tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text(
+        "def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, activation=None):\n"
+        "    raise RuntimeError('Expected x.is_cuda() to be true')\n"
+        "causal_conv1d_update = causal_conv1d_fn\n"
+    )
+    options = tiny.options("wikitext", arch="lfm2", num_layers=2, max_steps=2)
+    script = (
+        f"import ignite_lm; run = ignite_lm.build('wikitext', **{options}); run.fit(); run.generate('red')"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -2,10 +2,12 @@ import copy
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from families import examples, stock
 from ignite_lm.data.batches import collate
-from ignite_lm.patches import layers
+from ignite_lm.parallel.single import total_norm
+from ignite_lm.patches import cpu_attention, layers, rotary
 from ignite_lm.patches.model import apply_patches
 
 
@@ -38,3 +40,67 @@ def test_dropout_masks_are_fair_independent_and_repeat():
     layers.dropout(torch.ones(3_000_000), 0.1)  # a larger tensor in between changes nothing
     torch.manual_seed(1)
     assert torch.equal(layers.dropout(ones, 0.1), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["causal", "window", "packed", "bias"])
+def test_attention_in_blocks_skips_what_is_hidden_and_equals_the_formula(kind, dtype):
+    torch.manual_seed(0)
+    at, inputs = torch.arange(250), [torch.randn(2, heads, 250, 8).requires_grad_() for heads in (4, 2, 2)]
+    segments = torch.stack([at // 40, at // 55])
+    mask = {
+        "window": ((at[:, None] - at).abs() < 5).expand(2, 1, -1, -1),
+        "packed": (segments[:, None, :, None] == segments[:, None, None]).tril(),
+    }.get(kind)
+    bias = torch.randn(1, 4, 250, 250, requires_grad=True) if kind == "bias" else None
+    with FlopCounterMode(display=False) as counter:
+        found = cpu_attention.attend(*inputs, mask, bias, mask is None, 0.3, 0.0, dtype)
+    if kind == "bias" and dtype == torch.float32:
+        assert found is None
+        return
+    query, key, value = inputs[0], *(x.repeat_interleave(2, 1) for x in inputs[1:])
+    scores = query @ key.mT * 0.3 + (0 if bias is None else bias)
+    scores = scores.masked_fill(at[:, None] < at if mask is None else ~mask, -torch.inf)
+    expected, upstream = (scores.softmax(-1) @ value).transpose(1, 2), torch.randn(found.shape)
+    inputs += [bias] * (bias is not None)
+    for ours, theirs in zip(
+        *([x, *torch.autograd.grad((x * upstream).sum(), inputs)] for x in (found, expected)), strict=True
+    ):
+        assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 0.02) * theirs.norm()
+    if dtype == torch.bfloat16 and bias is None:
+        assert 0 < counter.get_total_flops() < 0.65 * 4 * query.numel() * 250
+
+
+@pytest.mark.parametrize("family", ["llama", "nanochat", "lfm2", "modernbert", "gemma2"])
+def test_rotations_are_ours_in_a_patched_model_alone(family, monkeypatch):
+    plain, calls, turned = stock(family)[1], [], rotary._turned
+    fast = copy.deepcopy(plain)
+    apply_patches(fast)
+    monkeypatch.setattr(rotary, "_turned", lambda *tensors: calls.append(1) or turned(*tensors))
+    ids = torch.tensor([[3, 4, 5, 6, 7]])
+    expected = plain(ids).logits
+    assert not calls
+    torch.testing.assert_close(fast(ids).logits, expected)
+    assert len(calls) == (2 if family == "lfm2" else 4)
+
+
+def test_a_norm_inside_a_layer_is_cast_once_and_the_residual_stream_stays_fp32():
+    model, seen = stock("nanochat")[1], {}
+    apply_patches(model)
+    for name in ("norm", "layers.0.input_layernorm", "layers.0"):
+        model.model.get_submodule(name).register_forward_hook(
+            lambda _, inputs, output, name=name: seen.update({name: output.dtype})
+        )
+    with torch.autocast("cpu", torch.bfloat16):
+        model(torch.tensor([[3, 4]]))
+    assert seen == {
+        "norm": torch.float32,
+        "layers.0.input_layernorm": torch.bfloat16,
+        "layers.0": torch.float32,
+    }
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    gradient = torch.randn(30_000, 768, generator=torch.Generator().manual_seed(0))
+    expected = (gradient.double().square().sum() + 9).sqrt()
+    assert float(total_norm([gradient, torch.ones(9)])) == pytest.approx(float(expected), rel=1e-5)

@@ -16,7 +16,7 @@ from ignite_lm.diagnostics import throughput
 from ignite_lm.engines import acceleration
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.optim import muon
-from ignite_lm.training import budgeting, flops, scaling, timing
+from ignite_lm.training import budgeting, capacity, flops, scaling, timing
 from ignite_lm.training.build import set_up_only
 
 QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10, "init_std": 0.04}
@@ -196,7 +196,7 @@ def test_a_plan_too_large_to_time_is_still_shown(cli, monkeypatch):
 
 
 def test_a_large_plan_is_split_into_passes_that_fit(monkeypatch):
-    monkeypatch.setattr(budgeting, "_ACTIVATIONS", 3 * 128 * 2 * 64)
+    monkeypatch.setattr(capacity, "_ACTIVATIONS", 3 * 128 * 2 * 64)
     assert planned().workload.config.micro_batch_size == 2
     assert planned(micro_batch_size=3).workload.config.micro_batch_size == 3
 
