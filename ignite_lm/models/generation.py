@@ -1,6 +1,8 @@
 """Batched decoding, with no setting taken from a checkpoint unasked."""
 
 import math
+import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -13,9 +15,13 @@ from ignite_lm.config.resolve import flag
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions
+from ignite_lm.patches.decoding import open_rows_only
+from ignite_lm.patches.packed_weights import packed_weights
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _MAY_BE_ZERO = ("temperature", "top_k", "min_new_tokens", "no_repeat_ngram_size")
+# A model is patched for the length of one call, so threads that share it take turns.
+_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -179,10 +185,16 @@ def _generate_batch(
         # A model that continues its input needs the padding on the left.
         place = slice(width - len(prompt), width) if continues else slice(len(prompt))
         ids[row, place], mask[row, place] = torch.tensor(prompt), 1
-    sequences = model.generate(
-        input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **overrides
-    )
     ends, generated = _listed(overrides.get("eos_token_id", settings.eos_token_id)), []
+    by_beams = (overrides.get("num_beams", settings.num_beams) or 1) > 1
+    with (
+        _locks.setdefault(model, threading.RLock()),
+        open_rows_only(model, len(prompts), ends, by_beams),
+        packed_weights(model),
+    ):
+        sequences = model.generate(
+            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **overrides
+        )
     first = width if continues else 1 + (settings.forced_bos_token_id is not None)
     for tokens in sequences[:, first:].tolist():
         end = next((at for at, token in enumerate(tokens) if token in ends), None)
