@@ -64,9 +64,16 @@ def _new_folder(folder: RunFolder, name: str) -> str:
 
 
 def evaluate(path: Path, test: str | None, spec: str | None, as_json: bool, options: Values) -> None:
-    folder = trained.run_of(path) or RunFolder(path)
     changes = {name: value for name, value in options.items() if value is not None}
     ranks = Ranks.join(changes.get("device", "auto"))
+    with ranks.watching():
+        _evaluate(path, test, spec, as_json, changes, ranks)
+
+
+def _evaluate(
+    path: Path, test: str | None, spec: str | None, as_json: bool, changes: Values, ranks: Ranks
+) -> None:
+    folder = trained.run_of(path) or RunFolder(path)
     unused_penalty = (
         {"length_penalty": None}
         if changes.get("beam_size") == 1 and folder.require()["settings"].get("length_penalty")

@@ -15,6 +15,7 @@ from ignite_lm.cli.options import ONCE, WorkloadCommand, option_for
 from ignite_lm.config.resolve import declared, gather
 from ignite_lm.config.schema import DECODING, SCHEMAS, Config
 from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
+from ignite_lm.parallel.heartbeat import exit_now
 from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
@@ -243,10 +244,8 @@ def _fail(error: BaseException) -> NoReturn:
     else:
         traceback.print_exception(error)
     status = 2 if isinstance(error, InputError | click.ClickException) else 1
-    if ranked:  # an orderly exit would wait for the other ranks
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    if ranked:
+        exit_now(status)
     sys.exit(status)
 
 

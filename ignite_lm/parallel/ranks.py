@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import json
 import os
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +17,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ignite_lm import console
 from ignite_lm.errors import InputError, RunError, first_line
+from ignite_lm.parallel.heartbeat import Heartbeat, exit_now
 
 STEP_TIMEOUT = timedelta(minutes=30)
-# Ranks wait this long for one that tokenizes or saves. A dead rank is noticed at once, by its socket.
+# Ranks wait this long for one that tokenizes or saves. One that is lost is noticed by its heartbeat.
 _CONTROL_TIMEOUT = timedelta(days=2)
+_ANOTHER_ENDED = re.compile("gloo.*(Connection closed by peer|Connection reset by peer|Broken pipe)")
 _joined: dict[str, Any] = {}
 
 
@@ -82,8 +87,18 @@ def _naming_the_interface() -> Iterator[None]:
         ) from None
 
 
+def _dies_of_an_error() -> bool:
+    """Python keeps the last error that it printed. One that pytest or a prompt caught has frames above it."""
+    trace = getattr(sys, "last_traceback", None)
+    return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+
+
 def _leave() -> None:
     """Gloo's threads take the GIL to free a collective's tensors, which aborts a Python that is exiting."""
+    if _dies_of_an_error():  # NCCL's exit would wait for ranks that are waiting for this one
+        exit_now(130 if isinstance(sys.last_value, KeyboardInterrupt) else 1)
+    if "heartbeat" in _joined:  # after a sys.exit() in mid-run, this is what ends the others
+        _joined["heartbeat"].close()
     time.sleep(0.1)  # for the threads of groups that others still hold, as a DDP module does
     control = _joined.pop("control", None)
     if dist.is_initialized() and (control or "store" in _joined):
@@ -117,6 +132,12 @@ def first_to_fail() -> bool:
         return True
 
 
+def _first(cause: str) -> str:
+    with contextlib.suppress(KeyError, RuntimeError):  # the store is a user's, or went down with its node
+        return _joined["store"].compare_set(f"cause/{_joined['stretch']}", "", cause).decode()
+    return cause
+
+
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
@@ -131,7 +152,39 @@ class Ranks:
             return cls(device)
         if "control" not in _joined:
             _join(device)
-        return cls(device, dist.get_rank(), dist.get_world_size())
+        ranks = cls(device, dist.get_rank(), dist.get_world_size())
+        if "heartbeat" not in _joined:
+            _joined["heartbeat"] = _start_heartbeat(ranks)
+        return ranks
+
+    @contextlib.contextmanager
+    def watching(self, record: Callable[[str], None] = lambda cause: None) -> Iterator[None]:
+        """Around work that all ranks do. If one is lost, `record` gets the cause and the process ends."""
+        if self.size == 1:
+            yield
+            return
+        _joined["stretch"] = _joined.get("stretch", 0) + 1
+        # Under NCCL it is the heartbeat that tells rank 0 of another's error.
+        with _joined["heartbeat"].watching(lambda cause: record(_first(cause) if self.is_main else cause)):
+            try:
+                yield
+            except RuntimeError as error:
+                if _ANOTHER_ENDED.search(str(error)):
+                    raise RunError(self.first_cause(error)) from None
+                raise
+
+    def first_cause(self, error: Exception) -> str:
+        """Why this stretch of `watching` failed. An error on one rank is followed by others on the rest."""
+        if self.size == 1:
+            return first_line(error)
+        own = f"Rank {self.rank}: " * (not self.is_main) + first_line(error)
+        cause = _first(
+            "Another rank has ended. See its own output for the cause."
+            if _ANOTHER_ENDED.search(str(error))
+            else own
+        )
+        _joined["heartbeat"].failing = True
+        return cause
 
     @property
     def is_main(self) -> bool:
@@ -171,3 +224,17 @@ class Ranks:
         if self.is_main:
             self.wait()
         self.wait()
+
+
+def _start_heartbeat(ranks: Ranks) -> Heartbeat:
+    heartbeat = Heartbeat()
+    host, port, *rest = ranks.broadcast(ranks.is_main and heartbeat.invite(ranks.size))
+    [connected] = ranks.sum([not ranks.is_main and heartbeat.connect(ranks.rank, host, port, *rest)])
+    if ranks.is_main:
+        heartbeat.accept(connected)
+    if missing := ranks.size - 1 - connected:
+        console.notice(
+            f"{missing} of the ranks cannot reach rank 0 at {host}, port {port}, so the loss of their "
+            "node would go unnoticed. Allow connections between the nodes on any port."
+        )
+    return heartbeat

@@ -126,7 +126,7 @@ class RunFolder:
             return {}
         return found
 
-    def record_failed_start(self, error: BaseException) -> None:
+    def record_failed_start(self, cause: str) -> None:
         """So that a script that requeues on `interrupted` stops. The result of a run that is over stays."""
         with contextlib.suppress(InputError, OSError):
             if (stored := self.stored()) and (before := self.result()).get("status") in (
@@ -134,7 +134,7 @@ class RunFolder:
                 "failed",
             ):
                 ended = {"earlier_status": before.get("earlier_status", before["status"])}
-                failed = {"workload": stored["workload"], "status": "failed", "error": first_line(error)}
+                failed = {"workload": stored["workload"], "status": "failed", "error": cause}
                 atomic.write_json(self.metrics, before | ended | failed)
 
     def rows(self) -> list[dict[str, Any]]:

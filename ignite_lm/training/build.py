@@ -59,7 +59,7 @@ def build_run(
         if console.speaks() and isinstance(named := options.get("run_dir"), str | os.PathLike):
             with contextlib.suppress(InputError):
                 (folder := RunFolder(Path(named).expanduser())).refuse_if_live()
-                folder.record_failed_start(error)
+                folder.record_failed_start(first_line(error))
         raise
 
 
@@ -77,7 +77,7 @@ def _build_run(
         given |= {"run_dir": earlier} if earlier else {}
     elif ranks.is_main:
         RunFolder(Path(given["run_dir"]).expanduser()).refuse_if_live()  # now, and not after the tokenizing
-    with console.quiet_libraries(), global_state.preserved(ranks.device):
+    with ranks.watching(), console.quiet_libraries(), global_state.preserved(ranks.device):
         setup = start_up(workload_class, given, ranks, final)
         record = identity.record(setup.workload, setup.fingerprint, setup.plan, launch) | {
             "origins": setup.origins

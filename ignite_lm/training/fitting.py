@@ -10,7 +10,7 @@ from ignite_lm import console
 from ignite_lm.data.loaders import TrainingLoader
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import Trainer
-from ignite_lm.errors import InputError, RunError, first_line
+from ignite_lm.errors import InputError, RunError
 from ignite_lm.handlers.evaluation import Result
 from ignite_lm.handlers.losses import Diverged
 from ignite_lm.handlers.order import Handlers
@@ -21,7 +21,7 @@ from ignite_lm.plugins import blame
 from ignite_lm.reporting import report, summary
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
-from ignite_lm.training import origins
+from ignite_lm.training import capacity, origins
 from ignite_lm.training.startup import Setup
 
 
@@ -41,6 +41,7 @@ class Fitting:
         lock = self._folder.locked() if self._ranks.is_main else contextlib.nullcontext()
         with (
             lock,
+            self._ranks.watching(self._record_loss),
             stopping.listening(),
             console.quiet_libraries(),
             global_state.preserved(self._ranks.device),
@@ -76,9 +77,10 @@ class Fitting:
         try:
             self._open()
         except Exception as error:
+            cause = self._ranks.first_cause(error)
             handlers.trackers.close(status)
             if self._ranks.is_main:
-                self._folder.record_failed_start(error)
+                self._folder.record_failed_start(cause)
             raise
         try:
             start = self._place()
@@ -117,6 +119,9 @@ class Fitting:
         console.table(self._setup.describe() | {"Device": hardware, "Folder": str(self._folder.path)})
         if ranks.device.type == "cpu" and self._trainer.total:
             allocator.advise_once()
+        if self._trainer.total:
+            config, train = self._setup.workload.config, self._loader.dataset
+            capacity.advise_on_small_steps(strategy.objective, train, config, ranks, self._precision.dtype)
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
         elif (ended := ranks.broadcast(folder.result())).get("step") and ended.get(
@@ -138,6 +143,8 @@ class Fitting:
         if self._ranks.is_main:
             handlers.trackers.open_tensorboard()
         handlers.attach_last()
+        if ranks.device.type != "cpu":  # the model and the checkpoint have passed through the host's memory
+            allocator.give_back()
 
     def _connect_trackers(self) -> None:
         """Before the folder changes, since a tracker may refuse."""
@@ -206,12 +213,20 @@ class Fitting:
         return metrics
 
     def _fail(self, error: Exception) -> None:
-        # What went wrong may well stop these too, and must not be hidden by them.
+        self._record_failure(self._ranks.first_cause(error))
+        # What went wrong may well stop the recording and this too, and must not be hidden by them.
         with contextlib.suppress(Exception):
             if not isinstance(error, Diverged):
                 self._handlers.checkpoints.rescue()
+
+    def _record_loss(self, cause: str) -> None:
+        """Of a rank. Until this start has reopened the folder, what an earlier one wrote there stays."""
+        if not self._folder.metrics.exists():
+            self._record_failure(cause)
+        elif self._ranks.is_main:
+            self._folder.record_failed_start(cause)
+
+    def _record_failure(self, cause: str) -> None:
         with contextlib.suppress(Exception):
             if self._ranks.is_main:
-                atomic.write_json(
-                    self._folder.metrics, self._result("failed", {}) | {"error": first_line(error)}
-                )
+                atomic.write_json(self._folder.metrics, self._result("failed", {}) | {"error": cause})
