@@ -2,6 +2,7 @@
 
 python benchmarks/speed.py --text WIKITEXT_2 --dialogues SGD_DIALOGUE --pairs E2E/devset.csv
 python benchmarks/speed.py --work classify tag --labelled BANKING77 --tagged WNUT_17
+python benchmarks/speed.py --work causal-budget masked-quick --text WIKITEXT_2 --against OTHER_CHECKOUT
 python benchmarks/speed.py --suite gpu
 """
 
@@ -31,6 +32,8 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
     "cpu": {
         "causal": ("wikitext", "{text}", SMALL | {"arch": "gpt2"}),
         "masked": ("wikitext", "{text}", SMALL | {"arch": "bert", "mlm": True}),
+        "causal-budget": ("wikitext", "{text}", {"budget": "1.3e14"}),
+        "masked-quick": ("wikitext", "{text}", {"mlm": True}),
         "electra": ("electra", "{text}", SMALL | PAPER | {"generator_size": 0.25}),
         "dialogue": ("dialogue", "{dialogues}", {"model": "distilbert/distilgpt2"}),
         "seq2seq": ("seq2seq", "{pairs}", T5),
@@ -49,6 +52,8 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
         "uneven-rows": ("dialogue", "{made}/pairs.jsonl", GPT2 | {"max_length": 512, "batch_size": 32}),
     },
 }
+WITH_MUON = ("causal-budget", "masked-quick")  # our own recipes, which the Trainer cannot run
+OTHER = "other-checkout"
 # A tuned Trainer has our allocator settings and, for rows of uneven length, length grouping.
 SIDES = ("ignite_lm", "ignite_lm+compile", "Trainer", "tuned-Trainer", "tuned-Trainer+compile")
 DEFAULTS = {
@@ -57,7 +62,7 @@ DEFAULTS = {
 }
 
 
-def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> dict[str, float]:
+def ours(name: str, options: dict[str, Any], warm_up: int, steps: int, generates: bool) -> dict[str, float]:
     from ignite.engine import Events
 
     import ignite_lm
@@ -76,7 +81,7 @@ def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> d
         speed = sum(tokens[warm_up:]) / (clock(run.device) - times[0])
         found.update(speed=speed, memory=peak_memory_mb(run.device))
         if options["compile"] and not update.compilation.enabled:
-            sys.exit("--compile fell back to eager mode.")
+            sys.exit("--compile fell back to eager mode, as it always does on a CPU.")
         flops = throughput.flops_per_token(run) * speed
         found.update(flops=flops, of_peak=flops / throughput.matmul_peak(run.device, update.precision.dtype))
         raise trials.Enough  # evaluation and saving are not what is measured
@@ -85,7 +90,7 @@ def ours(name: str, options: dict[str, Any], warm_up: int, generates: bool) -> d
         Events.ITERATION_COMPLETED, lambda e: tokens.append(e.state.output["input_tokens"])
     )
     trials.at_update(run, warm_up, lambda: times.append(clock(run.device)))
-    trials.at_update(run, options["max_steps"], finish)
+    trials.at_update(run, steps, finish)
     try:
         return run.fit()
     except trials.Enough:
@@ -101,15 +106,17 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
 
     (name, data, own), device = SUITES[arguments.suite][work], choose_device(arguments.device)
     precision = choose_precision(arguments.precision, device, "t5" if name == "seq2seq" else "")
-    options = {"data": data, "batch_size": 16, "lr": 1e-4, "eval_every": 10_000} | own
+    shared = {} if work in WITH_MUON else {"batch_size": 16, "lr": 1e-4, "max_steps": arguments.steps}
+    options = {"data": data, "eval_every": 10_000} | shared | own
     options = {key: v.format(**vars(arguments)) if isinstance(v, str) else v for key, v in options.items()}
-    options |= {"device": device.type, "precision": precision, "max_steps": arguments.steps}
+    options |= {"device": device.type, "precision": precision}
     options |= {"compile": "compile" in side} | (
         {"batch_size": arguments.batch_size} if arguments.batch_size else {}
     )
     with tempfile.TemporaryDirectory() as folder:
-        if side.startswith("ignite_lm"):
-            found = ours(name, options | {"run_dir": folder}, arguments.warm_up, work == "generate")
+        if side.startswith("ignite_lm") or side == OTHER:
+            options |= {"run_dir": folder}
+            found = ours(name, options, arguments.warm_up, arguments.steps, work == "generate")
         else:
             import peer
 
@@ -124,9 +131,10 @@ def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, fl
     return {"memory": peak_memory_mb(device) or 0.0} | found
 
 
-def start(work: str, side: str, made: str, *more: str) -> subprocess.Popen:
+def start(work: str, side: str, made: str, against: str | None, *more: str) -> subprocess.Popen:
     command = [sys.executable, *sys.argv, "--made", made, "--one", work, side, *more]
     environment = os.environ | {"GLIBC_TUNABLES": "" if side == "Trainer" else TUNABLES}
+    environment |= {"PYTHONPATH": against} if against and side == OTHER else {}
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -137,10 +145,11 @@ def spread(values: list[float], form: str) -> str:
     return f"{middle} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else middle
 
 
-def compare(work: str, sides: list[str], repeats: int, made: str) -> None:
+def compare(work: str, sides: list[str], repeats: int, made: str, against: str | None) -> None:
+    sides = [side for side in sides if not (work in WITH_MUON and "Trainer" in side)]
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     for side in sides * repeats:
-        process = start(work, side, made)
+        process = start(work, side, made, against)
         output, errors = process.communicate()
         if process.returncode:
             print(f"{work}, {side} failed:\n{errors[-2000:]}", flush=True)
@@ -154,7 +163,7 @@ def compare(work: str, sides: list[str], repeats: int, made: str) -> None:
         line = f"{work:14}{side:23}{spread(own, form)} {unit}, {middle['memory']:,.0f} MB"
         if "of_peak" in middle:
             line += f", {middle['flops'] / 1e12:.3g} TFLOP/s, {middle['of_peak']:.0%} of the matmul peak"
-        elif best and "Trainer" in side:
+        if best and "ignite" not in side:
             ratios = [ours / theirs for ours, theirs in zip(speeds[best], own, strict=True)]
             line += f"; {best} is {spread(ratios, '.2f')} times as fast"
         print(line, flush=True)
@@ -178,6 +187,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--compile", action="store_true", help="add ignite_lm+compile to the sides")
+    parser.add_argument("--against", metavar="CHECKOUT", help="add another commit of ignite_lm to the sides")
     parser.add_argument("--made", help=argparse.SUPPRESS)
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     parser.set_defaults(**DEFAULTS[parser.parse_args().suite])
@@ -187,6 +197,7 @@ def main() -> None:
         return
     works, failed = arguments.work or list(SUITES[arguments.suite]), False
     sides = list(dict.fromkeys(arguments.sides + ["ignite_lm+compile"] * arguments.compile))
+    sides += [OTHER] * bool(arguments.against)
     if not set(works) <= set(SUITES[arguments.suite]):
         parser.error(f"the {arguments.suite} suite has {', '.join(SUITES[arguments.suite])}")
     with tempfile.TemporaryDirectory() as made:
@@ -197,12 +208,12 @@ def main() -> None:
         # Untimed and all at once, these fill the caches of tokens and of compiled kernels.
         early = ["prepare", *(side for side in sides if "compile" in side and (os.cpu_count() or 1) >= 8)]
         for process in [
-            start(w, side, made, "--steps", "3", "--warm-up", "1") for w in works for side in early
+            start(w, side, made, None, "--steps", "3", "--warm-up", "1") for w in works for side in early
         ]:
             process.communicate()
         for work in works:
             try:
-                compare(work, sides, arguments.repeats, made)
+                compare(work, sides, arguments.repeats, made, arguments.against)
             except ChildProcessError:
                 failed = True
     sys.exit(failed)
