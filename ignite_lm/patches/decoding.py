@@ -134,9 +134,8 @@ def _trial(model: Any, narrows: bool) -> Tensor:
         return made_up
 
     settings = {"num_beams": 2, "max_new_tokens": 4, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
-    settings |= (
-        {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
-    )
+    if getattr(model.config, "output_router_logits", False):  # their loss fails on a cached step
+        settings["output_router_logits"] = False
     with _narrowed(model, 3, [], True) if narrows else contextlib.nullcontext() as rows:
         model.generate(
             input_ids=ids,
@@ -149,20 +148,12 @@ def _trial(model: Any, narrows: bool) -> Tensor:
 
 
 def _agrees(model: Any) -> bool:
-    # The first keeps its state in a place of its own, and the second reorders it in its own way.
+    # Such a model keeps its state in a place of its own, or reorders it in its own way.
     if getattr(model, "_is_stateful", False) or hasattr(model, "_reorder_cache"):
         return False
     try:
         found, expected = _trial(model, True), _trial(model, False)
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-        IndexError,
-        AttributeError,
-        KeyError,
-        StopIteration,
-    ) as error:
+    except Exception as error:  # each model that cannot take it has its own error
         if is_out_of_memory(error):
             raise
         return False

@@ -13,7 +13,7 @@ from ignite_lm.config.resolve import Values
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Account
-from ignite_lm.data.files.hub import HubUnavailable
+from ignite_lm.data.files.hub_requests import HubUnavailable
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.text.blocks import EncoderBlocks
 from ignite_lm.data.text.corpus import TokenStream, load_streams

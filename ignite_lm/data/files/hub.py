@@ -1,9 +1,7 @@
 """A data set on the Hugging Face hub, at one commit: its card, its listing and its files."""
 
 import contextlib
-import json
 import re
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -12,80 +10,18 @@ from urllib.parse import quote
 
 import huggingface_hub
 import yaml
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from ignite_lm import console
 from ignite_lm.data.cache import Cache, digest
+from ignite_lm.data.files import hub_requests
+from ignite_lm.data.files.hub_requests import HubUnavailable
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_TO_CONNECT, _TO_ANSWER = 5, 15  # seconds
-_RETRIES, _FIRST_WAIT = 4, 1.0  # the wait doubles, unless the hub says how long it must be
-_BUSY = (429, 500, 502, 503, 504)
 _AT_ONCE = 8  # downloads
 _IN_THE_CACHE = re.compile(r"datasets--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)")
 Sizes = dict[PurePosixPath, int]  # bytes
-
-
-class HubUnavailable(InputError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def _status(error: BaseException | None) -> int | None:
-    """Of the hub's answer, if it gave one. A failed download has it in its cause."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status or (error and _status(error.__cause__)) or None
-
-
-def _trouble(error: Exception) -> tuple[str, str]:
-    """What the hub did, and the remedy."""
-    status = _status(error)
-    if status in (401, 403):
-        return (
-            f"it refuses access (HTTP {status})",
-            "Check the name, `hf auth login` and the data set's terms",
-        )
-    if status == 404:
-        return "it has no such data set, revision or file (HTTP 404)", "Check the name"
-    if status == 429:
-        return "it has had too many requests (HTTP 429)", "Wait some minutes, or use `hf auth login`"
-    if status:
-        return f"it answers with an error (HTTP {status})", "Try again later"
-    if isinstance(error, json.JSONDecodeError):
-        return "something else answers in its place", "Check the network's proxy or login page"
-    return f"it cannot be reached ({first_line(error)})", "Check the network"
-
-
-def _unavailable(name: str, error: Exception) -> HubUnavailable:
-    cause, remedy = _trouble(error)
-    return HubUnavailable(
-        f"The hub does not give the data set {name}: {cause}. {remedy}, or give local files to --data.",
-        _status(error),
-    )
-
-
-def _say_busy(status: int | None, how_long: str = "") -> None:
-    console.notice(f"The hub is busy (HTTP {status}). Waiting{how_long}, to ask again.")
-
-
-def _get(url: str, stalls: int = 0) -> Any:
-    """HfApi would wait for a listing for ever, and give up at the first 429. `stalls` are the retries."""
-    timeout = (_TO_CONNECT, _TO_ANSWER, _TO_ANSWER, _TO_ANSWER)
-    options: dict[str, Any] = {
-        "headers": build_hf_headers(),
-        "timeout": timeout,
-        "base_wait_time": _FIRST_WAIT,
-    }
-    response = http_backoff("GET", url, max_retries=stalls, retry_on_status_codes=(), **options)
-    if response.status_code in _BUSY:
-        asked = response.headers.get("Retry-After", "")
-        _say_busy(response.status_code, f" for the {asked} seconds that it asks for" * asked.isdecimal())
-        response = http_backoff("GET", url, max_retries=_RETRIES, retry_on_status_codes=_BUSY, **options)
-    hf_raise_for_status(response)
-    return response
 
 
 def place_of(path: Path) -> tuple[str, str, str] | None:
@@ -94,27 +30,12 @@ def place_of(path: Path) -> tuple[str, str, str] | None:
     return (found[1].replace("--", "/"), found[2], found[3]) if found else None
 
 
-def _cached(name: str, commit: str, file: str) -> Path | None:
-    found = huggingface_hub.try_to_load_from_cache(name, file, revision=commit, repo_type="dataset")
-    return Path(found) if isinstance(found, str) else None
-
-
-def _fetch(name: str, commit: str, file: str, tried: int = 0) -> Path:
-    try:
-        return _cached(name, commit, file) or Path(
-            huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=commit)
-        )
-    except Exception as error:  # the client lets its transport's errors through
-        if _status(error) not in _BUSY or tried == _RETRIES:
-            raise _unavailable(name, error) from None
-        _say_busy(_status(error))
-    time.sleep(_FIRST_WAIT * 2**tried)
-    return _fetch(name, commit, file, tried + 1)
-
-
 def fetch_again(paths: Sequence[Path]) -> list[Path]:
     """The files that a stored run had, at the commit that it had, wherever the hub's cache is now."""
-    return [_fetch(*place) if not path.exists() and (place := place_of(path)) else path for path in paths]
+    return [
+        hub_requests.download(*place) if not path.exists() and (place := place_of(path)) else path
+        for path in paths
+    ]
 
 
 class Repository:
@@ -135,10 +56,11 @@ class Repository:
         self._url = f"{self._api.endpoint}/api/datasets/{self.name}"
         try:
             at = f"/revision/{quote(revision[1], safe='')}" if revision else ""
-            self._info = _get(self._url + at).json()
+            self._info = hub_requests.get(self._url + at).json()
             self.commit: str = self._note(("commit", self._revision), self._info["sha"])
         except Exception as error:
-            self.offline, (self._cause, self._remedy) = _unavailable(self.name, error), _trouble(error)
+            self.offline = hub_requests.unavailable(self.name, error)
+            self._cause, self._remedy = hub_requests.trouble(error)
             self.commit = self._noted(("commit", self._revision)) or self._snapshot().name
             console.notice(f"The hub does not give {self.name}: {self._cause}. Using the copy in its cache.")
 
@@ -184,12 +106,12 @@ class Repository:
         sizes: dict[str, int] = {}
         try:
             while url:
-                page = _get(url, stalls=1)
+                page = hub_requests.get(url, stalls=1)
                 sizes |= {entry["path"]: entry["size"] for entry in page.json() if entry["type"] == "file"}
                 url = page.links.get("next", {}).get("url")
         except Exception as error:
-            if not (folder and _status(error) == 404):
-                raise _unavailable(self.name, error) from None
+            if not (folder and hub_requests.status_of(error) == 404):
+                raise hub_requests.unavailable(self.name, error) from None
         return sizes
 
     def _in_snapshot(self) -> dict[str, int]:
@@ -222,7 +144,7 @@ class Repository:
             )
 
     def is_here(self, file: PurePosixPath) -> bool:
-        return _cached(self.name, self.commit, str(file)) is not None
+        return hub_requests.cached(self.name, self.commit, str(file)) is not None
 
     def fetch(self, files: Sequence[PurePosixPath]) -> list[Path]:
         if self.offline and (missing := [file for file in files if not self.is_here(file)]):
@@ -231,6 +153,8 @@ class Repository:
             )
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            return list(pool.map(lambda file: _fetch(self.name, self.commit, str(file)), files))
+            return list(
+                pool.map(lambda file: hub_requests.download(self.name, self.commit, str(file)), files)
+            )
         finally:
             pool.shutdown(cancel_futures=True)

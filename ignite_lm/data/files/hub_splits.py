@@ -8,7 +8,8 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.data.files import names
-from ignite_lm.data.files.hub import HubUnavailable, Repository, Sizes
+from ignite_lm.data.files.hub import Repository, Sizes
+from ignite_lm.data.files.hub_requests import HubUnavailable
 from ignite_lm.errors import InputError
 
 ByName = Callable[[Sequence[PurePosixPath]], dict[str, list[PurePosixPath]]]

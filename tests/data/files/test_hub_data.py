@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 import tiny
 from ignite_lm import InputError
-from ignite_lm.data.files import hub as client
+from ignite_lm.data.files import hub_requests as client
 from sample_files import OBJECTS, parquet
 
 PAGE = 5  # entries of a listing
