@@ -23,7 +23,7 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **rules)})
 
 
-RULES = 2
+RULES = 3
 LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
 DECODING: tuple[str, ...] = (
     "beam_size",

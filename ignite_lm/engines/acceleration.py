@@ -11,7 +11,7 @@ from ignite_lm.data.loaders import Dataset
 from ignite_lm.engines.compilation import Compilation
 from ignite_lm.errors import InputError
 from ignite_lm.objectives.base import Objective, StepSettings
-from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.objectives.shapes import Shapes, row_multiple
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import compiling, gpu_attention
 from ignite_lm.patches.model import apply_patches, enable_activation_checkpointing
@@ -29,7 +29,7 @@ def _compiles(config: Config, device: torch.device) -> bool:
 
 
 def rounds_shapes(config: Config, device: torch.device) -> bool:
-    """Padding costs an eager CPU time, and saves it none."""
+    """So much padding costs an eager CPU more time than it saves."""
     return device.type != "cpu" or _compiles(config, device)
 
 
@@ -52,7 +52,8 @@ def accelerate(
     # A run of the first release keeps its dropout masks, which depend on the last layer's shape.
     whole_layers = compiles or config.activation_checkpointing or config.rules == 1
     whole_layers |= config.shard and ranks.size > 1
-    objective.configure_step(StepSettings(shapes, ranks.device, dtype, whole_layers))
+    multiple = row_multiple(ranks.device, dtype) if config.rules > 2 else 1
+    objective.configure_step(StepSettings(shapes, ranks.device, dtype, whole_layers, multiple))
     full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
     return Acceleration(
         Compilation(objective, shapes if compiles else None, full_batch),

@@ -20,6 +20,7 @@ class StepSettings(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     whole_layers: bool  # each must run at every position, as when they are recomputed or compiled
+    token_multiple: int = 1  # without `shapes`, what the tokens of packed rows are rounded up to
 
 
 class Objective(nn.Module):

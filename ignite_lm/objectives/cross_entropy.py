@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ignite_lm.objectives import tiled_cross_entropy as tiled
-from ignite_lm.objectives.shapes import ALIGNMENT, round_up
+from ignite_lm.objectives.shapes import ALIGNMENT, round_up, row_multiple
 from ignite_lm.patches import compiling
 from ignite_lm.patches.autocast import autocast_dtype
 
@@ -46,7 +46,7 @@ class _Problem(NamedTuple):
         """Each with its real rows. They are of like size: a short one would read the matrix for little."""
         wanted = chunk_rows(hidden.device, self.vocabulary)
         size = max(1, math.ceil(len(hidden) / max(1, round(len(hidden) / wanted))))
-        size += -size % ALIGNMENT if self.aligned else 0
+        size += -size % (ALIGNMENT if self.aligned else row_multiple(hidden.device, self.dtype))
         starts = range(0, max(1, self.rows), size)
         return [(slice(start, start + size), min(size, self.rows - start)) for start in starts]
 
@@ -215,6 +215,9 @@ def chunked_nll(
         rows, columns = round_up(len(hidden), ALIGNMENT), len(weight) + -len(weight) % ALIGNMENT
         hidden, targets, weight = _padded(hidden, rows), _padded(targets, rows), _padded(weight, columns)
         bias = None if bias is None else _padded(bias, columns)
+    else:
+        rows = len(hidden) + -len(hidden) % row_multiple(hidden.device, dtype)
+        hidden, targets = _padded(hidden, rows), _padded(targets, rows)
     if not torch.is_grad_enabled() or dtype == torch.float16:
         return _recomputed(hidden, weight, bias, targets, problem)
     with torch.autocast(hidden.device.type, enabled=False) if casts else contextlib.nullcontext():

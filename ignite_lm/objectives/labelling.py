@@ -1,7 +1,6 @@
 """A stock classifier's loss, for texts or for tokens, with the model's body run on packed rows."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -36,6 +35,7 @@ class Labelling(Objective):
         super().__init__(model)
         self.problem = problem
         self._shapes: Shapes | None = None
+        self._token_multiple = 1
         self._first_only: ScoredOnly | None = None
         self.teacher: Labelling | None = None
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
@@ -57,7 +57,7 @@ class Labelling(Objective):
         self.terms = {"loss": (1 - weight, per), "kl": (weight, per)}
 
     def configure_step(self, settings: StepSettings) -> None:
-        self._shapes = settings.shapes
+        self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
         if self.teacher:
             self.teacher.configure_step(settings)
         if self.packs and self.problem != "tags" and not (settings.shapes or settings.whole_layers):
@@ -94,12 +94,8 @@ class Labelling(Objective):
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
     def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:
-        examples = len(batch["input_ids"])
-        rows = packing.choose_rows(batch, shapes.packed_rows(examples) if shapes else None)
-        width = functools.partial(shapes.packed_width, examples=examples) if shapes else int
-        packed = packing.pack(
-            batch | {"labels": batch.get("token_type_ids", batch["input_ids"])}, rows, width
-        )
+        with_types = batch | {"labels": batch.get("token_type_ids", batch["input_ids"])}
+        packed = packing.pack_tightly(with_types, shapes, self._token_multiple)
         segments, positions = packed["segments"].numpy(), packed["position_ids"].numpy()
         places = np.zeros(batch["input_ids"].shape, np.int64)  # of each token in the flattened rows
         places[segments[segments >= 0], positions[segments >= 0]] = np.flatnonzero(segments >= 0)

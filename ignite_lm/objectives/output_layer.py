@@ -12,7 +12,9 @@ from ignite_lm import console
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.distillation import Logits
+from ignite_lm.objectives.shapes import row_multiple
 from ignite_lm.objectives.tying import Relay
+from ignite_lm.patches.autocast import autocast_dtype
 from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
 
@@ -138,12 +140,12 @@ class OutputLayer:
             seen.append(hidden.flatten(0, 1))
             return hidden.new_empty(len(hidden), 0, layer.out_features)
 
-        narrowing = scored_only.at(positions) if scored_only else contextlib.nullcontext(False)
+        multiple = row_multiple(positions.device, autocast_dtype(positions.device))
+        narrowing = scored_only.at(positions, multiple) if scored_only else contextlib.nullcontext(False)
         with replaced_forward(layer, keep), narrowing as narrowed:
             output = self.model(**inputs)
-        return Features(
-            seen[0] if narrowed else seen[0].index_select(0, positions), None, output.get("aux_loss")
-        )
+        hidden = seen[0][: len(positions)] if narrowed else seen[0].index_select(0, positions)
+        return Features(hidden, None, output.get("aux_loss"))
 
     def nll(self, features: Features, targets: Tensor, on_chunk: ChunkCallback | None = None) -> Tensor:
         if features.logits is not None:

@@ -1,6 +1,7 @@
 """Several examples in one row, each seeing only itself, so that next to no padding is computed."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,13 +11,18 @@ import torch
 from torch import Tensor
 
 from ignite_lm.data.batches import IGNORE, Batch, lengths, sides
+from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches.varlen import BOUNDARIES
 
 _WINDOW = re.compile(r"(\w+_)?window(_size)?|attention_chunk_size|local_(attention|radius)|\w*block_size")
 _ATTENTION_COST = 2048  # the row width at which attention costs about as much as the rest of a layer
 
 
-def _deal(sizes: np.ndarray, count: int) -> tuple[float, list[list[int]]]:
+def _rounded(width: int, rows: int, multiple: int) -> int:
+    return width + -width % (multiple // math.gcd(rows, multiple))
+
+
+def _deal(sizes: np.ndarray, count: int, multiple: int) -> tuple[float, list[list[int]]]:
     """Longest first, each into the row that it leaves least full. `sizes` is [examples, sides]."""
     rows: list[list[int]] = [[] for _ in range(count)]
     loads, fair = np.zeros((count, sizes.shape[1])), sizes.sum(0) / count
@@ -24,16 +30,23 @@ def _deal(sizes: np.ndarray, count: int) -> tuple[float, list[list[int]]]:
         row = (np.square(loads + sizes[example]) / fair).sum(1).argmin()
         rows[row].append(int(example))
         loads[row] += sizes[example]
-    widths, rows = loads.max(0), [row for row in rows if row]
-    return len(rows) * float((widths * (1 + widths / _ATTENTION_COST)).sum()), rows
+    rows = [row for row in rows if row]
+    widths = (_rounded(int(width), len(rows), multiple) for width in loads.max(0))
+    return len(rows) * sum(width * (1 + width / _ATTENTION_COST) for width in widths), rows
 
 
-def choose_rows(batch: Batch, count: int | None = None) -> list[list[int]]:
-    """The examples of each row: in `count` rows, or in the cheapest of a few numbers of them."""
+def pack_tightly(batch: Batch, shapes: Shapes | None = None, multiple: int = 1) -> Batch:
+    """In one of `shapes`, or else in the cheapest of a few numbers of rows, with a `multiple` of tokens."""
     sizes = np.stack([lengths(batch, side) for side in sides(batch)], axis=1)
+    if shapes:
+        rows = _deal(sizes, shapes.packed_rows(len(sizes)), 1)[1]
+        return pack(batch, rows, lambda needed: shapes.packed_width(needed, len(sizes)))
     most = int(np.ceil(sizes.sum() / sizes.max(0).sum()))
-    counts = {count} if count else {max(1, n) for n in (most, most - 1, most * 2 // 3, most // 2, most // 3)}
-    return min((_deal(sizes, n) for n in sorted(counts)), key=lambda found: found[0])[1]
+    counts = {max(1, n) for n in (most, most - 1, most * 2 // 3, most // 2, most // 3)}
+    if multiple > 1:  # these round their width the least
+        counts |= {1 << n.bit_length() - 1 for n in counts}
+    rows = min((_deal(sizes, n, multiple) for n in sorted(counts)), key=lambda found: found[0])[1]
+    return pack(batch, rows, lambda needed: _rounded(needed, len(rows), multiple))
 
 
 def pack(batch: Batch, rows: list[list[int]], width: Callable[[int], int] = int) -> Batch:

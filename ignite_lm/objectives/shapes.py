@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ignite_lm.data.batches import Example
 
@@ -17,6 +18,11 @@ _NARROWEST, _LONGEST_EXAMPLES = 512, 2.5  # a packed row holds this much at leas
 # Between packed widths, in standard deviations of a row's tokens, for one side and for two. Either gives
 # about a dozen shapes.
 _STEPS = {1: 0.7, 2: 1.8}
+
+
+def row_multiple(device: torch.device, dtype: torch.dtype | None) -> int:
+    """For the rows of a product. In bf16 a CPU compiles a kernel for each new shape, in up to 0.1 s."""
+    return 32 if device.type == "cpu" and dtype == torch.bfloat16 else 1
 
 
 def round_up(size: int, least_step: int = 8) -> int:

@@ -1,6 +1,5 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
-import functools
 from typing import Any, Self
 
 import torch
@@ -47,6 +46,7 @@ class TokenPrediction(Objective):
         self.lm_type, self.output_layer = lm_type, OutputLayer(model)
         self.layout, self.attends_by_boundaries = "padded", False
         self._shapes: Shapes | None = None
+        self._token_multiple = 1
         self.teacher: TokenPrediction | None = None
         config = model.config.get_text_config()
         routes = getattr(config, "output_router_logits", False)
@@ -76,7 +76,7 @@ class TokenPrediction(Objective):
             self.layout = teacher.layout = "padded"
 
     def configure_step(self, settings: StepSettings) -> None:
-        self._shapes = settings.shapes
+        self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
         self.output_layer.configure_step(settings)
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
             self.attends_by_boundaries = varlen.agrees(settings.device, settings.dtype, head_size(self.model))
@@ -90,9 +90,7 @@ class TokenPrediction(Objective):
     def prepare(self, batch: Batch) -> Batch:
         shapes, examples = self._shapes, len(batch["input_ids"])
         if self.layout == "packed":
-            rows = packing.choose_rows(batch, shapes.packed_rows(examples) if shapes else None)
-            width = functools.partial(shapes.packed_width, examples=examples) if shapes else int
-            inputs = packing.pack(batch, rows, width)
+            inputs = packing.pack_tightly(batch, shapes, self._token_multiple)
             inputs |= (
                 {"boundaries": packing.boundaries(inputs["segments"])} if self.attends_by_boundaries else {}
             )

@@ -20,13 +20,11 @@ from ignite_lm.store.checkpoint import FROZEN
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """On a CPU by rows. torch takes a whole tensor on one thread, and errs by 0.3% in an embedding's."""
-    return nn.utils.get_total_norm(
-        [
-            torch.linalg.vector_norm(each, dim=-1) if each.is_cpu and each.ndim > 1 else each
-            for each in tensors
-        ]
-    )
+    """On a CPU by dot products. torch's norm is slower, and errs by 0.3% in an embedding's."""
+    if not (tensors and all(each.is_cpu and each.dtype == torch.float32 for each in tensors)):
+        return nn.utils.get_total_norm(tensors)
+    pieces = (piece for each in tensors for piece in each.flatten().split(1 << 18))
+    return torch.stack([piece @ piece for piece in pieces]).sum().sqrt()
 
 
 class SingleProcess:

@@ -8,21 +8,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ignite_lm.patches.model import layer_stacks, replaced_forward
 
 
-def _at(positions: Tensor, states: Tensor) -> Tensor:
-    return states.flatten(0, 1).index_select(0, positions)[None]
+def _at(positions: Tensor, multiple: int, states: Tensor) -> Tensor:
+    padded = functional.pad(positions, (0, -len(positions) % multiple))
+    return states.flatten(0, 1).index_select(0, padded)[None]
 
 
-def _from_here_on(forward: Callable[..., Any], positions: Tensor) -> Callable[..., Any]:
-    return lambda *states: forward(*(_at(positions, each) for each in states))
+def _from_here_on(forward: Callable[..., Any], positions: Tensor, multiple: int) -> Callable[..., Any]:
+    return lambda *states: forward(*(_at(positions, multiple, each) for each in states))
 
 
-def _here_alone(forward: Callable[..., Any], positions: Tensor) -> Callable[..., Any]:
+def _here_alone(forward: Callable[..., Any], positions: Tensor, multiple: int) -> Callable[..., Any]:
     def spread(states: Tensor) -> Tensor:
-        rows = forward(_at(positions, states))[0]
+        rows = forward(_at(positions, multiple, states))[0, : len(positions)]
         return rows.new_zeros(states.shape).flatten(0, 1).index_copy_(0, positions, rows).view(states.shape)
 
     return spread
@@ -47,10 +49,10 @@ class ScoredOnly:
         return any(getattr(module, name, True) for module in self._modules for name in names)
 
     @contextlib.contextmanager
-    def at(self, positions: Tensor) -> Iterator[bool]:
-        """Yields whether the model's output then has those flat positions alone."""
+    def at(self, positions: Tensor, multiple: int = 1) -> Iterator[bool]:
+        """Yields whether the model's output then has those flat positions alone, padded to a `multiple`."""
         with contextlib.ExitStack() as stack:
             for module, wrap in ((self._mlp, _here_alone), (self._cut, _from_here_on)):
                 if module is not None:
-                    stack.enter_context(replaced_forward(module, wrap(module.forward, positions)))
+                    stack.enter_context(replaced_forward(module, wrap(module.forward, positions, multiple)))
             yield self._cut is not None

@@ -112,7 +112,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
             if final and not (plugins or workload.splits.sources):
                 check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
             datasets = _planned_datasets(workload, bool(stored), ranks)
-            if workload.config.rules < RULES and ranks.is_main:
+            if workload.config.rules == 1 and ranks.is_main:
                 _compare_with_todays_rules(workload)
     plan = Plan.of(workload.config, len(datasets["train"].examples) if "train" in datasets else 0)
     if folder and stored:

@@ -96,3 +96,21 @@ def test_the_last_layer_ends_at_the_scored_positions_unless_a_hook_may_look(fami
     model.base_model.register_forward_hook(lambda *_: None)
     torch.testing.assert_close(objective.features(inputs).hidden, narrow)
     assert rows[-1] == inputs["input_ids"].numel()
+
+
+def test_in_bf16_a_cpu_gets_products_of_few_shapes_and_the_same_loss(monkeypatch):
+    lm_type, plain = stock("llama")
+    fast, rows, seen, linear = copy.deepcopy(plain), examples(lm_type), set(), functional.linear
+    expected = one_by_one(plain, rows, torch.float32)
+    objective = TokenPrediction(fast, lm_type, ragged_up_to=16)
+    objective.configure_step(StepSettings(None, torch.device("cpu"), torch.bfloat16, False, 32))
+    monkeypatch.setattr(
+        functional, "linear", lambda x, *more: seen.add(x.shape[:-1].numel()) or linear(x, *more)
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        found = objective(objective.prepare(collate(rows, 0)))["nll"]
+    found.backward()
+    assert sum(len(row["input_ids"]) for row in rows) % 32
+    assert seen and not any(count % 32 for count in seen)
+    assert found.item() == pytest.approx(expected.item(), rel=0.01)
+    assert (gradients(fast) - gradients(plain)).norm() < 0.04 * gradients(plain).norm()
