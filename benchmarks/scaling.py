@@ -19,7 +19,8 @@ import numpy as np
 
 import ignite_lm
 from ignite_lm import workloads
-from ignite_lm.training import budgeting, scaling
+from ignite_lm.budget import rule as scaling
+from ignite_lm.budget.settings import rule_for
 from ignite_lm.training.build import set_up_only
 
 # As its authors trained it, but for the dropout, which only slows a run this short.
@@ -130,7 +131,8 @@ def main() -> None:
     lines: dict[str, dict[float, Outcome]] = {}
     for budget in arguments.budgets:
         common = data | {"budget": budget}
-        rule = budgeting.rule_for(set_up_only(workloads.find("wikitext"), common).workload)
+        setup = set_up_only(workloads.find("wikitext"), common)
+        rule = rule_for(setup.config, "causal", setup.workload.data_source)
         own = lines.setdefault("--budget", {})[budget] = train(arguments, f"{budget:g}-rule", common)
         # The same tokens and windows, so that the losses compare.
         kept = {name: own.shape[name] for name in ("vocab_size", "max_length")}

@@ -68,9 +68,8 @@ def ours(name: str, options: dict[str, Any], warm_up: int, steps: int, generates
     import ignite_lm
     from ignite_lm.diagnostics import throughput, trials
     from ignite_lm.handlers.speed import peak_memory_mb
-    from ignite_lm.training.timing import clock
 
-    run = ignite_lm.build(name, **options)
+    run, clock = ignite_lm.build(name, **options), throughput.clock  # where every release has it
     if generates:
         started = time.perf_counter()
         examples = run._handlers.evaluation.score("valid").scores["examples"]

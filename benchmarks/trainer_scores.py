@@ -54,7 +54,7 @@ def main() -> None:
     names, tokenizer = list(config.label_names), transformers.AutoTokenizer.from_pretrained(config.model)
     splits = {
         split: [encoded(row, tokenizer, names, tags) for row in rows]
-        for split, rows in workload._data.rows.items()
+        for split, rows in workload._data(workload.data_source).rows.items()
     }
     transformers.set_seed(config.seed)
     device = choose_device("auto")

@@ -3,22 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ignite_lm.config.schema import Config, option
+from ignite_lm.config.option import option
+from ignite_lm.config.schema import Config, ModelConfig
 from ignite_lm.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from ignite_lm.engines.events import RunEvents
+    from ignite_lm.inference.trained import load
     from ignite_lm.metrics.sums import Sum
     from ignite_lm.objectives.base import Objective
+    from ignite_lm.objectives.cross_entropy import chunked_cross_entropy
     from ignite_lm.training.build import build
     from ignite_lm.training.run import Run
-    from ignite_lm.training.trained import load
     from ignite_lm.workloads.base import Workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "InputError",
+    "ModelConfig",
     "Objective",
     "Run",
     "RunError",
@@ -26,6 +29,7 @@ __all__ = [
     "Sum",
     "Workload",
     "build",
+    "chunked_cross_entropy",
     "load",
     "option",
 ]
@@ -33,7 +37,8 @@ __all__ = [
 # These import torch, which `--help` must not wait for.
 _LAZY = {
     "build": "training.build",
-    "load": "training.trained",
+    "load": "inference.trained",
+    "chunked_cross_entropy": "objectives.cross_entropy",
     "Run": "training.run",
     "RunEvents": "engines.events",
     "Sum": "metrics.sums",

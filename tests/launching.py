@@ -21,8 +21,8 @@ report._chart = lambda runs, name: ""
 last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 for name, options, trouble in json.load(open(sys.argv[1])):
     if trouble == "slow":
-        ranks.STEP_TIMEOUT, datasets = datetime.timedelta(seconds=10), Wikitext.build_datasets
-        Wikitext.build_datasets = lambda self: time.sleep(0 if last else 12) or datasets(self)
+        ranks.STEP_TIMEOUT, datasets = datetime.timedelta(seconds=10), Wikitext.prepare_source
+        Wikitext.prepare_source = lambda *given: time.sleep(0 if last else 12) or datasets(*given)
     run = ignite_lm.build(name, **options)
     assert os.environ["LOCAL_RANK"] != "7"
     step = lambda: run.trainer.state.iteration
@@ -78,9 +78,13 @@ def torchrun(ranks, *arguments, nodes=1, restarts=0):
 
 
 def run_jobs(ranks, *jobs, nodes=1):
-    Path("jobs.py").write_text(JOBS)
     listed = [(tiny.command(name), tiny.options(name, **options), trouble) for name, options, trouble in jobs]
-    Path("jobs.json").write_text(json.dumps(listed))
+    return run_builds(ranks, *listed, nodes=nodes)
+
+
+def run_builds(ranks, *jobs, nodes=1):
+    Path("jobs.py").write_text(JOBS)
+    Path("jobs.json").write_text(json.dumps(jobs, default=str))
     status, output = torchrun(ranks, "jobs.py", "jobs.json", nodes=nodes)
     assert status == 0, output
     return output

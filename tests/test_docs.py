@@ -14,9 +14,10 @@ from huggingface_hub import constants
 from torch.distributed.run import get_args_parser
 
 import tiny
-from ignite_lm.training import timing
-from ignite_lm.training.plan import Plan
-from ignite_lm.workloads.base import Workload
+from ignite_lm import testing
+from ignite_lm.budget import timing
+from ignite_lm.config import resolve
+from ignite_lm.resume.plan import Plan
 from sample_files import table, write
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
@@ -82,18 +83,21 @@ def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
     shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    plan, start = Plan.of, Workload.__init__
+    plan, resolved = Plan.of, resolve.resolve
 
     def short(*arguments):
         full = plan(*arguments)
         return Plan(full.updates_per_epoch, min(full.updates, 2))
 
-    def small(self, config):
-        start(self, dataclasses.replace(config, eval_limit=2, train_limit=4, precision="fp32"))
+    def small(*arguments):
+        return dataclasses.replace(resolved(*arguments), eval_limit=2, train_limit=4, precision="fp32")
 
     monkeypatch.setattr(Plan, "of", short)
     monkeypatch.setattr(timing, "seconds_per_update", lambda *_: 100.0)  # so that an hour buys a tiny model
-    monkeypatch.setattr(Workload, "__init__", small)
+    monkeypatch.setattr(resolve, "resolve", small)
+    monkeypatch.setattr(
+        testing, "check_workload", lambda *_, **__: {}
+    )  # test_contract.py runs it on this page's workload
     for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
         if named := re.match(r"# (\w+\.py)\n", block):
             Path(named[1]).write_text(block)

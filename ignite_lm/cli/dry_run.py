@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.config.resolve import values_of
+from ignite_lm.budget import settings as budget
+from ignite_lm.budget import timing
+from ignite_lm.config.option import values_of
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.parallel.ranks import Ranks, choose_device
-from ignite_lm.training import budgeting, timing
-from ignite_lm.training.startup import Setup
+from ignite_lm.startup.sequence import Setup
 from ignite_lm.workloads.base import Workload
-from ignite_lm.workloads.labelling import LabellingWorkload
 
 _MEASURED, _SHOWN = 20_000, 3  # examples of each split
 
@@ -38,8 +38,8 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
     if "decoder_input_ids" in example:
         source, target = codec.decode(ids, True), codec.decode(labels.tolist(), True)
         return f"{source} => {target}", f"{source} => [[{target}]]"
-    if isinstance(workload, LabellingWorkload):
-        return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{' '.join(example['actual'])}]]"
+    if (named := workload.shown_target(example)) is not None:
+        return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{named}]]"
     if labels.shape != (len(ids),):
         rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
@@ -63,19 +63,15 @@ def _measured(setup: Setup, split: str) -> dict[str, Any]:
     unknown = sum(int((np.asarray(ids) == workload.codec.unknown_id).sum()) for own in sides for ids in own)
     percentiles = np.percentile(lengths or [0], [0, 50, 90, 99, 100], method="nearest").tolist()
     return {
-        "files": [str(path) for path in workload.splits.files.get(split, [])],
+        "files": setup.record["data"]["files"].get(split, []),
         "length": dict(zip(("min", "p50", "p90", "p99", "max"), percentiles, strict=True)),
         "unknown_share": unknown / max(1, sum(lengths)),
     }
 
 
 def inspect(setup: Setup) -> dict[str, Any]:
-    workload, config = setup.workload, setup.workload.config
-    datasets, accounts, facts = (
-        setup.datasets,
-        workload.all_accounts(),
-        {} if workload.sources else workload.facts(),
-    )
+    workload, config, datasets, data = setup.workload, setup.config, setup.datasets, setup.record["data"]
+    accounts, facts = data["splits"], {} if workload.data_source.parts else workload.data_facts()
     first = datasets.get("train") or next(iter(datasets.values()))
     numbers = range(min(_SHOWN, len(first.examples)))
     shown = [_shown(first.trained(n, config.seed, 1), workload) for n in numbers]
@@ -88,20 +84,23 @@ def inspect(setup: Setup) -> dict[str, Any]:
             split: _measured(setup, split) | accounts.get(split, {}) | facts.get(split, {})
             for split in datasets
         },
-        "left_out": workload.splits.left_out,
+        "left_out": data["left_out"],
         "plan": setup.describe(),
-        "settings": values_of(workload.config),
+        "settings": values_of(config),
+        "decided": setup.decided(),
     }
 
 
 def _with_estimate(found: dict[str, Any], setup: Setup) -> dict[str, Any]:
     workload, train, updates = setup.workload, setup.datasets["train"], setup.plan.updates
-    ranks, flops = Ranks(choose_device(workload.config.device)), budgeting.spent(workload, setup.plan, train)
+    ranks, flops = Ranks(choose_device(workload.config.device)), budget.spent(workload, setup.plan, train)
     where = f"one {ranks.device.type} process"
     seconds, text = None, f"not measured, since one update is too much for {where}"
     if timing.is_quick(flops / updates, ranks.device):
         with console.quiet_libraries():
-            seconds = updates * timing.seconds_per_update(workload, train, ranks, timing.SECONDS)
+            seconds = updates * timing.seconds_per_update(
+                workload.objective, setup.config, train, ranks, timing.SECONDS
+            )
         text = f"about {datetime.timedelta(seconds=round(seconds))} of training, in {where}"
     return found | {"plan": found["plan"] | {"Time": text}, "flops": flops, "estimated_seconds": seconds}
 

@@ -4,35 +4,24 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ignite_lm import console
-from ignite_lm.config.schema import RULES, FinetuningConfig
-from ignite_lm.data.files import records, text_encoding, writing
-from ignite_lm.data.files.columns import Table
-from ignite_lm.data.files.fields import Field
-from ignite_lm.data.files.names import CONLL
-from ignite_lm.data.paired.conversation import Context, Conversation, Turn, trimmed
-from ignite_lm.data.paired.reading import read_inputs
+from ignite_lm.data.files import records, writing
+from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.errors import InputError
+from ignite_lm.inference.trained import Prediction, Trained
 from ignite_lm.models.generation import Decoding
 from ignite_lm.store import atomic
-from ignite_lm.training.trained import Trained
-from ignite_lm.workloads.base import Workload
-from ignite_lm.workloads.dialogue import Dialogue
-from ignite_lm.workloads.finetuning import Finetuning
-from ignite_lm.workloads.labelling import LabellingWorkload
-
-Row = tuple[dict[str, Any], Conversation]  # the input's own columns, and what to generate for
+from ignite_lm.workloads.base import Query
 
 
 class _Streamer:
     """Prints text as it is generated. transformers hands it the prompt first, and then each token."""
 
     def __init__(self, model: Trained, text: str) -> None:
-        self._codec, self._replies = model.workload.codec, isinstance(model.workload, Finetuning)
+        self._codec, self._replies = model.workload.codec, not model.workload.continues_text
         self._text, self.shown = text, ""
         self._ids: list[int] | None = None
         self._prompt: list[int] = []
@@ -54,9 +43,9 @@ class _Streamer:
     def end(self) -> None: ...
 
 
-def _answer_aloud(model: Trained, asked: Conversation, decoding: Decoding) -> str:
-    streamer = _Streamer(model, asked.source) if sys.stdout.isatty() else None
-    first, *others = model.answer([asked], dataclasses.replace(decoding, streamer=streamer))[0]
+def _answer_aloud(model: Trained, asked: Query, decoding: Decoding) -> str:
+    streamer = _Streamer(model, asked.text) if sys.stdout.isatty() else None
+    first, *others = model.answer([asked], dataclasses.replace(decoding, streamer=streamer))[0].outputs
     shown = streamer.shown if streamer else ""
     console.say(first[len(shown) :] if first.startswith(shown) else f"\n{first}")
     for text in others:
@@ -64,50 +53,31 @@ def _answer_aloud(model: Trained, asked: Conversation, decoding: Decoding) -> st
     return first
 
 
-def _read(path: Path, source: str | None, encoding: str | None, workload: Workload) -> list[Row]:
-    run = workload.config
-    if not path.is_file():
-        raise InputError(f"--input {path} is not a file. Check its path.")
-    if not (source or records.is_table(path, encoding) or text_encoding.suffix(path) in CONLL):
-        return [({}, Conversation.saying(line)) for line in text_encoding.lines(path, encoding)]
-    if isinstance(workload, LabellingWorkload):
-        workload.config = dataclasses.replace(run, source=source or run.source, encoding=encoding)
-        return [(columns, Conversation.of_parts(parts)) for columns, parts in workload.inputs(path)]
-    config = run if isinstance(run, FinetuningConfig) else FinetuningConfig(no_header=run.no_header)
-    config = dataclasses.replace(config, encoding=encoding, rules=RULES)
-    if run.source and not source:
-        trained_on = Field(run.source, "--source")
-        # A template's text is part of the run's format, so its columns must be there.
-        if trained_on.is_template or Table(path, records.Reading.of(config)).find(run.source, "translation"):
-            source = run.source
-    return read_inputs(path, dataclasses.replace(config, source=source))
-
-
 def _chat(model: Trained, decoding: Decoding) -> None:
     console.say("Type a line and press Enter. Ctrl-D ends.")
-    history: Context = ()
+    asked, reply = None, ""
     while True:
         try:
             line = input("> ")
         except EOFError:
             return
         if line.strip():
-            asked = Conversation(history + Conversation.saying(line).context)
+            asked = model.workload.next_query(asked, reply, line) if asked else model.workload.to_query(line)
             reply = _answer_aloud(model, asked, decoding)
-            if isinstance(model.workload, Dialogue):
-                history = (*asked.context, Turn("assistant", reply))
 
 
 def _one_line(text: str) -> str:
     return " ".join(text.splitlines())
 
 
-def _save(output: Path, rows: list[Row], outputs: list[list[str]]) -> None:
+def _save(output: Path, predictions: list[Prediction]) -> None:
     ending, table = output.suffix.lower(), []
-    for (columns, asked), texts in zip(rows, outputs, strict=True):
-        kept = {f"input_{name}" if name == "prediction" else name: value for name, value in columns.items()}
+    for asked, texts in predictions:
+        kept = {
+            f"input_{name}" if name == "prediction" else name: value for name, value in asked.fields.items()
+        }
         if not isinstance(kept.get("source"), str) and (not kept or ending in records.JSON):
-            kept["source"] = asked.source
+            kept["source"] = asked.text
         table += [kept | {"prediction": text} for text in texts]
     if ending in writing.WRITERS:
         writing.write_rows(output, table)
@@ -131,20 +101,17 @@ def generate(
     if output and (output.is_dir() or (table and output.resolve() == table.resolve())):
         raise InputError(f"--output {output} is a folder or the input. Name another file.")
     torch.manual_seed(torch.seed() if seed is None else seed)
-    rows: list[Row]
     if table:
-        rows = _read(table, source, encoding, model.workload)
+        queries = model.read(table, source, encoding)
     elif texts or not sys.stdin.isatty():
-        rows = [({}, Conversation.saying(text)) for text in texts or sys.stdin]
+        queries = list(map(model.workload.to_query, texts or sys.stdin))
     else:
         _chat(model, decoding)
         return
     if len(texts) == 1 and not output:
-        _answer_aloud(model, rows[0][1], decoding)
-        return
-    outputs = model.answer([asked for _, asked in rows], decoding)
-    if output:
-        _save(output, rows, outputs)
+        _answer_aloud(model, queries[0], decoding)
+    elif output:
+        _save(output, model.answer(queries, decoding))
     else:
-        for text in (text for each in outputs for text in each):
+        for text in (text for each in model.answer(queries, decoding) for text in each.outputs):
             console.say(_one_line(text))

@@ -12,13 +12,17 @@ import click
 
 from ignite_lm import __version__, console, workloads
 from ignite_lm.cli.options import ONCE, WorkloadCommand, option_for
-from ignite_lm.config.resolve import declared, gather
-from ignite_lm.config.schema import DECODING, SCHEMAS, Config
+from ignite_lm.config.given import gather
+from ignite_lm.config.groups import DecodingOptions
+from ignite_lm.config.option import declared
+from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.config.schema import Config, FinetuningConfig
 from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
 from ignite_lm.parallel.heartbeat import exit_now
 from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
+_DECODING = tuple(declared(DecodingOptions))
 _PATH = click.Path(path_type=Path)
 _moved_base = click.option(
     "--model", help="For a LoRA checkpoint: where its base model is now, if it has moved."
@@ -41,19 +45,19 @@ def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **option
         inspection.show(setup, as_json)
     else:
         examples = sum(len(dataset.examples) for dataset in setup.datasets.values())
-        console.say(f"{examples:,} examples are ready in {setup.workload.cache.root}.")
+        console.say(f"{examples:,} examples are ready in {setup.workload.data_source.cache.root}.")
 
 
 class Commands(click.Group):
     """Beside its own commands, one for each workload, a user's `file.py[:Class]` too."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*SCHEMAS, *self.commands]
+        return [*BUILT_IN, *self.commands]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in SCHEMAS or "." in cmd_name or ":" in cmd_name:
-            schema = SCHEMAS.get(cmd_name) or workloads.find(cmd_name).schema
-            return WorkloadCommand(cmd_name, schema, functools.partial(_train, cmd_name))
+        if cmd_name in BUILT_IN or "." in cmd_name or ":" in cmd_name:
+            recipe = BUILT_IN.get(cmd_name) or workloads.find(cmd_name)
+            return WorkloadCommand(cmd_name, recipe, functools.partial(_train, cmd_name))
         return super().get_command(ctx, cmd_name)
 
 
@@ -74,16 +78,17 @@ def _run_settings(*names: str) -> Any:
     """Options that change a run's own settings, with the settings' own types and help."""
 
     def add(command: Any) -> Any:
-        settings = (
-            declared(SCHEMAS["wikitext"]) | declared(SCHEMAS["seq2seq"]) | declared(SCHEMAS["dialogue"])
-        )
+        settings = {
+            name: own for recipe in BUILT_IN.values() for name, own in declared(recipe.schema).items()
+        }
+        settings |= declared(FinetuningConfig)
         command.params += [option_for(name, settings[name]) for name in names]
         return command
 
     return add
 
 
-@_run_settings(*DECODING, "system", "prefix", "source_lang", "target_lang", "device", "precision")
+@_run_settings(*_DECODING, "system", "prefix", "source_lang", "target_lang", "device", "precision")
 @cli.command()
 @click.argument("run_dir", metavar="RUN")
 @click.argument("text", nargs=-1)
@@ -112,10 +117,10 @@ def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -
     RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
     """
     from ignite_lm.cli import generate as command
+    from ignite_lm.inference.trained import load
     from ignite_lm.models.generation import Decoding
-    from ignite_lm.training.trained import load
 
-    names = (*DECODING, "temperature", "top_p", "top_k", "num_return_sequences")
+    names = (*_DECODING, "temperature", "top_p", "top_k", "num_return_sequences")
     decoding = {name: more.pop(name) for name in names}
     own = {
         name: more.pop(name)
@@ -123,15 +128,15 @@ def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -
     }
     device = more.pop("device") or "auto"
     gather(
-        SCHEMAS["dialogue"],
-        {"device": device, "precision": own["precision"]} | {n: decoding[n] for n in DECODING},
+        FinetuningConfig,
+        {"device": device, "precision": own["precision"]} | {n: decoding[n] for n in _DECODING},
     )
     with console.quiet_libraries():
         command.generate(load(run_dir, workload, device, **own), Decoding(**decoding), text, **more)
 
 
 @_run_settings(
-    "source", "target", "encoding", *DECODING, "system", "prefix", "generate", "stride", "max_length"
+    "source", "target", "encoding", *_DECODING, "system", "prefix", "generate", "stride", "max_length"
 )
 @_run_settings("eval_limit", "eval_batch_size", "device", "precision", "cache_dir")
 @cli.command()
@@ -141,7 +146,10 @@ def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -
 @_moved_base
 @_own_workload
 def evaluate(run_dir: Path, test: str | None, as_json: bool, workload: str | None, **options: Any) -> None:
-    """Score a run's best model, or a checkpoint. Settings default to the run's."""
+    """Score a run's best model, or a checkpoint. Settings default to the run's.
+
+    With --test, RUN may also be a model's folder or a name on the hub.
+    """
     from ignite_lm.cli import evaluate as command
 
     gather(Config, {"test": test, "device": options["device"]})
@@ -174,11 +182,12 @@ def report(run_dirs: list[Path], output: Path) -> None:
 @_moved_base
 @_own_workload
 def export(checkpoint: Path, output: Path, workload: str | None, adapter: bool, model: str | None) -> None:
-    """Turn a checkpoint, or a run's newest, into a transformers folder."""
-    from ignite_lm.cli import export as command
+    """Turn a checkpoint, a run's newest one, or RUN/best into a transformers folder."""
+    from ignite_lm.export.runs import export_run
 
     with console.quiet_libraries():
-        command.export(checkpoint, output, workload, adapter, model)
+        step = export_run(checkpoint, output, workload, adapter, model)
+    console.say(f"{'The adapter of step' if adapter else 'Step'} {step} is in {output}.")
 
 
 @cli.command()

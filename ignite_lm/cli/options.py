@@ -4,8 +4,11 @@ from typing import Any
 
 import click
 
-from ignite_lm.config.resolve import DATA, Setting, declared, flag
-from ignite_lm.config.schema import SECTIONS, Config
+from ignite_lm.config import reference
+from ignite_lm.config.given import hint
+from ignite_lm.config.option import Setting, Trait, declared, flag, named
+from ignite_lm.config.recipes import Recipe
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 
 _TYPES = {int: (click.INT, "N"), float: (click.FLOAT, "X")}
@@ -13,33 +16,31 @@ _TYPES = {int: (click.INT, "N"), float: (click.FLOAT, "X")}
 
 def _only_value(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
     if len(set(values)) > 1:
-        hint = " Put the files in one folder, or name them with a glob." * (option.name in DATA)
-        raise InputError(f"{option.opts[0]} is given {len(values)} times, and takes one value.{hint}")
+        remedy = " Put the files in one folder, or name them with a glob." * (
+            option.name in named(Config, Trait.DATA)
+        )
+        raise InputError(f"{option.opts[0]} is given {len(values)} times, and takes one value.{remedy}")
     return values[0] if values else None
 
 
 # For an option that names a file: click would keep the last one, and drop the others in silence.
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
-_FILES = (*DATA[1:], "weights", "adapter", "teacher", "source", "target")
 
 
-def _option(name: str, value_type: type, choices: tuple[str, ...], **more: Any) -> click.Option:
+def option_for(name: str, setting: Setting, **more: Any) -> click.Option:
+    value_type, rules, more = setting.value_type, setting.rules, {"help": setting.rules.help} | more
     if value_type is bool:
         opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
         return click.Option([f"{flag(name)}/{flag(opposite)}", name], default=None, **more)
-    click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(choices) or "TEXT"))
-    more |= ONCE if name in _FILES else {"multiple": value_type is tuple or name == "data"}
+    click_type, metavar = _TYPES.get(value_type, (click.STRING, "|".join(rules.choices) or "TEXT"))
+    more |= ONCE if Trait.ONCE in rules.traits else {"multiple": value_type is tuple or name == "data"}
     return click.Option([flag(name), name], type=click_type, metavar=metavar, **more)
-
-
-def option_for(name: str, setting: Setting) -> click.Option:
-    return _option(name, setting.value_type, setting.rules.choices, help=setting.rules.help)
 
 
 class WorkloadCommand(click.Command):
     """Its help comes in sections, with the workload's own settings first."""
 
-    def __init__(self, name: str, schema: type[Config], callback: Any) -> None:
+    def __init__(self, name: str, recipe: type[Recipe], callback: Any) -> None:
         general = [
             click.Option(
                 ["--config"], metavar="FILE", **ONCE, help="Settings from TOML, or from a run's config.json."
@@ -50,19 +51,33 @@ class WorkloadCommand(click.Command):
                 ["--prepare-only"], is_flag=True, help="Tokenize into the cache, and stop. Needs no GPU."
             ),
         ]
-        self._sections: dict[str, list[click.Option]] = {"Options": general, "This workload": []}
-        heading, aliases, shared = "Options", [], declared(Config)
-        for key, (value_type, _, rules) in declared(schema).items():
-            heading = SECTIONS.get(key, heading) if key in shared else "This workload"
-            self._sections.setdefault(heading, []).append(
-                _option(key, value_type, rules.choices, help=rules.help)
-            )
-            aliases += [_option(other, value_type, rules.choices, hidden=True) for other in rules.also]
+        self._sections, self._schema = {"Options": general}, recipe.schema
+        settings, defaults = declared(recipe.schema), reference.defaults(recipe)
+        for heading, names in reference.sections(recipe.schema).items():
+            helps = {
+                key: f"{settings[key].rules.help} {f'[{defaults[key]}]' if defaults[key] else ''}"
+                for key in names
+            }
+            self._sections[heading] = [option_for(key, settings[key], help=helps[key]) for key in names]
         shown = [option for options in self._sections.values() for option in options]
-        epilog = f"Defaults come from the preset: `presets {name} quick` prints them."
+        accepted = {
+            other: setting for key, setting in settings.items() for other in (key, *setting.rules.also)
+        }
+        visible = {option.name for option in shown}
+        hidden = [
+            option_for(key, setting, hidden=True) for key, setting in accepted.items() if key not in visible
+        ]
+        epilog = f"In brackets are the defaults of the quick preset. `presets {name}` lists the presets."
         super().__init__(
-            name, params=[*shown, *aliases], callback=callback, help=schema.__doc__, epilog=epilog
+            name, params=[*shown, *hidden], callback=callback, help=recipe.schema.__doc__, epilog=epilog
         )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            said = f"{self.name} has no option {error.option_name}."
+            raise InputError(f"{said} {hint(self._schema, error.option_name)}") from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, options in self._sections.items():

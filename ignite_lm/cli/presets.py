@@ -3,12 +3,13 @@
 import json
 
 from ignite_lm import console, workloads
-from ignite_lm.config.resolve import declared, gather
-from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.config.given import gather
+from ignite_lm.config.option import declared
+from ignite_lm.config.recipes import BUILT_IN
 
 
 def list_all(spec: str | None) -> None:
-    console.table({name: ", ".join(workloads.find(name).presets) for name in ([spec] if spec else SCHEMAS)})
+    console.table({name: ", ".join(workloads.find(name).presets) for name in ([spec] if spec else BUILT_IN)})
 
 
 def show(spec: str, preset: str, mlm: bool) -> None:

@@ -9,10 +9,10 @@ import torch
 from ignite.engine import Events
 from torch.utils.flop_counter import FlopCounterMode
 
+from ignite_lm.budget.timing import clock
 from ignite_lm.diagnostics import trials
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.training.run import Run
-from ignite_lm.training.timing import clock
 
 _MODEL = {"data": "sample", "arch": "gpt2", "optimizer": "adamw", "vocab_size": 4096, "lr": 1e-4}
 _SIZES = ("embed_dim", "hidden_dim", "num_layers", "max_length", "train_batch_size", "max_steps")

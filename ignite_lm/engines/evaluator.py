@@ -1,19 +1,21 @@
 """The evaluation Engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events, State
+from ignite.metrics import Metric
 
 from ignite_lm.data.batches import Batch, to_device
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.trainer import quieten, raising
 from ignite_lm.engines.update import count
-from ignite_lm.errors import RunError, is_out_of_memory
+from ignite_lm.errors import InputError, RunError, is_out_of_memory
+from ignite_lm.metrics.sums import missing_key
 from ignite_lm.parallel.strategies import Strategy
-from ignite_lm.patches.engine import only_metrics
+from ignite_lm.patches.engine import has_only_metrics, only_metrics
 
 
 class Evaluator(Engine):
@@ -47,6 +49,28 @@ class Evaluator(Engine):
             if not is_out_of_memory(error):
                 raise
             raise RunError("Out of memory in evaluation. Resume with a smaller --eval-batch-size.") from None
+
+    def try_metrics(self, metrics: Iterable[Metric], batch: Batch) -> None:
+        """Refuse a metric that reads what the output lacks, now and not after an epoch."""
+        if not has_only_metrics(self, Events.ITERATION_COMPLETED, self.built_in):
+            return  # a handler may add to the output
+        self._objective.eval()
+        with self._strategy.repeated_use():
+            output = self._inference(self, batch)
+        self._wait()
+        for metric in metrics:
+            trial = Engine(self._inference)
+            trial.state = State(output=output)
+            metric.attach(trial, "trial")
+            try:
+                trial.fire_event(Events.EPOCH_STARTED)
+                trial.fire_event(Events.ITERATION_COMPLETED)
+            except KeyError as error:
+                raise missing_key(error.args[0], output) from None
+            except InputError:
+                raise
+            except Exception:  # it may need the evaluator's own state
+                continue
 
     def score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         """Users' handlers see validation alone, so that none can choose a model by its test score."""

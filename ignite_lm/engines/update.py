@@ -50,7 +50,7 @@ class Loss(nn.Module):
         self.extras: dict[str, ExtraLoss] = {}
 
     def names(self) -> list[str]:
-        return [*self.objective.terms, *self.extras]
+        return [*self.objective.terms, *self.extras, *self.objective.logged]
 
     def forward(self, inputs: Batch, counts: dict[str, int], fraction: float) -> tuple[Tensor, Tensor]:
         """`counts` are over the global batch, and `fraction` is this micro-batch's part of its examples."""
@@ -67,7 +67,11 @@ class Loss(nn.Module):
                 )
             )
         total = torch.stack([weight * term.float() for weight, term in terms]).sum()
-        return total, torch.stack([total, *(term.float() for _, term in terms)]).detach()
+        logged = [
+            torch.as_tensor(output[name], device=total.device).float().sum() / max(1, counts[per])
+            for name, per in self.objective.logged.items()
+        ]
+        return total, torch.stack([total, *(term.float() for _, term in terms), *logged]).detach()
 
 
 class Update:

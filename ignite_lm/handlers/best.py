@@ -8,6 +8,7 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.handlers.evaluation import Result
+from ignite_lm.models.merging import ADAPTER
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
@@ -73,12 +74,15 @@ class BestModel:
         return {step for path in recent if (step := checkpoint.manifest(path).get("best_step"))}
 
     def prune(self) -> None:
-        wanted = set(map(self._kept, self._referred_to() - {self.step}))
+        self.keep_only(self._referred_to() - {self.step})
+
+    def keep_only(self, steps: set[int]) -> None:
+        wanted = set(map(self._kept, steps))
         for path in set(self._folder.path.glob(".best-*")) - wanted if self._ranks.is_main else ():
             atomic.remove_folder(path)
 
     def mend(self, step: int | None, scores: dict[str, Any]) -> bool:
-        """Make a damaged or missing best/ again from the checkpoint of its step. Whether it is whole now."""
+        """Make a damaged or missing best/ again from its step's checkpoint. Whether its model is whole."""
         best, source = self._folder.best, checkpoint.path_of(self._folder.checkpoints, step or 0)
         is_main = self._ranks.is_main
         found = is_main and (exports.damaged_file(best) if best.is_dir() else best)
@@ -86,7 +90,9 @@ class BestModel:
             return True
         if not self._ranks.broadcast(is_main and checkpoint.is_whole(source)):
             console.notice(f"{damaged} is damaged or missing, and no checkpoint has that model.")
-            return False
+            return self._ranks.broadcast(
+                is_main and best.is_dir() and not exports.damaged_file(best, ADAPTER)
+            )
         console.notice(f"{damaged} is damaged or missing, and is made again from {source}.")
         now = {name: tensor.to("cpu", copy=True) for name, tensor in self._strategy.weights().items()}
         self._strategy.load_weights(checkpoint.read_weights(source, self._strategy.objective.saved_tensors()))
@@ -126,6 +132,9 @@ class BestModel:
         if self.step is None:
             return
         whole = self.mend(self.step, self.result.scores)
+        if not whole and self._ranks.is_main and self._folder.best.is_dir():
+            atomic.clone_folder(self._folder.best, rest := self._folder.path / f"best-damaged-{self.step}")
+            console.notice(f"What is left of it is kept in {rest}.")
         record = self._ranks.broadcast(whole and exports.record(self._folder.best)) or {}
         if record.get("step") != self.step:
             now = (

@@ -38,7 +38,7 @@ class Losses:
         step, output = trainer.state.iteration, trainer.state.output
         assert isinstance(output, dict)
         terms = trainer.update.loss.names()
-        names = ["loss", *(terms if len(terms) > 1 else []), "grad_norm", "skipped"]
+        names = [*dict.fromkeys(["loss", *(terms if len(terms) > 1 else [])]), "grad_norm", "skipped"]
         self._unread.append((step, names, torch.stack([output[name] for name in names])))
         if step % self._every == 0 or step == trainer.total:
             self._read()

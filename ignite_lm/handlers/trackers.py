@@ -12,7 +12,7 @@ from typing import Any
 from ignite import handlers
 
 from ignite_lm import console
-from ignite_lm.config.resolve import values_of
+from ignite_lm.config.option import values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store.folder import RunFolder

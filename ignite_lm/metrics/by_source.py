@@ -1,5 +1,6 @@
 """A metric over only one source of a mixture."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -8,7 +9,7 @@ from ignite.metrics import Metric, MetricUsage
 from ignite_lm.metrics.directions import SEPARATOR
 
 
-def attach_for_source(metric: Metric, evaluator: Engine, name: str, source: str) -> None:
+def _attach(metric: Metric, evaluator: Engine, name: str, source: str) -> None:
     """Its score is called `name/source`. A split that has nothing of that source has no such score."""
 
     def examples(engine: Engine) -> Any:
@@ -27,3 +28,11 @@ def attach_for_source(metric: Metric, evaluator: Engine, name: str, source: str)
         Events.ITERATION_COMPLETED(event_filter=is_from_source),
     )
     metric.attach(evaluator, f"{name}{SEPARATOR}{source}", usage)
+
+
+def attach_for_sources(
+    build: Callable[[], dict[str, Metric]], evaluator: Engine, sources: Iterable[str]
+) -> None:
+    for source in sources:
+        for name, metric in build().items():
+            _attach(metric, evaluator, name, source)

@@ -115,10 +115,10 @@ def tag_scores(rows: list[Row]) -> dict[str, Any]:
 
 
 def _joined(parts: list[Row]) -> list[Row]:
-    """A sentence that is longer than the model comes in several parts."""
+    """A sentence that is longer than the model comes in several parts, whose indices follow each other."""
     rows: dict[int, Row] = {}
     for part in parts:
-        row = rows.setdefault(part["row"], part | {"predicted": [], "actual": []})
+        row = rows.setdefault(part["index"] - part["part"], part | {"predicted": [], "actual": []})
         row["predicted"] = row["predicted"] + part["predicted"]
         row["actual"] = row["actual"] + part["actual"]
     return list(rows.values())

@@ -11,12 +11,26 @@ import torch
 from ignite.metrics import Metric, MetricsLambda
 from ignite.metrics.metric import reinit__is_reduced, sync_all_reduce
 
+from ignite_lm.errors import InputError
+
+
+def missing_key(key: Any, output: Mapping[str, Any]) -> InputError:
+    return InputError(
+        f"A metric reads {key!r}, which the evaluator's output lacks. Its keys are {', '.join(output)}."
+    )
+
+
+def _value(output: Mapping[str, Any], key: str) -> Any:
+    if key not in output:
+        raise missing_key(key, output)
+    return output[key]
+
 
 class Sum(Metric):
     """The total of a value in the evaluator's output. `Sum("correct") / Sum("examples")` is a metric too."""
 
     def __init__(self, key: str) -> None:
-        super().__init__(output_transform=lambda output: output[key], skip_unrolling=True)
+        super().__init__(output_transform=lambda output: _value(output, key), skip_unrolling=True)
 
     @reinit__is_reduced
     def reset(self) -> None:

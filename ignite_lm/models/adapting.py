@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ignite_lm import console
-from ignite_lm.config.schema import AdaptingConfig
+from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.legacy import rules
 from ignite_lm.models.loading import read_architecture
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.patches.model import layer_stacks
+from ignite_lm.store import exports
 
 # Mamba's kernels read these weights themselves, and would go round an adapter.
 _READ_DIRECTLY = (".mixer.out_proj", ".mixer.dt_proj", ".mamba.out_proj", ".mamba.dt_proj")
@@ -24,13 +26,15 @@ def _is_linear(module: nn.Module) -> bool:
     return (isinstance(module, nn.Linear) or name == "Conv1D") and "Router" not in name
 
 
-def base_dtype(config: AdaptingConfig, in_bf16: bool) -> torch.dtype:
+def _keeps_base(config: Any) -> bool:
+    """Whether the weights that do not train stay as --model has them."""
+    from_model = config.model and not (config.weights or config.random_init)
+    return bool(AdapterOptions.of(config).lora_rank and from_model and not rules.FIRST_LORA(config))
+
+
+def base_dtype(config: Any, in_bf16: bool) -> torch.dtype:
     """Under LoRA a model that is stored in bf16 stays so, if the step is in bf16. That loses nothing."""
-    if (
-        not (in_bf16 and config.lora_rank and config.model and config.rules > 1)
-        or config.weights
-        or config.random_init
-    ):
+    if not (in_bf16 and _keeps_base(config)):
         return torch.float32
     return torch.bfloat16 if read_architecture(config.model).dtype == torch.bfloat16 else torch.float32
 
@@ -59,6 +63,8 @@ def is_head(model: Any, name: str) -> bool:
 def load_adapter(wrapper: Any, folder: str) -> None:
     import peft
 
+    if damaged := exports.damaged_file(Path(folder).expanduser()):
+        raise InputError(f"{damaged} is damaged. Restore it, or export the adapter again.")
     weights = peft.load_peft_weights(str(Path(folder).expanduser()), device="cpu")
     try:
         unused = peft.set_peft_model_state_dict(wrapper, weights).unexpected_keys
@@ -71,7 +77,7 @@ def load_adapter(wrapper: Any, folder: str) -> None:
         )
 
 
-def add_adapters(model: Any, config: AdaptingConfig) -> Any:
+def add_adapters(model: Any, config: Any) -> Any:
     """Change `model` in place, and return peft's wrapper of it."""
     try:
         import peft
@@ -90,7 +96,7 @@ def add_adapters(model: Any, config: AdaptingConfig) -> Any:
         r=rank,
         lora_alpha=config.lora_alpha or 2 * rank,
         lora_dropout=config.lora_dropout,
-        target_modules=targets if config.rules > 1 else "all-linear",
+        target_modules="all-linear" if rules.FIRST_LORA(config) else targets,
         fan_in_fan_out=transposed,
         modules_to_save=heads or None,
     )
@@ -106,7 +112,7 @@ def add_adapters(model: Any, config: AdaptingConfig) -> Any:
     return wrapper
 
 
-def _freeze(model: Any, config: AdaptingConfig) -> None:
+def _freeze(model: Any, config: Any) -> None:
     if config.freeze_embeddings:
         for table in (model.get_input_embeddings(), *position_tables(model)):
             table.requires_grad_(False)
@@ -131,8 +137,10 @@ def _train_rows(matrix: Any, rows: Sequence[int]) -> None:
     matrix.decays, matrix.trained_rows = False, masks[matrix.device]
 
 
-def choose_what_trains(objective: Any, config: AdaptingConfig) -> None:
-    model = objective.model
+def choose_what_trains(objective: Any, config: Any) -> None:
+    model, own = objective.model, AdapterOptions.of(config)
+    if not (own.lora_rank or own.freeze_embeddings or own.freeze_layers):
+        return
     tables = [
         table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None
     ]
@@ -147,6 +155,4 @@ def choose_what_trains(objective: Any, config: AdaptingConfig) -> None:
     for param in model.parameters():
         if param.requires_grad:  # what trains is fp32, in a base of any type
             param.data = param.data.float()
-    objective.saves_frozen = not (config.lora_rank and config.model and config.rules > 1) or bool(
-        config.weights or config.random_init
-    )
+    objective.saves_frozen = not _keeps_base(config)

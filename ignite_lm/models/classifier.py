@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
-from ignite_lm.models import loading, scratch
+from ignite_lm.models import loading
 
 PROBLEM_TYPES = {
     "single": "single_label_classification",
@@ -26,18 +26,17 @@ def own_labels(architecture: Any, problem: str | None) -> tuple[str, ...]:
     return tuple(name for _, name in sorted(architecture.id2label.items())) if has_head else ()
 
 
+def own_problem(architecture: Any) -> str:
+    declared = (name for name, kind in PROBLEM_TYPES.items() if kind and kind == architecture.problem_type)
+    return next(declared, "regression" if architecture.num_labels == 1 else "single")
+
+
 def load_classifier(
     config: Config, tokenizer: Any, labels: Sequence[str], problem: str, dtype: torch.dtype
 ) -> Any:
     head = "TokenClassification" if problem == "tags" else "SequenceClassification"
     auto = getattr(transformers, f"AutoModelFor{head}")
-    if config.weights:
-        raise InputError("This workload takes no --weights. Name a model's folder with --model.")
-    if config.model:
-        architecture = loading.for_tokenizer(loading.read_architecture(config.model), config, tokenizer)
-    else:
-        causal = config.arch in scratch.ARCHS_OF["causal"]
-        architecture = scratch.architecture(config, "causal" if causal else "masked", tokenizer)
+    architecture = loading.architecture_of(config, tokenizer)
     families = "TOKEN" if problem == "tags" else "SEQUENCE"
     if architecture.model_type not in getattr(
         modeling_auto, f"MODEL_FOR_{families}_CLASSIFICATION_MAPPING_NAMES"
@@ -60,13 +59,4 @@ def load_classifier(
         and architecture.local_attention < 64
     ):
         architecture.classifier_pooling = "mean"  # with so narrow a window, the first token sees little
-    loading.with_dropout(architecture, config.dropout)
-    if config.model:
-        model = loading.load_pretrained(
-            auto, config.model, architecture, config.random_init, dtype, new_head=fresh
-        )
-    else:
-        model = auto.from_config(architecture, dtype=torch.float32)
-        loading.start_as_asked(model, config)
-    loading.fit_vocabulary(model, tokenizer)
-    return model
+    return loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from ignite_lm.config.resolve import flag
+from ignite_lm.config.option import flag
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions

@@ -12,6 +12,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.legacy import rules
 from ignite_lm.models import induction_init, local_init, scratch, weights
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.patches.model import freeze_unsaved
@@ -202,10 +203,47 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
     if state is not None:
         weights.load_weights(model, state, str(config.weights))
     fit_vocabulary(model, tokenizer)
-    if config.dropout and architecture.model_type == "lfm2" and config.rules > 1:  # it has none of its own
+    if config.dropout and architecture.model_type == "lfm2" and not rules.NO_LFM2_DROPOUT(config):
+        # It has none of its own.
         add_residual_dropout(model, config.dropout)
     freeze_unsaved(model)
     return model
+
+
+def architecture_of(config: Config, tokenizer: Any) -> Any:
+    """For a model with a task's head, which takes no --weights."""
+    if config.weights:
+        raise InputError("This workload takes no --weights. Name a model's folder with --model.")
+    if config.model:
+        return for_tokenizer(read_architecture(config.model), config, tokenizer)
+    lm_type = next((kind for kind, archs in scratch.ARCHS_OF.items() if config.arch in archs), "masked")
+    return scratch.architecture(config, lm_type, tokenizer)
+
+
+def load_with_head(
+    auto: Any, architecture: Any, config: Config, tokenizer: Any, dtype: torch.dtype, new_head: bool
+) -> Any:
+    with_dropout(architecture, config.dropout)
+    if config.model:
+        model = load_pretrained(auto, config.model, architecture, config.random_init, dtype, new_head)
+    else:
+        model = auto.from_config(architecture, dtype=torch.float32)
+        start_as_asked(model, config)
+    fit_vocabulary(model, tokenizer)
+    return model
+
+
+def load_as(auto: Any, config: Config, tokenizer: Any, dtype: torch.dtype, changes: dict[str, Any]) -> Any:
+    """For a user's workload. `auto` is one of transformers' Auto classes, and `changes` are to its config."""
+    if lm_type := next((kind for kind, name in _AUTO.items() if name == auto.__name__), None):
+        if changes:
+            raise TypeError(f"load_model takes no config values for {auto.__name__}.")
+        return load_model(config, lm_type, tokenizer, dtype)
+    architecture = architecture_of(config, tokenizer)
+    architecture.update(changes)
+    task = "For" + auto.__name__.partition("For")[2]
+    has_head = any(name.endswith(task) for name in architecture.architectures or ())
+    return load_with_head(auto, architecture, config, tokenizer, dtype, bool(changes) or not has_head)
 
 
 def start_as_asked(model: Any, config: Config) -> None:

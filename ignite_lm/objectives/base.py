@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+from ignite_lm import console
 from ignite_lm.data.batches import Batch
 from ignite_lm.models import adapting, merging
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches.kernel_packages import allow_cpu_tensors
 
+EXTRAS = "objective.safetensors"  # in an export: the tensors that are in none of its models
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -31,6 +34,8 @@ class Objective(nn.Module):
 
     # For each term of the loss, its weight and the count that it is divided by.
     terms: dict[str, tuple[float, str]] = {"loss": (1.0, "examples")}
+    # Sums that are logged as the terms are, and are no part of the loss, with the count that divides each.
+    logged: dict[str, str] = {}
     training_only: tuple[str, ...] = ()  # terms that evaluation does not compute
     adapters: list[Any]
     saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
@@ -86,6 +91,26 @@ class Objective(nn.Module):
         """The models to export, by their folder inside `best/`."""
         return {".": self.model}
 
+    def extra_tensors(self) -> dict[str, torch.Tensor]:
+        """The saved tensors that none of the `parts` has, such as those of a head beside the model."""
+        inside = {id(t) for model in self.parts().values() for t in model.state_dict(keep_vars=True).values()}
+        state = self.state_dict(keep_vars=True)
+        return {name: state[name] for name in self.saved_tensors() if id(state[name]) not in inside}
+
+    def save_extras(self, folder: Path) -> None:
+        whole = self.whole or torch.Tensor.detach
+        if extras := {name: whole(t).cpu().contiguous() for name, t in self.extra_tensors().items()}:
+            save_file(extras, folder / EXTRAS)
+
+    def load_extras(self, folder: Path) -> None:
+        if not (path := folder / EXTRAS).is_file():
+            return
+        own, saved = self.extra_tensors(), load_file(path)
+        fitting = {name: t for name, t in saved.items() if name in own and own[name].shape == t.shape}
+        self.load_state_dict(fitting, strict=False)
+        if unused := sorted(saved.keys() - fitting):
+            console.notice(f"{path} has {console.some(unused)}, for which this objective has no place.")
+
     def export(self, folder: Path, tokenizer: Any) -> None:
         for name, model in self.parts().items():
             if self.adapters and not self.whole:
@@ -93,10 +118,16 @@ class Objective(nn.Module):
             else:
                 model.save_pretrained(folder / name)
             tokenizer.save_pretrained(folder / name)
+        self.save_extras(folder)
         if self.adapters:
-            merging.save_adapter(self.adapters[0], folder / merging.ADAPTER, self.whole)
+            self.export_adapter(folder / merging.ADAPTER)
+
+    def export_adapter(self, folder: Path) -> None:
+        merging.save_adapter(self.adapters[0], folder, self.whole)
+        self.save_extras(folder)
 
     def load_export(self, folder: Path) -> None:
+        self.load_extras(folder)
         # Merged weights would be rounded in a bf16 base, and a sharded model cannot shed its adapters.
         if self.adapters and (self.whole or any(p.dtype != torch.float32 for p in self.model.parameters())):
             adapting.load_adapter(self.adapters[0], str(folder / merging.ADAPTER))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from ignite_lm.data.batches import IGNORE
 from ignite_lm.objectives import tiled_cross_entropy as tiled
 from ignite_lm.objectives.shapes import ALIGNMENT, round_up, row_multiple
 from ignite_lm.patches import compiling
@@ -222,3 +223,12 @@ def chunked_nll(
         return _recomputed(hidden, weight, bias, targets, problem)
     with torch.autocast(hidden.device.type, enabled=False) if casts else contextlib.nullcontext():
         return _FusedForwardBackward.apply(hidden, weight, bias, targets, problem)
+
+
+def chunked_cross_entropy(hidden: Tensor, layer: torch.nn.Linear, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of `layer(hidden)`, whose logits are never held whole.
+
+    `hidden` is [..., width], and `targets` is [...], with -100 where nothing is scored.
+    """
+    scored = targets != IGNORE
+    return chunked_nll(hidden[scored], layer.weight, layer.bias, targets[scored])

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 from ignite_lm.models.scratch import output_projections
 from ignite_lm.objectives.base import Objective
 from ignite_lm.optim.muon import Muon
@@ -18,9 +19,10 @@ from ignite_lm.patches.model import layer_stacks
 
 def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
     tables = {id(m.weight) for m in objective.modules() if isinstance(m, nn.Embedding)}
-    # The first release knew a stack only by this attribute, which ALBERT's lacks.
     stacks = [
-        s for s in layer_stacks(objective) if config.rules > 1 or hasattr(s[0], "gradient_checkpointing")
+        s
+        for s in layer_stacks(objective)
+        if not rules.MUON_SKIPS_ALBERT(config) or hasattr(s[0], "gradient_checkpointing")
     ]
     if config.optimizer == "muon" and not stacks:
         console.notice("Muon finds no stack of layers in this model, so AdamW trains all of it.")

@@ -96,7 +96,7 @@ def attend(
     by_products = p or (dtype == torch.bfloat16 and query.shape[:3].numel() * keys <= _MOST_SCORES)
     # Dropout's masks follow the shape of the weights, and a stored run must get those that it would have.
     splits = not (p or torch.compiler.is_compiling()) and bias is None
-    splits = splits and (by_products or not causal or keys <= _KERNELS_BLOCK)
+    splits = splits and (bool(by_products) or not causal or keys <= _KERNELS_BLOCK)
     spans = _spans(mask, causal, queries, keys) if splits else [slice(0, keys)]
     if len(spans) == 1 and not by_products:
         return None

@@ -1,1 +1,1 @@
-"""What a run tells people: its plan, its summary, its report page and its model card."""
+"""What a run tells people: its plan, its summary and its report page."""

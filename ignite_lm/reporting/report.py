@@ -49,7 +49,7 @@ class Stored:
     @property
     def labels_things(self) -> bool:
         """A user's own workload may have the same name, and other settings."""
-        return self.settings["workload"] in _LABELLING and "lora_rank" in self.settings
+        return self.settings["workload"] in _LABELLING and {"lora_rank", "teacher"} <= self.settings.keys()
 
     @cached_property
     def example_scores(self) -> list[float]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.config.schema import StudentConfig
+from ignite_lm.config.groups import TeacherOptions
+from ignite_lm.data.files.splits import Splits
 from ignite_lm.handlers.evaluation import examples_of
 from ignite_lm.handlers.progress import show_scores
 from ignite_lm.store.folder import RunFolder
@@ -20,13 +21,16 @@ def _model(workload: Workload) -> str:
     return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
 
 
-def _account(workload: Workload) -> dict[str, str]:
+def describe_data(
+    splits: Splits, examples: Mapping[str, int], accounts: Mapping[str, Any], mixture: str
+) -> dict[str, str]:
     """What became of the input."""
-    splits, accounts = workload.splits, workload.all_accounts()
+    counts = (f"{n:,} {split}{' (held out)' * (split not in splits.files)}" for split, n in examples.items())
     files = (
         f"{split}: {console.some((path.name for path in paths), 4)}" for split, paths in splits.files.items()
     )
-    rows = {"Files": "; ".join(files), "Left out": console.some(splits.left_out)}
+    rows = {"Data": f"{splits.name}: {', '.join(counts)} examples", "Mixture": mixture}
+    rows |= {"Files": "; ".join(files), "Left out": console.some(splits.left_out)}
     if first := next((account for account in accounts.values() if "columns" in account), None):
         unused = dict.fromkeys(
             name for account in accounts.values() for name in account.get("unused_columns", ())
@@ -46,17 +50,10 @@ def _account(workload: Workload) -> dict[str, str]:
     return {label: text for label, text in rows.items() if text}
 
 
-def describe(
-    workload: Workload, examples: Mapping[str, int], updates: int, per_epoch: int, mixture: str
-) -> dict[str, str]:
-    config = workload.config
-    held = {split: "" if split in workload.splits.files else " (held out)" for split in examples}
-    counts = [f"{count:,} {split}{held[split]}" for split, count in examples.items()]
-    rows = {"Data": f"{workload.splits.name}: {', '.join(counts)} examples"}
-    rows |= {"Mixture": mixture} if mixture else {}
-    rows |= _account(workload) | {"Model": _model(workload)}
+def describe_training(workload: Workload, updates: int, per_epoch: int) -> dict[str, str]:
+    config, rows = workload.config, {"Model": _model(workload)}
     if updates:
-        if isinstance(config, StudentConfig) and config.teacher:
+        if TeacherOptions.of(config).teacher:
             rows["Teacher"] = f"{config.teacher}, with {config.teacher_weight:.0%} of the loss"
         epochs = updates / per_epoch
         others = ", ".join(name for name in workload.presets if name != config.preset)

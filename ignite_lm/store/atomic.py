@@ -67,6 +67,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield aside
         for entry in [*aside.rglob("*"), aside]:
+            if entry.is_file():  # safetensors makes its files for their owner alone, whatever the umask
+                with contextlib.suppress(OSError):
+                    entry.chmod(aside.stat().st_mode & 0o666)
             sync(entry)
         if not path.exists():
             aside.rename(path)

@@ -25,9 +25,12 @@ def record(folder: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) and {"step", "valid"} <= found.keys() else {}
 
 
-def damaged_file(folder: Path) -> Path | None:
+def damaged_file(folder: Path, but: str = "") -> Path | None:
+    """`but` names a folder inside it that is not needed."""
     sums = {folder / name: sum_ for name, sum_ in record(folder).get("crc32", {}).items()}
     for path in [*(sums or folder.rglob("*.safetensors")), *folder.rglob("*.json")]:
+        if path.relative_to(folder).parts[0] == but:
+            continue
         try:
             if path.suffix == ".json":
                 json.loads(path.read_bytes())

@@ -1,1 +1,1 @@
-"""The Run: starting it up, fitting it, and finding it again to resume."""
+"""The Run: building it and fitting it."""

@@ -1,6 +1,7 @@
 """From options to a Run in its folder. Everything that can be refused is, before a folder is made."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -10,16 +11,18 @@ from typing import Any
 import torch
 
 from ignite_lm import console, workloads
-from ignite_lm.config.resolve import gather, parse_budget
-from ignite_lm.config.schema import PretrainingConfig
+from ignite_lm.config.amounts import parse_budget
+from ignite_lm.config.given import gather
+from ignite_lm.config.option import values_of
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.parallel.ranks import Ranks, choose_device
 from ignite_lm.patches import global_state
 from ignite_lm.plugins import blame
+from ignite_lm.resume import identity
+from ignite_lm.startup import python_objects
+from ignite_lm.startup.sequence import Setup, start_up
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import identity, objects
 from ignite_lm.training.run import Run
-from ignite_lm.training.startup import Setup, amend, start_up
 from ignite_lm.workloads.base import Workload
 
 
@@ -27,14 +30,14 @@ def build(workload: str | type[Workload], **options: Any) -> Run:
     """A Run that is ready for handlers and `fit()`. `options` are the command line's, as keywords."""
     started = time.monotonic()
     with console.quiet_libraries():
-        options = objects.as_files(options)
+        options = python_objects.as_files(options)
     return build_run(workloads.find(workload), options, started)
 
 
 def set_up_only(workload_class: type[Workload], options: Mapping[str, Any], for_later: bool = False) -> Setup:
     """Start-up alone, with no folder or ranks. `for_later` fills the caches for a run on another machine."""
     given, device = gather(workload_class.schema, options), torch.device("cpu")
-    if issubclass(workload_class.schema, PretrainingConfig) and "budget" in given:
+    if workload_class.schema.reads_running_text and "budget" in given:
         if for_later and parse_budget(given["budget"])[1]:
             raise InputError(
                 "With a --budget of time the vocabulary follows the machine, so --prepare-only cannot know "
@@ -79,11 +82,8 @@ def _build_run(
         RunFolder(Path(given["run_dir"]).expanduser()).refuse_if_live()  # now, and not after the tokenizing
     with ranks.watching(), console.quiet_libraries(), global_state.preserved(ranks.device):
         setup = start_up(workload_class, given, ranks, final)
-        record = identity.record(setup.workload, setup.fingerprint, setup.plan, launch) | {
-            "origins": setup.origins
-        }
-        with _claimed(setup, ranks, record) as folder:
-            run = Run(setup, ranks, folder, record, started)
+        with _claimed(setup, ranks, launch) as (setup, folder):
+            run = Run(setup, ranks, folder, started)
             for plugin in setup.plugins:
                 try:
                     plugin.attach(run, **plugin.arguments)
@@ -91,22 +91,25 @@ def _build_run(
                     blame(error, [plugin])
                     raise
             if final:
-                run.choose_metric()
+                run.check_metrics()
     return run
 
 
 @contextlib.contextmanager
-def _claimed(setup: Setup, ranks: Ranks, record: dict[str, Any]) -> Iterator[RunFolder]:
-    """The run's folder. If it is new and the block fails, it is taken away again."""
-    named = setup.workload.config.run_dir
+def _claimed(setup: Setup, ranks: Ranks, launch: str | None) -> Iterator[tuple[Setup, RunFolder]]:
+    """The run's folder, and `setup` with its name.
+
+    If it is new and the block fails, it is taken away again.
+    """
+    named = setup.config.run_dir
     existed = named is not None and Path(named).expanduser().exists()
     try:
         path = named or ranks.broadcast(ranks.is_main and str(RunFolder.new(setup.workload.name).path))
     except OSError as error:
         raise InputError(f"Cannot make a folder in runs/: {first_line(error)}. Set --run-dir.") from None
     folder = RunFolder(Path(path).expanduser())
-    record["settings"]["run_dir"] = str(folder.path)
-    amend(setup.workload, run_dir=str(folder.path))
+    config = dataclasses.replace(setup.config, run_dir=str(folder.path))
+    record = setup.record | {"settings": values_of(config), "launch": launch}
     owned = ranks.is_main and not setup.resumes
     if owned:
         with folder.locked():
@@ -115,7 +118,7 @@ def _claimed(setup: Setup, ranks: Ranks, record: dict[str, Any]) -> Iterator[Run
             folder.write_config(record)
     ranks.wait()
     try:
-        yield folder
+        yield dataclasses.replace(setup, config=config, record=record), folder
     except Exception:
         if owned:
             folder.discard(keep_folder=existed)

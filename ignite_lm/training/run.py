@@ -8,25 +8,29 @@ from ignite.handlers import ReduceLROnPlateauScheduler
 from ignite.metrics import Metric
 from torch import Tensor
 
-from ignite_lm.config.resolve import seconds
+from ignite_lm import console
+from ignite_lm.config.amounts import seconds
+from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch
 from ignite_lm.data.loaders import EvaluationLoader
+from ignite_lm.engines.assembly import build_update
 from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.engines.update import ExtraLoss
 from ignite_lm.errors import InputError
+from ignite_lm.export.folder import write_folder
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.checkpoints import PlateauState, Stateful
 from ignite_lm.handlers.order import Handlers
-from ignite_lm.metrics.directions import check_metric
+from ignite_lm.metrics.by_source import attach_for_sources
+from ignite_lm.metrics.directions import SEPARATOR, check_metric
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.patches import global_state
+from ignite_lm.startup.sequence import Setup
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training import exporting, mixing
-from ignite_lm.training.fitting import Fitting
-from ignite_lm.training.startup import Setup
-from ignite_lm.training.stepping import build_update
+from ignite_lm.training.fit import Fitting
 
 _NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length", "effective_rank")
 
@@ -34,18 +38,16 @@ _NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_len
 class Run:
     """Made by `build`."""
 
-    def __init__(
-        self, setup: Setup, ranks: Ranks, folder: RunFolder, record: dict[str, Any], started: float
-    ) -> None:
+    def __init__(self, setup: Setup, ranks: Ranks, folder: RunFolder, started: float) -> None:
         self._setup, self._workload = setup, setup.workload
         workload, plan = setup.workload, setup.plan
-        self.config = config = workload.config
+        self.config = workload.config = config = setup.config
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
         self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
 
         dataset = setup.datasets.get("train") or next(iter(setup.datasets.values()))
-        update, loader = build_update(workload, dataset, ranks)
+        update, loader = build_update(objective, config, dataset, ranks)
         self._strategy = strategy = update.strategy
         self._precision = precision = update.precision
         self._optimizer, ranks = update.optimizer, strategy.ranks
@@ -58,7 +60,7 @@ class Run:
         }
         best = BestModel(
             folder,
-            functools.partial(exporting.export, workload, record["data"]),
+            functools.partial(write_folder, workload, setup.record["data"]),
             strategy,
             config.best_metric,
         )
@@ -77,14 +79,17 @@ class Run:
         )
         self._handlers.attach_first(loader)
         self._fitting: Fitting | None = Fitting(
-            setup, self.trainer, loader, self._handlers, folder, ranks, precision, record
+            setup, self.trainer, loader, self._handlers, folder, ranks, precision
         )
         self._metrics: dict[str, Metric] = {}
+        self._untried: list[Metric] = []
         self._better = dict(workload.better)
         for key, metric in workload.all_metrics().items():
             self.add_metric(key, metric)
-        mixing.attach_metrics(workload, self.evaluator)
+        attach_for_sources(workload.all_metrics, self.evaluator, workload.data_source.parts)
         self._replaceable = set(_NEWER_SCORES)
+        if workload.is_built_in():
+            self._untried.clear()
 
     @property
     def optimizer(self) -> Any:
@@ -111,6 +116,11 @@ class Run:
 
     def add_metric(self, name: str, metric: Metric, better: str | None = None) -> None:
         """Score each evaluation with `metric`. With `better`, "lower" or "higher", it can pick the best."""
+        if not callable(getattr(metric, "attach", None)):
+            raise InputError(
+                f"The metric {name} is a {type(metric).__name__}, and no ignite Metric. "
+                'Make one from sums of the evaluator\'s output, as in Sum("correct") / Sum("examples").'
+            )
         if name in self._metrics and name in self._replaceable:  # a handler's own, older than ours
             self._replaceable.remove(name)
             self._metrics.pop(name).detach(self.evaluator)
@@ -120,6 +130,7 @@ class Run:
             )
         metric.attach(self.evaluator, name)
         self._metrics[name] = metric
+        self._untried.append(metric)
         self._better |= {name: better} if better else {}
 
     def add_loss(
@@ -157,17 +168,24 @@ class Run:
             self._precision.autocast(),
             self._precision.backend_settings(),
         ):
-            return self._workload.respond([texts] if isinstance(texts, str) else texts, Decoding.of(decoding))
+            queries = list(map(self._workload.to_query, [texts] if isinstance(texts, str) else texts))
+            return self._workload.answer_queries(queries, Decoding.of(decoding))
 
     def fit(self) -> dict[str, Any]:
         """Train, or go on training, and return what metrics.json holds. `model` is then the best one."""
         if self._fitting is None:
             raise RuntimeError("A Run is fitted once. To resume it, build it again with the same run_dir.")
-        self.choose_metric()
+        self.check_metrics()
         fitting, self._fitting = self._fitting, None
         return fitting()
 
-    def choose_metric(self) -> None:
-        """Check --best-metric, once handlers have added theirs."""
-        best, names = self._handlers.best, [*self._metrics, *mixing.score_names(self._workload)]
-        best.lower_is_better = check_metric(best.metric, names, self._better) == "lower"
+    def check_metrics(self) -> None:
+        """Once handlers have added theirs: --best-metric, and that each finds what it reads."""
+        sources = () if self.config.valid else self._workload.data_source.parts
+        names = [f"{name}{SEPARATOR}{source}" for source in sources for name in self._workload.all_metrics()]
+        best = self._handlers.best
+        best.lower_is_better = check_metric(best.metric, [*self._metrics, *names], self._better) == "lower"
+        if self._untried and (valid := self._setup.datasets.get("valid")):
+            with global_state.preserved(self.device), console.quiet_libraries():
+                self.evaluator.try_metrics(self._untried, valid.batch([0], sampling.EVALUATION))
+        self._untried = []

@@ -1,10 +1,10 @@
-"""The workloads, by name. A workload says only what differs: data, model, metrics and presets."""
+"""The workloads, by name. A workload says only what differs: data, model and metrics."""
 
 import inspect
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ignite_lm.config.schema import SCHEMAS
+from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.errors import InputError
 from ignite_lm.plugins import load_module
 
@@ -22,10 +22,12 @@ def find(spec: "str | type[Workload]") -> "type[Workload]":
         raise InputError(
             f"A workload is a name or a subclass of ignite_lm.Workload, not a {type(spec).__name__}."
         )
-    if spec in SCHEMAS:
+    if spec in BUILT_IN:
         module, name = import_module(f"{__name__}.{spec}"), None
     elif spec.isidentifier():
-        raise InputError(f"There is no workload {spec}. Choose from {', '.join(SCHEMAS)}, or name a file.py.")
+        raise InputError(
+            f"There is no workload {spec}. Choose from {', '.join(BUILT_IN)}, or name a file.py."
+        )
     else:
         module, name = load_module(spec)
     found = [

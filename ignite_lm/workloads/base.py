@@ -1,53 +1,75 @@
-"""What every workload has, and what it may override."""
+"""What every workload has, and what it may override. `startup/sequence.py` shows when each is called."""
 
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from ignite.metrics import Metric
 
-from ignite_lm.config.resolve import DATA, Values
-from ignite_lm.config.schema import Config
+from ignite_lm.config.groups import AdapterOptions
+from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.recipes import Recipe
+from ignite_lm.config.schema import RULES, FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
-from ignite_lm.data.files.columns import Account, summed
+from ignite_lm.data.files.columns import Account, Table
+from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
+from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.reading import read_inputs
+from ignite_lm.data.source import Source, table_rows
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.data.tokenization.tokenizer import load_tokenizer, train_tokenizer
+from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 from ignite_lm.metrics.sums import count, mean
-from ignite_lm.models import loading
+from ignite_lm.models import adapting, loading
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 
+Examples = Mapping[str, Sequence[Example]]
 
-class Workload(ABC):
-    """What differs between workloads. `training/startup.py` calls these methods, and shows in which order."""
+
+class Prepared(NamedTuple):
+    """What one source gave, by split."""
+
+    examples: Examples
+    accounts: dict[str, Account]  # the columns that are used and unused, and the rows kept, cut and skipped
+
+
+class Query(NamedTuple):
+    """One input of a trained model."""
+
+    text: str
+    content: Any  # in the workload's own form, such as a conversation or a pair of texts
+    fields: Mapping[str, Any] = {}  # the columns of the row that it came from
+
+
+class Workload(Recipe, ABC):
+    """What differs between workloads."""
 
     name: ClassVar[str]
-    schema: ClassVar[type[Config]] = Config
-    presets: ClassVar[Mapping[str, Values]] = {"quick": {"epochs": 1}}
     best_metric = "loss"
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
-    limits_itself = (
-        False  # it applies --train-limit and --eval-limit to rows, each of which may be several examples
-    )
-    _sample: str | None = None
-    # Start-up sets these, in this order.
-    in_bf16 = False  # whether the step will compute in bf16
+    scores_by_training_data = True  # such as its labels, so `evaluate --test` reads that too
+    continues_text = True  # an output starts with its input
+    _sample: ClassVar[str | None] = None
+
+    # Start-up gives a workload these, and last of all its objective.
+    data_source: Source
     tokenizer: Any
     codec: Codec
+    in_bf16: bool  # whether the step will compute in bf16
     objective: Objective
-    sources: Mapping[str, "Workload"] = {}  # in a mixture, a workload like this one for each, by a short name
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -59,33 +81,144 @@ class Workload(ABC):
     def is_built_in(cls) -> bool:
         return cls.__module__.startswith(f"{__package__}.")
 
+    # Before there is a model. These take what they need, and change nothing.
+
     @classmethod
-    def defaults(cls, given: Values) -> Values:
-        """The settings that lie under those that the user gave."""
-        preset = given.get("preset", "quick")
-        if preset not in cls.presets:
-            raise InputError(f"{cls.name} has no --preset {preset}. Choose from {', '.join(cls.presets)}.")
-        return dict(cls.presets[preset])
+    def find_data(cls, config: Any) -> Splits:
+        def sample() -> dict[str, list[Path]]:
+            if cls._sample is None:
+                raise InputError(
+                    f"The {cls.name} workload has no built-in sample. Name your files with --data."
+                )
+            return sample_files(cls._sample, Cache(config.cache_dir))
+
+        named = any(values_of(config, Trait.DATA).values())
+        return find_splits(config if named else dataclasses.replace(config, data="sample"), sample)
+
+    @classmethod
+    def lm_type_for(cls, config: Any) -> str:
+        return cls.lm_type
+
+    @classmethod
+    def tokenizer_texts(cls, source: Source) -> Iterable[str]:
+        """What a new tokenizer is trained on."""
+        rows = source.read(table_rows)["train"]
+        return (value for row in rows for value in row.values() if isinstance(value, str))
+
+    @classmethod
+    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
+        """Add what the workload needs to a new run's tokenizer, which is then saved."""
+
+    @classmethod
+    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
+        """Set what a saved tokenizer does not keep, at every start."""
+
+    @classmethod
+    def settings_from_data(cls, config: Any, source: Source) -> Values:
+        return {"best_metric": config.best_metric or cls.best_metric}
+
+    # The model.
 
     @abstractmethod
     def build_objective(self) -> Objective:
         """The model, inside the module that computes its loss."""
 
-    @abstractmethod
-    def build_datasets(self) -> Mapping[str, Sequence[Example]]:
+    def load_model(self, auto_class: Any, **config_values: Any) -> Any:
+        """The model that the options ask for, as one of transformers' Auto classes."""
+        if not self.config.loads_model:
+            raise TypeError("load_model() needs a schema that is derived from ignite_lm.ModelConfig.")
+        dtype = adapting.base_dtype(self.config, self.in_bf16)
+        return loading.load_as(auto_class, self.config, self.tokenizer, dtype, config_values)
+
+    def settings_from_model(self) -> Values:
+        """A preset's length gives way to the model's positions, and the user's is refused."""
+        config, model, adapters = self.config, self.objective.model, AdapterOptions.of(self.config)
+        asked, usable = config.max_length, loading.usable_positions(model)
+        if usable is not None and asked > usable and "max_length" in config.chosen:
+            raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
+        found: Values = {"max_length": min(asked, usable or asked)}
+        if config.loads_model and not (config.model or config.weights or config.arch):
+            found["arch"] = model.config.model_type
+        if (adapters.lora_rank or adapters.freeze_embeddings) and adapters.token_rows is None:
+            found["token_rows"] = self._new_rows() if config.trains and not rules.FIRST_LORA(config) else ()
+        return found
+
+    def _new_rows(self) -> tuple[int, ...]:
+        """The tokens whose embeddings have to learn, even where the rest are frozen."""
+        return tuple(self.tokenizer.convert_tokens_to_ids(list(map(typed_token, self.config.add_token))))
+
+    def teacher_classes(self, teacher: Any) -> Any:
+        """Which of a teacher's outputs are learnt, as the objective's `learn_from` takes it."""
+        return len(self.tokenizer)
+
+    # The examples.
+
+    @cached_property
+    def rows(self) -> dict[str, list[dict[str, Any]]]:
+        """The rows of each split's tables, with a part held out where there is no validation split."""
+        return self.data_source.read(table_rows)
+
+    @property
+    def max_length(self) -> int:
+        return self.config.max_length
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a user's text with the tokenizer's special tokens, cut to --max-length."""
+        return self.codec.with_special_tokens(self.codec.encode(text), self.max_length)
+
+    def build_datasets(self) -> Examples:
         """The examples of `train`, `valid` and perhaps `test`. Each is a dict with `input_ids`."""
+        raise InputError(f"The {self.name} workload has no examples. Give it a build_datasets() method.")
 
-    def build_metrics(self) -> dict[str, Metric]:
-        """ignite metrics over the evaluator's output. By default, the mean of each loss term."""
-        terms, left_out = self.objective.terms, self.objective.training_only
-        return {name: mean(name, per) for name, (_, per) in terms.items() if name not in left_out}
+    def prepare_source(self, source: Source) -> Prepared:
+        """`build_datasets` takes no argument, so for that call `rows` are those of `source`."""
+        own, state = self.data_source, vars(self)
+        others = {"rows": state.pop("rows")} if source is not own and "rows" in state else {}
+        self.data_source = source
+        try:
+            examples = self._limited(self.build_datasets())
+            return Prepared(examples, {s: {"rows": len(rows)} for s, rows in state.get("rows", {}).items()})
+        finally:
+            if source is not own:
+                state.pop("rows", None)
+                state.update(others, data_source=own)
 
-    def all_metrics(self) -> dict[str, Metric]:
-        return self.build_metrics() | {"examples": count("examples")}
+    def _limit_of(self, split: str) -> int | None:
+        return self.config.train_limit if split == "train" else self.config.eval_limit
+
+    def _limited(self, examples: Examples) -> Examples:
+        return {split: sampling.limited(own, self._limit_of(split)) for split, own in examples.items()}
+
+    def final_evaluations(self) -> Examples:
+        """Examples to score at the end beside the test split, by name."""
+        return {}
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
         """The example as it is seen this time. `rng` follows the example's place in the run."""
         return example
+
+    def data_facts(self) -> dict[str, dict[str, Any]]:
+        """More for --dry-run to show, by split."""
+        return {}
+
+    def shown_target(self, example: Example) -> str | None:
+        """For --dry-run, where the target is no tokens."""
+        return None
+
+    def data_as_read(self) -> Any:
+        """A value that is equal for two workloads if they read the same from their files."""
+        return self.data_source.splits.files
+
+    # Evaluation.
+
+    def build_metrics(self) -> dict[str, Metric]:
+        """ignite metrics over the evaluator's output. By default, the mean of each term and logged sum."""
+        objective = self.objective
+        counts = {name: per for name, (_, per) in objective.terms.items()} | objective.logged
+        return {name: mean(name, per) for name, per in counts.items() if name not in objective.training_only}
+
+    def all_metrics(self) -> dict[str, Metric]:
+        return self.build_metrics() | {"examples": count("examples")}
 
     def infer(self, batch: Batch) -> dict[str, Any]:
         """What evaluation adds to the objective's output, such as generated text."""
@@ -95,116 +228,46 @@ class Workload(ABC):
         """The same, for a workload that needs the objective's `output` for it."""
         return self.infer(batch)
 
-    def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
-        """What the `generate` command answers to each text."""
-        raise InputError(f"The {self.name} workload generates nothing. Give it a respond() method.")
-
-    def facts(self) -> dict[str, dict[str, Any]]:
-        """More for --dry-run to show, by split."""
-        return {}
-
-    def data_accounts(self) -> dict[str, Account]:
-        """By split: the columns that are used and unused, and the rows that are kept, cut and skipped."""
-        return {split: {"rows": len(rows)} for split, rows in vars(self).get("rows", {}).items()}
-
-    def all_accounts(self) -> dict[str, Account]:
-        if not self.sources:
-            return self.data_accounts()
-        each = [source.data_accounts() for source in self.sources.values()]
-        splits = dict.fromkeys(split for own in each for split in own)
-        return {split: summed(own[split] for own in each if own.get(split)) for split in splits}
-
-    def data_as_read(self) -> Any:
-        """A value that is equal for two workloads if they read the same from their files."""
-        return self.splits.files
-
     def scoring(self) -> dict[str, Any]:
         """The settings that the scores depend on, for metrics.json."""
         return {"max_length": self.max_length}
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a user's text with the tokenizer's special tokens, cut to --max-length."""
-        return self.codec.with_special_tokens(self.codec.encode(text), self.max_length)
+    # Using the trained model.
 
-    @cached_property
-    def rows(self) -> dict[str, list[dict[str, Any]]]:
-        """The rows of each split's tables, with a part held out where there is no validation split."""
-        reading = records.Reading.of(self.config)
-        rows = {
-            split: [record.fields for path in paths for record in records.read_records(path, reading)]
-            for split, paths in self.splits.files.items()
-        }
-        train = rows.get("train", [])
-        held = sampling.held_out(len(train), self.config, list(rows), "rows") if train else {}
-        moved = {number for numbers in held.values() for number in numbers}
-        rows |= {split: [train[number] for number in numbers] for split, numbers in held.items()}
-        return rows | ({"train": [row for at, row in enumerate(train) if at not in moved]} if held else {})
+    def takes_decoding(self) -> bool:
+        return True
 
-    @cached_property
-    def cache(self) -> Cache:
-        return Cache(self.config.cache_dir)
+    def to_query(self, value: str | Sequence[str]) -> Query:
+        """From a text, or from its parts."""
+        asked = Conversation.saying(value) if isinstance(value, str) else Conversation.of_parts(value)
+        return Query(asked.source, asked)
 
-    @cached_property
-    def splits(self) -> Splits:
-        """Start-up sets it. For `generate` and `export` the files are looked for only if `rows` is read."""
-        return self.find_data_files()
+    def next_query(self, asked: Query, reply: str, line: str) -> Query:
+        """On a terminal, the one that follows a query and its reply."""
+        return self.to_query(line)
 
-    def find_data_files(self) -> Splits:
-        named = any(getattr(self.config, name) for name in DATA)
-        return self._find(self.config.data) if named else self._default_splits()
+    def _pair_settings(self) -> FinetuningConfig:
+        return FinetuningConfig(no_header=self.config.no_header)
 
-    def find_tokenizer(self) -> Any:
-        """The tokenizer of a new run: the named one, the model's own, or one trained on the data."""
-        config = self.config
-        name = config.tokenizer or (config.model and loading.locate(config.model))
-        if not name and config.weights:
-            raise InputError(
-                "--weights comes with no tokenizer. Name the one it was trained with in --tokenizer."
-            )
-        if name and name != "train":
-            return load_tokenizer(name, "--tokenizer" if config.tokenizer else "--model")
-        if "train" not in self.splits.files:
-            raise InputError("There is no training split to train a tokenizer on. Name one with --tokenizer.")
-        size = config.vocab_size or 8192
+    def table_queries(self, path: Path, column: str | None, encoding: str | None) -> list[Query]:
+        """One for each row of a table, from `column` or else from the run's own."""
+        config = dataclasses.replace(self._pair_settings(), encoding=encoding, rules=RULES)
+        if (trained_on := self.config.source) and not column:
+            # A template's text is part of the run's format, so its columns must be there.
+            table = Table(path, records.Reading.of(config))
+            if Field(trained_on, "--source").is_template or table.find(trained_on, "translation"):
+                column = trained_on
+        rows = read_inputs(path, dataclasses.replace(config, source=column))
+        return [Query(asked.source, asked, fields) for fields, asked in rows]
 
-        def train(folder: Path) -> None:
-            train_tokenizer(self._training_texts(), size, self.lm_type).save_pretrained(folder)
+    def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
+        """The outputs of each query, one after another."""
+        return self.respond([query.text for query in queries], decoding)
 
-        reading = [getattr(config, name, None) for name in ("source", "target", "documents")] + [
-            records.Reading.of(config)
-        ]
-        data = (self.splits.contents("train", self.cache), list(self.splits.files), reading)
-        key = ((self.name, *data, size, self.lm_type), config.valid_size, config.test_size)
-        return load_tokenizer(str(self.cache.entry("tokenizers", key, train)))
+    def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
+        """What the `generate` command answers to each text."""
+        raise InputError(self.generates_nothing())
 
-    def adapt_tokenizer(self) -> None:  # noqa: B027
-        """Change `tokenizer` in a way that a saved one may not keep. It is called at every start."""
-
-    def fitted_lengths(self) -> Values:
-        """The length settings as the model allows them. A preset's give way, and the user's are refused."""
-        asked, usable = self.config.max_length, loading.usable_positions(self.objective.model)
-        if usable is not None and asked > usable and "max_length" in self.config.chosen:
-            raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
-        return {"max_length": min(asked, usable or asked)}
-
-    @property
-    def max_length(self) -> int:
-        return self.config.max_length
-
-    def final_evaluations(self) -> Mapping[str, Sequence[Example]]:
-        """Examples to score at the end beside the test split, by name."""
-        return {}
-
-    def _find(self, data: str | tuple[str, ...] | None) -> Splits:
-        return find_splits(dataclasses.replace(self.config, data=data), self._sample_files)
-
-    def _default_splits(self) -> Splits:
-        return self._find("sample")
-
-    def _sample_files(self) -> dict[str, list[Path]]:
-        if self._sample is None:
-            raise InputError(f"The {self.name} workload has no built-in sample. Name your files with --data.")
-        return sample_files(self._sample, self.cache)
-
-    def _training_texts(self) -> Iterable[str]:
-        return (value for row in self.rows["train"] for value in row.values() if isinstance(value, str))
+    @classmethod
+    def generates_nothing(cls) -> str:
+        return f"The {cls.name} workload generates nothing. Give it a respond() method."

@@ -12,44 +12,40 @@ from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_lm import console
-from ignite_lm.config.resolve import SCRATCH, Values
+from ignite_lm.config.option import Values
 from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example, collate, to_device
 from ignite_lm.data.files.columns import Account
 from ignite_lm.data.labelled import rows as labelled
 from ignite_lm.data.labelled.rows import Labelled
-from ignite_lm.data.tokenization.tokenizer import typed_token
+from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, classifier, loading
+from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.labelling import Labelling
-from ignite_lm.workloads.base import Workload
-
-QUICK = {"model": "distilbert/distilbert-base-uncased", "max_length": 128, "schedule": "linear", "lr": 1e-4}
-QUICK |= {"warmup_steps": 100, "max_warmup_share": 0.1, "weight_decay": 0.01, "eval_batch_size": 64}
+from ignite_lm.workloads.base import Prepared, Query, Workload
 
 
 class LabellingWorkload(Workload):
     config: LabellingConfig
     objective: Labelling
-    limits_itself = True
+    scores_by_training_data = continues_text = False
     _separator = "\n"  # between a row's texts
 
-    @classmethod
-    def defaults(cls, given: Values) -> Values:
-        values = super().defaults(given)
-        if "model" not in given and not given.keys().isdisjoint(SCRATCH):
-            del values["model"]
-        # Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
-        is_new = "model" not in values or "lora_rank" in given or given.get("random_init")
-        return values | ({"lr": 1e-3} if is_new else {})
-
+    @staticmethod
     @abstractmethod
-    def _read(self, path: Path) -> tuple[list[Labelled], Account]: ...
+    def _read(path: Path, config: Any) -> tuple[list[Labelled], Account]: ...
 
+    @staticmethod
     @abstractmethod
-    def _problem(self) -> str:
+    def _problem_of(config: Any) -> str:
         """single, multi, regression or tags."""
+
+    @property
+    def _problem(self) -> str:
+        return self._problem_of(self.config)
 
     @abstractmethod
     def _examples(self, texts: tuple[str, ...], labels: tuple[str, ...] | None) -> list[Example]:
@@ -59,94 +55,100 @@ class LabellingWorkload(Workload):
     def _predicted(self, logits: Tensor, batch: Batch) -> list[list[str]]: ...
 
     @abstractmethod
-    def inputs(self, path: Path) -> list[tuple[dict[str, Any], tuple[str, ...]]]:
-        """For `generate`: each row of a file, with its texts or words."""
+    def _split(self, text: str) -> tuple[str, ...]:
+        """A typed line's texts or words."""
+
+    @abstractmethod
+    def _joined(self, labels: list[str]) -> str: ...
+
+    @abstractmethod
+    def _table(self, path: Path, config: Any) -> list[tuple[dict[str, Any], tuple[str, ...]]]:
+        """Each row of a file that needs no labels, with its texts or words."""
 
     def _weights(self) -> Tensor | None:
         return None
 
-    @cached_property
-    def _whole(self) -> labelled.LabelledData:
-        """Before any rows are held out."""
-        return labelled.read_splits(self.splits, self._read)
+    @classmethod
+    def _training_rows(cls, source: Source) -> list[Labelled]:
+        """Before any are held out."""
+        return source.read(labelled.read_splits, cls._read).rows["train"]
 
-    @cached_property
-    def _data(self) -> labelled.LabelledData:
-        data = dataclasses.replace(self._whole, rows=dict(self._whole.rows))
-        labelled.hold_out(data, self.config, has_classes=self._problem() != "regression")
-        return data
+    def _data(self, source: Source) -> labelled.LabelledData:
+        return source.read(labelled.held_out, self._read, self._problem != "regression")
 
-    def _training_texts(self) -> Iterable[str]:
-        return (" ".join(row.texts) for row in self._whole.rows["train"])
+    @classmethod
+    def tokenizer_texts(cls, source: Source) -> Iterable[str]:
+        return (" ".join(row.texts) for row in cls._training_rows(source))
 
-    def adapt_tokenizer(self) -> None:
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.tokenizer.padding_side = "right"
+    @classmethod
+    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
 
-    def _label_names(self) -> tuple[str, ...]:
+    @classmethod
+    def settings_from_data(cls, config: Any, source: Source) -> Values:
+        names = config.label_names or cls._label_names(config, source)
+        return super().settings_from_data(config, source) | {"label_names": names}
+
+    @classmethod
+    def _label_names(cls, config: Any, source: Source) -> tuple[str, ...]:
         """A model that knows all the labels keeps its own, and with them its head."""
-        config, problem = self.config, self._problem()
+        problem = cls._problem_of(config)
         own = classifier.own_labels(loading.read_architecture(config.model), problem) if config.model else ()
         if not config.trains:
             if not own:
                 raise InputError(
-                    f"{config.model} has no trained head for {self.name}. Train it, or name another."
+                    f"{config.model} has no trained head for {cls.name}. Train it, or name another."
                 )
             return own
         if problem == "regression":
             return own if len(own) == 1 else ("value",)
-        found = {label for row in self._whole.rows["train"] for label in row.labels}
+        found = {label for row in cls._training_rows(source) for label in row.labels}
         if len(found) < 2 - (problem == "multi"):
             raise InputError(f"The training rows have only the label {console.some(found)}. Check --target.")
         in_order = sorted(found, key=int) if all(map(str.isdecimal, found)) else sorted(found)
         return own if found <= set(own) else tuple(in_order)
 
     def build_objective(self) -> Labelling:
-        if not self.config.label_names:
-            added = self.tokenizer.convert_tokens_to_ids(list(map(typed_token, self.config.add_token)))
-            self.config = dataclasses.replace(
-                self.config, label_names=self._label_names(), token_rows=tuple(added)
+        config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
+        model = classifier.load_classifier(config, self.tokenizer, config.label_names, self._problem, dtype)
+        return Labelling(model, self._problem, config.max_length, self._weights())
+
+    def teacher_classes(self, teacher: Any) -> list[int]:
+        ours, theirs = self.config.label_names, teacher.config.label_names
+        if len(ours) == len(theirs) == 1:  # a number, whatever its name
+            return [0]
+        if missing := [label for label in ours if label not in theirs]:
+            raise InputError(
+                f"--teacher {self.config.teacher} does not know the label {console.some(missing)}. "
+                "Train it on this data."
             )
-        config, problem = self.config, self._problem()
-        dtype = adapting.base_dtype(config, self.in_bf16)
-        model = classifier.load_classifier(config, self.tokenizer, config.label_names, problem, dtype)
-        objective = Labelling(model, problem, config.max_length, self._weights())
-        adapting.choose_what_trains(objective, config)
-        return objective
+        return [theirs.index(label) for label in ours]
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {name: id_ for id_, name in enumerate(self.config.label_names)}
 
-    @cached_property
-    def _encoded(self) -> dict[str, list[Example]]:
-        found: dict[str, list[Example]] = {}
-        for split, rows in self._data.rows.items():
-            if self._problem() != "regression":
+    def prepare_source(self, source: Source) -> Prepared:
+        data, found, accounts = self._data(source), dict[str, list[Example]](), {}
+        for split, rows in data.rows.items():
+            if self._problem != "regression":
                 labelled.check_known(rows, self.config.label_names)
-            kept = sampling.limited(
-                rows, self.config.train_limit if split == "train" else self.config.eval_limit
-            )
+            kept = sampling.limited(rows, self._limit_of(split))
             found[split] = [
-                example | {"row": number, "source": self._separator.join(row.texts)}
-                for number, row in enumerate(kept)
-                for example in self._examples(row.texts, row.labels)
+                example | {"part": part, "source": self._separator.join(row.texts)}
+                for row in kept
+                for part, example in enumerate(self._examples(row.texts, row.labels))
             ]
             if cut := sum(example["cut"] for example in found[split]):
                 console.notice(
                     f"{split}: to fit --max-length {self.max_length}, {cut:,} of {len(kept):,} texts are cut."
                 )
-        return found
+            accounts[split] = data.accounts.get(split, {}) | {"rows": len(rows), "cut": cut}
+        return Prepared(found, accounts)
 
-    def build_datasets(self) -> dict[str, list[Example]]:
-        return self._encoded
-
-    def data_accounts(self) -> dict[str, Account]:
-        counted = {
-            split: {"rows": len(rows), "cut": sum(e["cut"] for e in self._encoded[split])}
-            for split, rows in self._data.rows.items()
-        }
-        return {split: self._data.accounts.get(split, {}) | counts for split, counts in counted.items()}
+    def shown_target(self, example: Example) -> str:
+        return " ".join(example["actual"])
 
     def all_metrics(self) -> dict[str, Metric]:
         return self.build_metrics()
@@ -154,7 +156,7 @@ class LabellingWorkload(Workload):
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
         predicted = self._predicted(output["logits"], batch)
         keys = [
-            {"index": int(batch["index"][at]), "row": int(batch["row"][at])} for at in range(len(predicted))
+            {"index": int(batch["index"][at]), "part": int(batch["part"][at])} for at in range(len(predicted))
         ]
         return {
             "generated": [
@@ -165,8 +167,20 @@ class LabellingWorkload(Workload):
             ]
         }
 
+    def takes_decoding(self) -> bool:
+        return False
+
+    def to_query(self, value: str | Sequence[str]) -> Query:
+        parts = self._split(value) if isinstance(value, str) else tuple(value)
+        return Query(value.rstrip("\n") if isinstance(value, str) else self._separator.join(parts), parts)
+
+    def table_queries(self, path: Path, column: str | None, encoding: str | None) -> list[Query]:
+        config = dataclasses.replace(self.config, source=column or self.config.source, encoding=encoding)
+        return [self.to_query(parts)._replace(fields=fields) for fields, parts in self._table(path, config)]
+
     @torch.no_grad()
-    def predict(self, rows: Sequence[tuple[str, ...]]) -> list[list[str]]:
+    def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
+        rows = [tuple(map(trimmed, query.content)) for query in queries]
         parts = [
             example | {"row": at} for at, texts in enumerate(rows) for example in self._examples(texts, None)
         ]
@@ -175,4 +189,4 @@ class LabellingWorkload(Workload):
         found: list[list[str]] = [[] for _ in rows]
         for part, labels in zip(parts, self._predicted(self.objective.logits(inputs), batch), strict=True):
             found[part["row"]] += labels
-        return found
+        return list(map(self._joined, found))

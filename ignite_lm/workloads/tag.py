@@ -1,7 +1,7 @@
 """Each word of a sentence gets a tag."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from ignite.metrics import Metric
 from torch import Tensor
 
+from ignite_lm.config.recipes import TagRecipe
 from ignite_lm.config.schema import TagConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Account
@@ -16,24 +17,23 @@ from ignite_lm.data.labelled import sentences
 from ignite_lm.data.labelled.rows import Labelled
 from ignite_lm.errors import InputError
 from ignite_lm.metrics import labels as scores
-from ignite_lm.models.generation import Decoding
 from ignite_lm.workloads import labelling
 
 _SCORES = ("f1", "precision", "recall", "accuracy", "macro_f1", "majority_accuracy", "words")
 
 
-class Tag(labelling.LabellingWorkload):
+class Tag(TagRecipe, labelling.LabellingWorkload):
     config: TagConfig
-    schema = TagConfig
-    presets = {"quick": labelling.QUICK | {"batch_size": 16, "epochs": 3}}
     best_metric = "f1"
     _sample = "tags"
     _separator = " "
 
-    def _read(self, path: Path) -> tuple[list[Labelled], Account]:
-        return sentences.read_sentences(path, self.config)
+    @staticmethod
+    def _read(path: Path, config: Any) -> tuple[list[Labelled], Account]:
+        return sentences.read_sentences(path, config)
 
-    def _problem(self) -> str:
+    @staticmethod
+    def _problem_of(config: Any) -> str:
         return "tags"
 
     @cached_property
@@ -82,13 +82,14 @@ class Tag(labelling.LabellingWorkload):
     def build_metrics(self) -> dict[str, Metric]:
         return scores.labelling_scores(scores.tag_scores, _SCORES, " ") | super().build_metrics()
 
-    def inputs(self, path: Path) -> list[tuple[dict[str, Any], tuple[str, ...]]]:
-        if sentences.is_conll(path, self.config.encoding):
-            return [({}, row.texts) for row in self._read(path)[0]]
-        table, (source,) = sentences.open_table(path, self.config, labelled=False)
+    def _table(self, path: Path, config: Any) -> list[tuple[dict[str, Any], tuple[str, ...]]]:
+        if sentences.is_conll(path, config.encoding):
+            return [({}, row.texts) for row in self._read(path, config)[0]]
+        table, (source,) = sentences.open_table(path, config, labelled=False)
         return [(record.fields, sentences.listed(record, source)) for record in table]
 
-    def respond(self, texts: Sequence[Any], decoding: Decoding) -> list[str]:
-        """A sentence is a list of words, or a text that is split at its spaces."""
-        rows = [tuple(text.split() if isinstance(text, str) else text) for text in texts]
-        return list(map(" ".join, self.predict(rows)))
+    def _split(self, text: str) -> tuple[str, ...]:
+        return tuple(text.split())
+
+    def _joined(self, labels: list[str]) -> str:
+        return " ".join(labels)

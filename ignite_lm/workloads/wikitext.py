@@ -9,123 +9,47 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
-from ignite_lm.config.resolve import Values
+from ignite_lm.config.recipes import WikitextRecipe
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, Masking
+from ignite_lm.data.text.corpus import TokenStream
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.sums import mean, text_scores
-from ignite_lm.models import generation, loading
+from ignite_lm.models import adapting, generation, loading
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.pretraining import Pretraining
 
-QUICK = {
-    "tokenizer": "train",
-    "vocab_size": 8192,
-    "embed_dim": 192,
-    "num_layers": 3,
-    "init_std": 0.04,
-    "dropout": 0.0,
-    "max_length": 256,
-    "batch_size": 8,
-    "epochs": 1,
-    "min_steps": 300,
-    "optimizer": "muon",
-    "lr": 0.006,
-    "embedding_lr_scale": 1.5,
-    "weight_decay": 0.1,
-    "adam_beta2": 0.99,
-    "adam_eps": 1e-10,
-    "schedule": "wsd",
-    "warmup_steps": 10,
-}
-SPEEDRUN = QUICK | {"num_layers": 4, "epochs": 2, "weight_decay": 0.15}
-# Only 15% of the tokens teach, so it takes a lower learning rate, a smaller vocabulary and a narrow window.
-MASKED: Values = {"vocab_size": 4096, "num_layers": 4, "local_window": 8, "max_length": 128, "batch_size": 16}
-MASKED |= {
-    "lr": 0.0035,
-    "embedding_lr_scale": 1.0,
-    "weight_decay": 0.0,
-    "adam_beta1": 0.8,
-    "adam_beta2": 0.95,
-}
-# Chosen by how the default architecture fine-tunes afterwards.
-ENCODER = {"mlm_probability": 0.3, "weight_decay": 0.3, "embedding_gain": 3.0}
-# The quick learning rates suit Muon and the default architectures alone.
-GENTLE = {"lr": 0.002, "embedding_lr_scale": 1.0}
-REFERENCE = {
-    "tokenizer": "google-bert/bert-base-cased",
-    "embed_dim": 410,
-    "hidden_dim": 2100,
-    "num_heads": 10,
-    "num_layers": 16,
-    "dropout": 0.1,
-    "init_std": 0.02,
-    "max_length": 256,
-    "batch_size": 8,
-    "epochs": 200,
-    "lr": 2.5e-4,
-    "max_grad_norm": 0.25,
-    "schedule": "cosine",
-    "warmup_steps": 1000,
-    "keep_checkpoints": "3",
-}
 
-
-class Wikitext(Pretraining):
+class Wikitext(WikitextRecipe, Pretraining):
     config: WikitextConfig
     objective: TokenPrediction
-    schema = WikitextConfig
-    presets = {"quick": QUICK, "speedrun": SPEEDRUN, "reference": REFERENCE}
     best_metric = "nll"
 
     @classmethod
-    def _recipe(cls, given: Values) -> Values:
-        masked = given.get("mlm", False)
-        if "model" in given:  # an architecture that the presets were not tuned for
-            return (MASKED if masked else {}) | GENTLE if given.get("preset") != "reference" else {}
-        if given.get("preset") == "reference":
-            return {"arch": "bert" if masked else "gpt2"}
-        arch = "modernbert" if masked else "lfm2" if "budget" in given else "nanochat"
-        suited = (arch,) if masked else ("nanochat", "lfm2")
-        tuned = given.get("arch", arch) in suited and given.get("optimizer", "muon") == "muon"
-        width = given.get("embed_dim", QUICK["embed_dim"])
-        shape = {"arch": arch, "hidden_dim": 2 * width}
-        shape |= {"num_heads": width // 32} if masked and width % 32 == 0 else {}
-        if not tuned:
-            return shape | (MASKED if masked else {}) | GENTLE
-        return shape | (MASKED | ENCODER if masked else {})
-
-    @property
-    def lm_type(self) -> str:  # type: ignore[override]
-        return "masked" if self.config.mlm else "causal"
-
-    @property
-    def scored_fraction(self) -> float:
-        return self.config.mlm_probability if self.config.mlm else 1.0
+    def lm_type_for(cls, config: Any) -> str:
+        return "masked" if config.mlm else "causal"
 
     def build_objective(self) -> TokenPrediction:
-        model = loading.load_model(self.config, self.lm_type, self.tokenizer)
+        dtype = adapting.base_dtype(self.config, self.in_bf16)
+        model = loading.load_model(self.config, self.lm_type, self.tokenizer, dtype)
         if self.config.residual_dropout:
             add_residual_dropout(model, self.config.residual_dropout)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
-        return TokenPrediction(model, self.lm_type, balancing=self.config.rules > 1)
+        return TokenPrediction(model, self.lm_type, balancing=not rules.NO_BALANCING_LOSS(self.config))
 
-    def build_datasets(self) -> dict[str, Sequence[Example]]:
-        length, stride = self.max_length, self.config.stride
+    def _blocks(self, stream: TokenStream, split: str) -> Sequence[Example]:
+        length, stride, recut = self.max_length, self.config.stride, self.config.recut
         if stride and (self.config.mlm or stride > length):
             raise InputError(f"--stride is for causal windows, and at most their --max-length of {length}.")
         if self.config.mlm:
-            return self._encoder_blocks()
-        start, recut = self.codec.start_id, self.config.recut
-        return {
-            split: CausalWindows(stream, start, length, None if split == "train" else stride, recut)
-            for split, stream in self._streams.items()
-        }
+            return super()._blocks(stream, split)
+        return CausalWindows(stream, self.codec.start_id, length, None if split == "train" else stride, recut)
 
     def build_metrics(self) -> dict[str, Metric]:
         more = {"unigram_nll": mean("unigram_nll", "tokens")} if self.config.trains else {}

@@ -157,7 +157,9 @@ def test_a_chat_remembers_its_turns(cli, monkeypatch):
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
     monkeypatch.setattr(
-        Dialogue, "generate", lambda self, contexts, _: ["+".join(t.content for t in contexts[0].context)]
+        Dialogue,
+        "answer_queries",
+        lambda self, asked, _: ["+".join(t.content for t in asked[0].content.context)],
     )
     assert "one+one+two\n" in cli("generate", folder)[1]
 

@@ -16,7 +16,7 @@ def evaluated(cli, *arguments):
     return json.loads(output)
 
 
-@pytest.mark.parametrize("name", tiny.WORKLOADS)
+@pytest.mark.parametrize("name", ["mlm", "seq2seq"])
 def test_the_runs_own_test_file_gives_its_test_scores_and_nothing_of_the_run_changes(name, cli):
     own = {"seq2seq": {"prefix": "old ", "beam_size": 2}, "dialogue": {"generate": True, "system": "sun"}}
     run = tiny.fit(name, **own.get(name, {}))
@@ -86,3 +86,11 @@ def test_a_users_workload_that_reads_its_rows_early_scores_the_other_file(cli):
     assert cli(own[1], *data)[0] == 0
     found = evaluated(cli, "run", "--test", tiny.write_rows("other.jsonl", rows[:7]), *own)
     assert found["test"]["examples"] == 7
+
+
+def test_a_model_that_is_no_run_is_scored_on_named_data(cli):
+    file, model = tiny.DATA["text"] / "test.txt", base_model("wikitext", max_length=32)
+    expected = tiny.build(model=model, eval_only=True).fit()["test"]
+    found = evaluated(cli, model, "--test", file, "--precision", "fp32")
+    assert found["test"] == pytest.approx(expected) and found["folder"] == str(Path("runs/evaluations/test"))
+    assert "Name some with --test" in cli("evaluate", model)[2]

@@ -131,7 +131,7 @@ def test_a_terminal_gets_the_text_as_it_is_generated(trained, cli, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["csv", "tsv", "xlsx", "jsonl", "json", "parquet"])
 def test_the_output_keeps_the_columns_and_text_stays_text(trained, ending, cli, monkeypatch):
-    monkeypatch.setattr(Finetuning, "generate", lambda self, rows, _: [f"={row.source}" for row in rows])
+    monkeypatch.setattr(Finetuning, "answer_queries", lambda self, rows, _: [f"={row.text}" for row in rows])
     write(table([("007", "a", "-3"), ("8", "b,\nc", "@SUM(1)")], ("id", "source", "note")), "in.csv")
     assert cli("generate", trained.dir, "--input", "in.csv", "--output", f"out.{ending}")[0] == 0
     expected = [

@@ -132,3 +132,24 @@ def test_a_stop_before_the_first_update_is_an_early_stop():
     run = tiny.build()
     run.trainer.add_event_handler(Events.STARTED, lambda: run.trainer.terminate())
     assert run.fit()["status"] == "early_stopped"
+
+
+def test_a_metric_that_cannot_work_is_refused_before_training():
+    from ignite.metrics import Accuracy
+
+    from ignite_lm import Sum
+
+    for metric in (
+        Sum("hits") / Sum("examples"),
+        Accuracy(lambda output: (output["hits"], output["targets"])),
+    ):
+        (run := tiny.build()).add_metric("mine", metric)
+        with pytest.raises(InputError, match="reads 'hits'.*keys are examples, input_tokens, tokens.*nll"):
+            run.fit()
+        assert run.trainer.state.iteration == 0
+    with pytest.raises(InputError, match="is a function, and no ignite Metric"):
+        run.add_metric("plain", lambda output: 1)
+    run = tiny.build()
+    run.evaluator.add_event_handler(tiny.Events.ITERATION_COMPLETED, lambda e: e.state.output.update(hits=2))
+    run.add_metric("mine", Sum("hits"))
+    assert run.fit()["valid"]["mine"] == 2

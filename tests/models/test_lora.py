@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -139,3 +140,38 @@ def test_under_autocast_an_adapters_input_is_not_cast_to_fp32():
             module.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
     run.fit()
     assert seen == {torch.bfloat16}
+
+
+def test_a_base_whose_config_was_edited_is_refused(cli):
+    options = {"name": "dialogue", "model": base_model(), "run_dir": "run", **LORA}
+    tiny.interrupted(3, **options)
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"n_head": 1}))
+    with pytest.raises(InputError, match="config.json of base has changed.*n_head was 2, and is 1"):
+        tiny.build(**options)
+    assert "n_head was 2" in cli("export", "run", "out")[2] and not Path("out").exists()
+    Path("base/config.json").write_text(json.dumps(config))
+    assert tiny.build(**options).fit()["status"] == "finished"
+
+
+def test_a_cut_adapter_is_named_and_costs_nothing_that_is_whole(cli):
+    def start(**more):
+        run = tiny.build("dialogue", model="base", run_dir="run", **options, **more)
+        tiny.scripted_scores(run, {2: 1, 4: 2, 6: 3, 8: 4})
+        return run
+
+    options = LORA | {"eval_every": 2, "best_metric": "score", "keep_checkpoints": 1}
+    base_model()
+    start().fit()
+    merged = Path("run/best/model.safetensors").read_bytes()
+    os.truncate("run/best/adapter/adapter_model.safetensors", 100)
+    status, _, errors = cli("export", "run", "out", "--adapter")
+    assert status == 2 and "adapter_model.safetensors is damaged" in errors and not Path("out").exists()
+    assert cli("generate", "run", "red")[0] == 0
+    assert start(max_steps=8).fit()["best_step"] == 2
+    assert Path("run/best/model.safetensors").read_bytes() == merged
+    os.truncate("run/best/model.safetensors", 100)
+    left = Path("run/best/config.json").read_bytes()
+    run = tiny.build("dialogue", model="base", run_dir="run", max_steps=10, **options)
+    tiny.scripted_scores(run, {10: 5})
+    assert run.fit()["best_step"] == 10 and Path("run/best-damaged-2/config.json").read_bytes() == left

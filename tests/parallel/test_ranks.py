@@ -141,11 +141,11 @@ def test_torchrun_claims_none_of_our_options():
     from torch.distributed.run import get_args_parser
 
     from ignite_lm.cli.options import WorkloadCommand
-    from ignite_lm.config.schema import SCHEMAS
+    from ignite_lm.config.recipes import BUILT_IN
 
     parser = get_args_parser()
     names = {
-        n for w, schema in SCHEMAS.items() for p in WorkloadCommand(w, schema, None).params for n in p.opts
+        n for w, recipe in BUILT_IN.items() for p in WorkloadCommand(w, recipe, None).params for n in p.opts
     }
     for name in names | {"--" + name[2:].replace("-", "_") for name in names}:
         assert (

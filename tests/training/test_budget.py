@@ -12,11 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import ignite_lm
 import tiny
 from ignite_lm import workloads
+from ignite_lm.budget import flops, timing
+from ignite_lm.budget import rule as scaling
+from ignite_lm.budget import settings as budgeting
 from ignite_lm.diagnostics import throughput
-from ignite_lm.engines import acceleration
+from ignite_lm.engines import acceleration, capacity
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.optim import muon
-from ignite_lm.training import budgeting, capacity, flops, scaling, timing
 from ignite_lm.training.build import set_up_only
 
 QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10, "init_std": 0.04}
@@ -68,7 +70,7 @@ def test_muons_count_is_that_of_torchs_counter():
 @pytest.mark.parametrize("name", ["wikitext", "mlm", "electra"])
 def test_a_plan_spends_its_budget_to_the_last_update(name):
     setup = planned(name, budget=3e11)
-    one = flops.cost(setup.workload).total(1, 1000, setup.workload.config)
+    one = flops.cost(setup.workload).total(1, 1000, setup.config)
     assert 3e11 - one < spent(setup) <= 3e11
 
 
@@ -99,7 +101,7 @@ def test_more_flops_never_give_a_smaller_model_and_less_text_is_regularised_more
 )
 def test_given_options_win_and_the_updates_make_up_for_them(given):
     setup = planned(budget=3e11, **given)
-    assert {name: getattr(setup.workload.config, name) for name in given} == given
+    assert {name: getattr(setup.config, name) for name in given} == given
     assert spent(setup) == pytest.approx(3e11, rel=0.02)
 
 
@@ -121,13 +123,13 @@ def test_given_updates_are_made_up_for_by_the_models_size():
     ],
 )
 def test_what_was_tuned_for_lfm2_is_planned_only_where_it_fits(given, copies, scale):
-    config = planned(**given).workload.config
+    config = planned(**given).config
     assert (config.induction_init, config.residual_lr_scale) == (copies, scale)
 
 
 def test_a_named_model_keeps_its_recipe():
     setup = planned(model=tiny.fit().dir / "best")
-    config = setup.workload.config
+    config = setup.config
     assert (config.lr, config.optimizer, config.embed_dim) == (5e-5, "adamw", None)
     assert spent(setup) == pytest.approx(1e10, rel=0.01)
 
@@ -136,7 +138,7 @@ def test_a_mixture_is_planned_for_all_its_text():
     one, both = (
         planned(budget=5e10, data=data) for data in (tiny.DATA["text"], [tiny.DATA["text"], "sample"])
     )
-    assert one.workload.config.recut and not both.workload.config.recut
+    assert one.config.recut and not both.config.recut
 
 
 def test_a_time_becomes_flops_that_repeat_the_run_and_a_resume_keeps_the_plan(monkeypatch, capsys):
@@ -183,8 +185,8 @@ def test_a_teachers_flops_are_part_of_the_plan():
     teacher = tiny.fit(embed_dim=64, hidden_dim=2048, num_layers=4, max_steps=1, eval_limit=1).dir / "best"
     options = {"tokenizer": teacher, "budget": 5e11, "epochs": 100}
     taught, alone = planned(teacher=teacher, **options), planned(max_length=32, **options)
-    assert taught.workload.config.max_length == 32
-    assert taught.workload.config.embed_dim < alone.workload.config.embed_dim
+    assert taught.config.max_length == 32
+    assert taught.config.embed_dim < alone.config.embed_dim
     assert spent(planned(teacher=teacher, budget=5e11)) == pytest.approx(5e11, rel=0.01)
 
 
@@ -197,8 +199,8 @@ def test_a_plan_too_large_to_time_is_still_shown(cli, monkeypatch):
 
 def test_a_large_plan_is_split_into_passes_that_fit(monkeypatch):
     monkeypatch.setattr(capacity, "_ACTIVATIONS", 3 * 128 * 2 * 64)
-    assert planned().workload.config.micro_batch_size == 2
-    assert planned(micro_batch_size=3).workload.config.micro_batch_size == 3
+    assert planned().config.micro_batch_size == 2
+    assert planned(micro_batch_size=3).config.micro_batch_size == 3
 
 
 @pytest.mark.parametrize("budget", ["", "300", "0m", "5 min", "nan", "inf", "-1e14", "1e40"])

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from ignite_lm.config.schema import Config
+from ignite_lm.engines import capacity
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.training import capacity
 
 GPU = torch.device("cuda")
 

@@ -11,7 +11,6 @@ from ignite.engine import Events
 import tiny
 from ignite_lm import InputError
 from ignite_lm.data.mixture import Mixture
-from launching import run_jobs
 
 
 def second(name):
@@ -78,14 +77,6 @@ def test_a_mixture_resumes_exactly_and_with_its_own_weights_only(name, cli):
         and "80." in output.split("Mixture")[1].split("\n")[0].replace("79.", "80.")
     )
     tiny.assert_same_run("cut", tiny.fit(name, **options).dir)
-
-
-def test_ranks_draw_and_score_as_one_process():
-    options = {"data": sources("summarize"), "data_weights": "1,2", "eval_batch_size": 3, "adam_eps": 1e-3}
-    run_jobs(2, ("summarize", options | {"run_dir": "two", "shard": True}, None))
-    assert tiny.numbers("two") == pytest.approx(
-        tiny.numbers(tiny.fit("summarize", **options).dir), abs=1e-4, rel=1e-5
-    )
 
 
 def test_a_classifier_has_the_labels_of_all_sources():

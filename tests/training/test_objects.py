@@ -103,3 +103,13 @@ def test_in_a_notebook_bars_are_drawn_runs_are_independent_and_a_folder_loads_ba
     done = nbclient.NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=200).execute()
     first, last = (str(done.cells[at].outputs) for at in (0, 2))
     assert ("\\rstep 0/6" in first or "jupyter.widget" in first) and "generated 2" in last
+
+
+def test_a_list_of_globs_is_files_and_a_mistyped_source_is_named():
+    shutil.copytree(tiny.DATA["text"], "a")
+    run = tiny.build(data=["a/tr*.txt", "a/te*.txt"])
+    assert run._setup.record["data"]["files"] == {"train": ["a/train.txt", "a/test.txt"]}
+    for sources in (["a", "bb"], ["a/train.txt", "a/tset.txt"], ["one.txt", "two.txt"]):
+        with pytest.raises(InputError, match=r"--data (bb|a/tset.txt|one.txt): found no data file"):
+            tiny.build(data=sources)
+    assert tiny.build(data=["a", "and/or", "what?", *tiny.WORDS] * 200).config.data.endswith("rows.jsonl")

@@ -11,12 +11,13 @@ from torch.nn import functional
 
 import ignite_lm
 import tiny
-from ignite_lm.config.resolve import resolve
+from ignite_lm.budget import settings as budgeting
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, to_device
 from ignite_lm.engines import acceleration
 from ignite_lm.objectives import cross_entropy
-from ignite_lm.training import budgeting, teaching
+from ignite_lm.resume.settings import resumed
+from ignite_lm.startup import teacher as teaching
 
 AUTO = {
     "wikitext": transformers.AutoModelForCausalLM,
@@ -134,7 +135,7 @@ def test_a_workload_of_ones_own_keeps_its_own_teacher_and_budget():
         budget: int = ignite_lm.option(3, "Its own.")
 
     stored = {"settings": {"teacher": "", "budget": 5, "epochs": 1}, "chosen": [], "data": {}}
-    config = resolve(Settings, {"epochs": 1}, lambda given: {}, stored=stored)
+    config = resumed(Settings(epochs=1), stored, ())
     assert (config.teacher, config.budget) == ("", 5)
     assert not teaching.teacher_of(replace(config, teacher="x")) and not budgeting.budget_of(config)
 
@@ -149,3 +150,12 @@ def test_what_cannot_teach_is_refused():
         student("classify")
     with pytest.raises(ignite_lm.InputError, match="--teacher-weight describes distillation"):
         tiny.build(teacher_weight=0.9)
+
+
+def test_a_run_that_is_over_needs_its_teacher_only_to_go_on(cli):
+    teacher()
+    student(run_dir="run").fit()
+    Path("teacher").rename("elsewhere")
+    status, output, _ = cli("wikitext", "--run-dir", "run")
+    assert status == 0 and "nothing to do" in output
+    assert "teacher/best, is gone" in cli("wikitext", "--run-dir", "run", "--max-steps", 9)[2]

@@ -141,4 +141,4 @@ def test_a_folder_of_documents_always_holds_out_the_same_part():
         Path(f"books/{name}.txt").write_text(tiny.sentence(rng, 30, 40) + "\n")
     runs = [tiny.workload("electra", data="books", seed=seed) for seed in (0, 1)]
     held = [[e["input_ids"].tolist() for e in workload.datasets["valid"].examples] for workload in runs]
-    assert held[0] == held[1] != [] and len(runs[0].splits.files["train"]) == 42
+    assert held[0] == held[1] != [] and len(runs[0].data_source.splits.files["train"]) == 42

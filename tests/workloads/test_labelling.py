@@ -41,6 +41,10 @@ SMALL |= {
 COLOURS = ("red", "blue")
 
 
+def rows_of(run):
+    return run._workload._data(run._workload.data_source).rows
+
+
 def build(name, rows, **options):
     data = rows if isinstance(rows, Path) else tiny.write_rows("rows.jsonl", rows)
     own = {
@@ -148,13 +152,14 @@ def test_class_weights_count_in_training(spec, weights):
 def test_where_a_row_is_from_is_not_taken_for_its_text(header, options):
     file = write(f"{header}\n" + "".join(f"a red fox runs {n},{'ab'[n % 2]},{n % 3}\n" for n in range(40)))
     assert (
-        build("classify", file, **options)._workload.data_accounts()["train"]["columns"]["source"] == "tweet"
+        build("classify", file, **options)._setup.record["data"]["splits"]["train"]["columns"]["source"]
+        == "tweet"
     )
 
 
 def test_held_out_parts_keep_every_class():
     rows = [{"text": f"red {n}", "label": "common" if n >= 15 else f"rare {n % 5}"} for n in range(300)]
-    found = build("classify", rows, valid_size=20, test_size=10)._workload._data.rows
+    found = rows_of(build("classify", rows, valid_size=20, test_size=10))
     counts = {split: Counter(row.labels[0] for row in own) for split, own in found.items()}
     assert [len(own) for own in counts.values()] == [6] * 3 and [own.total() for own in counts.values()] == [
         270,
@@ -204,7 +209,7 @@ SPAN = {"type": "Gas", "text": "H 2", "start": 1, "end": 3}
 )
 def test_tagged_files_as_they_come(name, content, options, expected):
     file = write(content, name)
-    rows = build("tag", file, valid=file, valid_size=None, **options)._workload._data.rows["valid"]
+    rows = rows_of(build("tag", file, valid=file, valid_size=None, **options))["valid"]
     assert [(" ".join(row.texts), " ".join(row.labels)) for row in rows] == expected
 
 

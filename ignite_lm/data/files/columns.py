@@ -11,6 +11,7 @@ from ignite_lm import console
 from ignite_lm.data.files.records import Reading, Record, read_records
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _HEAD = 500  # rows
 _ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|guid|no)|unnamed.*")
@@ -24,7 +25,7 @@ class Table:
 
     def __init__(self, path: Path, reading: Reading, known: Collection[str] = ()) -> None:
         self.path, self._rest = path, read_records(path, reading, known)
-        self.head = list(itertools.islice(self._rest, 100 if reading.rules == 1 else _HEAD))
+        self.head = list(itertools.islice(self._rest, 100 if rules.SHORT_TABLE_HEAD(reading) else _HEAD))
         self.names = list(dict.fromkeys(name for record in self.head for name in record.fields))
         self._by_normal_name = {normal(name): name for name in self.names}
         self._later: dict[str, None] = {}

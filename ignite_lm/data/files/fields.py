@@ -9,7 +9,6 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ignite_lm import console
-from ignite_lm.config.schema import RULES
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError, first_line
@@ -40,16 +39,16 @@ class _Empty(jinja2.Undefined):
 
 
 class Field:
-    def __init__(self, spec: str, option: str, rules: int = RULES) -> None:
-        self.spec, self.option, self._first_rules = spec, option, rules == 1
+    def __init__(self, spec: str, option: str, first_rules: bool = False) -> None:
+        self.spec, self.option, self._first_rules = spec, option, first_rules
         self.columns, self._template = [spec], None
         if "{{" in spec or "{%" in spec:
             sandbox = ImmutableSandboxedEnvironment(
-                undefined=_Empty if rules > 1 else _Undefined,
+                undefined=_Undefined if first_rules else _Empty,
                 finalize=self._shown,
-                keep_trailing_newline=rules > 1,
+                keep_trailing_newline=not first_rules,
             )
-            if rules > 1:  # inside its brackets Jinja has escapes of its own
+            if not first_rules:  # inside its brackets Jinja has escapes of its own
                 parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
                 spec = "".join(part if at % 2 else unescaped(part) for at, part in enumerate(parts))
             try:

@@ -8,17 +8,19 @@ from typing import Any
 from huggingface_hub import constants
 
 from ignite_lm import console
-from ignite_lm.config.schema import LONGEST_PLANNED, Config, PretrainingConfig
+from ignite_lm.config.groups import PretrainingOptions
+from ignite_lm.config.schema import LONGEST_PLANNED, Config
 from ignite_lm.data.files import records, text_encoding
 from ignite_lm.data.files.hub import Repository, Sizes
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _CHARACTERS_A_TOKEN = 6  # more than tokenizers reach, so that the text does not run out
 
 
 def _is_known(config: Config, name: str) -> bool:
     """A budget chooses the batch and the length only once it has seen the text."""
-    return name in config.chosen or not (isinstance(config, PretrainingConfig) and config.budget)
+    return name in config.chosen or not PretrainingOptions.of(config).budget
 
 
 def _examples_needed(config: Config, split: str) -> int | None:
@@ -35,7 +37,7 @@ def _longest(fields: dict[str, Any]) -> int:
 
 def _examples_in(path: Path, config: Config, enough: int) -> float:
     """Counted only until there are `enough`."""
-    if not isinstance(config, PretrainingConfig):
+    if not config.reads_running_text:
         return sum(
             1 for _ in itertools.islice(records.read_records(path, records.Reading.of(config)), enough)
         )
@@ -76,7 +78,7 @@ def _fetch(repo: Repository, files: list[PurePosixPath], sizes: Sizes, split: st
 def download(repo: Repository, sizes: Sizes, split: str, config: Config) -> list[Path]:
     """All the files, or the first few if a limit or --max-steps uses no more."""
     files, needed = list(sizes), _examples_needed(config, split)
-    if needed and len(files) > 1 and config.rules > 1 and sizes[files[0]]:
+    if needed and len(files) > 1 and not rules.ALL_HUB_SHARDS(config) and sizes[files[0]]:
         held = [config.valid_size or 0.05, config.test_size] if split == "train" else []
         needed = (
             int((needed + sum(n for n in held if n >= 1)) / max(0.01, 1 - sum(n for n in held if n < 1))) + 1

@@ -14,6 +14,7 @@ from ignite_lm.config.schema import RULES, Config
 from ignite_lm.data.files import json_records, tables, text_encoding
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.legacy import rules
 
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON)
@@ -176,7 +177,7 @@ def read_records(path: Path, reading: Reading, known: Collection[str] = ()) -> I
     elif (found := _format(path, encoding)) == "parquet":
         rows = _parquet(path)
     elif found == "json":
-        rows = json_records.records(path, encoding, first_rules=reading.rules == 1)
+        rows = json_records.records(path, encoding, first_rules=rules.FIRST_JSON_WRAPPERS(reading))
     else:
         if found == "xlsx":
             cells = tables.sheet_rows(path, reading.sheet)

@@ -9,12 +9,13 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from ignite_lm import console
-from ignite_lm.config.schema import Config, PretrainingConfig
+from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.files import folders, hub, hub_shards, hub_splits, names, records
 from ignite_lm.data.files.names import SPLITS
-from ignite_lm.data.legacy import splits as legacy
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
+from ignite_lm.legacy import splits as legacy
 
 WIKITEXT = {
     f"wikitext-{size}{raw}{version}": f"hf:Salesforce/wikitext:wikitext-{size}{raw}-v1"
@@ -83,7 +84,7 @@ class _Finder:
     """Keeps a list of each file that it sees and does not use."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._first_rules = config, config.rules == 1
+        self._config, self._first_rules = config, rules.FIRST_SPLIT_NAMES(config)
         self.left_out: list[str] = []
 
     def _is_visible(self, path: PurePath) -> bool:
@@ -125,7 +126,7 @@ class _Finder:
         if self._first_rules:
             found = legacy.classify(paths, settled)
         else:
-            tables = not isinstance(self._config, PretrainingConfig) or bool(self._config.source)
+            tables = not self._config.reads_running_text or bool(self._config.source)
             found = folders.classify(self._data_among(paths), where, settled, tables)
         self._account(where, paths, [path for files in found.values() for path in files])
         return found
@@ -188,7 +189,7 @@ def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> 
         raise InputError(f"Found no training data in {data or 'the options'}.{has} Name it with --train.")
     # With nothing to train and no part asked for, data that has no splits is all there to be scored.
     whole = not (config.trains or config.valid_size or config.test_size or config.train or data == "sample")
-    if whole and list(files) == ["train"] and config.rules > 1:
+    if whole and list(files) == ["train"] and not rules.ALWAYS_HOLDS_OUT(config):
         files = {"valid": files["train"]}
     for split, paths in files.items():
         filled = [path for path in paths if os.path.getsize(path)]
@@ -198,7 +199,7 @@ def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> 
             console.notice(f"Ignoring the empty {console.some(empty)}.")
             finder.left_out += map(str, empty)
         files[split] = filled
-        for path in filled if config.rules > 1 else ():
+        for path in () if rules.UNCHECKED_FILES(config) else filled:
             records.check_download(path)
     name = data or config.train or config.valid or config.test or ""
     return Splits(name, {split: files[split] for split in SPLITS if split in files}, finder.left_out)

@@ -13,10 +13,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-import regex
-
 from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.legacy import encodings
 
 COMPRESSED = (".gz", ".bz2", ".xz")
 MAX_RECORD = 64 << 20  # characters
@@ -29,16 +28,6 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-# What other code pages look like when they are read as Windows-1252.
-_NOT_WESTERN = regex.compile(
-    r"[ðþýÐÞÝ¤¦¨¬¯¸ˆ˜]"  # Turkish, Czech, or signs that prose does not use
-    r"|(?:(?![’‘“”«»…–—\xa0])[^\x00-\x7f]){4}"  # a script that is not Latin
-    r"|\p{Ll}[\p{Lu}--\x00-\x7f]"  # a capital inside a word
-    r"|\p{L}[^\p{L}\x00-\x7f’‘“”«»…–—\xa0\xad´·°®™]\p{L}"  # a sign inside a word
-    r"|\p{L}{3}[¹³¿¼½¾±¶¥]|(?<!\S)[¹³¾]\p{L}|\p{L}ì\p{L}",  # Polish and Czech letters
-    regex.V1,
-)
-_MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
 def suffix(path: Path) -> str:
@@ -86,25 +75,19 @@ def _bad_line(path: Path, encoding: str) -> int | None:
     return None
 
 
-def _plainly_western(path: Path) -> bool:
-    high = total = 0
-    for block in _blocks(path):
-        text = block.decode("cp1252", errors="replace")
-        if "\ufffd" in text or _MULTIBYTE_UTF8.search(block) or _NOT_WESTERN.search(text):
-            return False
-        high, total = high + len(text) - len(text.encode("ascii", errors="ignore")), total + len(text)
-    return high <= max(3, 0.15 * total)
-
-
 def _declared_encoding(path: Path, head: bytes, given: str | None) -> str | None:
-    if marked := next((name for bom, name in _BOMS.items() if head.startswith(bom)), given):
-        return marked
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 20:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd or re.search(rb"[\x01-\x06\x0e-\x19].{0,40}[\x01-\x06\x0e-\x19]", head, re.S):
+    marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), given)
+    found = marked or encodings.unmarked_utf16(head)
+    if not found and re.search(rb"\0|[\x01-\x06\x0e-\x19].{0,40}[\x01-\x06\x0e-\x19]", head, re.S):
         raise InputError(f"{path} is a binary file. Give text, CSV, TSV, JSON, Parquet or .xlsx.")
-    return None
+    return found
+
+
+def _as_western(path: Path) -> str:
+    """The first words of a file that are not ASCII, with those around them."""
+    texts = (block.decode("cp1252") for block in _blocks(path))
+    found = next(filter(None, (re.search(r".{0,40}[^\0-\x7f].{0,50}", text) for text in texts)))
+    return console.excerpt(found[0])
 
 
 @lru_cache(maxsize=4096)
@@ -114,8 +97,11 @@ def _encoding(path: Path, given: str | None, version: tuple[int, int]) -> str:
     line = _bad_line(path, declared or "utf-8")
     if line is None:
         return declared or "utf-8"
-    if declared is None and _plainly_western(path):
-        console.notice(f"{path} is not UTF-8, and is read as Windows-1252. --encoding names another.")
+    if declared is None and encodings.is_plainly_western(_blocks(path)):
+        console.notice(
+            f"{path} is not UTF-8, and is read as Windows-1252. Line {line} then has: {_as_western(path)}\n"
+            "If that is garbled, name the encoding with --encoding, such as cp1250 for Central Europe."
+        )
         return "cp1252"
     raise InputError(
         f"{path}, line {line}: this is not {(declared or 'utf-8').removesuffix('-sig').upper()} text. "

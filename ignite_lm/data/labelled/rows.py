@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.files.columns import Account, summed
-from ignite_lm.data.files.splits import Splits
+from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 
 
@@ -40,10 +39,10 @@ def as_list(cell: Any) -> Any:
     return cell
 
 
-def read_splits(splits: Splits, read: Callable[[Path], tuple[list[Labelled], Account]]) -> LabelledData:
+def read_splits(source: Source, read: Callable[[Path, Any], tuple[list[Labelled], Account]]) -> LabelledData:
     data = LabelledData()
-    for split, paths in splits.files.items():
-        files = list(map(read, paths))
+    for split, paths in source.splits.files.items():
+        files = [read(path, source.config) for path in paths]
         data.rows[split] = [row for rows, _ in files for row in rows]
         data.accounts[split] = summed(account for _, account in files)
     return data
@@ -76,10 +75,12 @@ def _in_turn(groups: Sequence[set[str]], count: int, left: Counter[str], free: l
     return taken
 
 
-def hold_out(data: LabelledData, config: Config, has_classes: bool) -> None:
-    """Move rows from the training split into those that are missing. No text is on both sides."""
+def held_out(source: Source, read: Callable[..., Any], has_classes: bool) -> LabelledData:
+    """With rows moved from the training split into those that are missing. No text is on both sides."""
+    whole = source.read(read_splits, read)
+    data = LabelledData(dict(whole.rows), whole.accounts)
     if not (train := data.rows.get("train")):
-        return
+        return data
     classes: dict[tuple[str, ...], set[str]] = {}
     for row in train:
         classes.setdefault(row.texts, set()).update(row.labels if has_classes else ())
@@ -88,7 +89,7 @@ def hold_out(data: LabelledData, config: Config, has_classes: bool) -> None:
     split_of: dict[tuple[str, ...], str] = {}
     left = Counter(name for group in groups for name in group)
     free = sampling.generator(sampling.HELD_OUT).permutation(len(texts)).tolist()
-    held = sampling.held_out(len(texts), config, list(data.rows), "different texts")
+    held = sampling.held_out(len(texts), source.config, list(data.rows), "different texts")
     for split, numbers in held.items():
         split_of |= {texts[at]: split for at in _in_turn(groups, len(numbers), left, free)}
     for split in ("train", *held):
@@ -97,6 +98,7 @@ def hold_out(data: LabelledData, config: Config, has_classes: bool) -> None:
             console.notice(
                 f"{console.some(missing)} has too few rows for the held-out {split} split to have one."
             )
+    return data
 
 
 def check_known(rows: Sequence[Labelled], names: Sequence[str]) -> None:

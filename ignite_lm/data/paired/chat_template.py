@@ -26,6 +26,10 @@ _TOOL = {"name": "zqxjtool", "description": "A tool.", "parameters": {"type": "o
 _MARKERS = re.compile(r"<\|[\w-]+\|>|<(?:start|end)_of_turn>")
 
 
+class Refusal(InputError):
+    """A template's, of one conversation."""
+
+
 def set_template(tokenizer: Any, name: str) -> None:
     """`name` is `chatml`, a file or a model. The template's markers become special tokens."""
     path = Path(name).expanduser()
@@ -59,7 +63,13 @@ def set_template(tokenizer: Any, name: str) -> None:
 class ChatTemplate:
     def __init__(self, codec: Codec) -> None:
         self._codec, self._source = codec, str(codec.tokenizer.chat_template)
-        text = self.render((_ASKED, _ANSWERED))
+        try:
+            text = self.render((_ASKED, _ANSWERED))
+        except Refusal as error:
+            raise InputError(
+                f"The chat template fails on a plain question and reply: "
+                f"{first_line(error.__cause__ or error)}. Name another with --chat-template."
+            ) from None
         if _MARK not in text or _ASKED.content not in text:
             raise InputError(
                 "The chat template leaves out the messages' text. Name another with --chat-template."
@@ -103,10 +113,10 @@ class ChatTemplate:
             # A row's variables reach the template, and never take its place.
             return self._apply(messages, opens_reply, **more | {"chat_template": None})
         except Exception as error:  # a template can raise anything
-            raise InputError(
-                f"The chat template refuses the conversation that starts {turns[0].content[:60]!r}: "
-                f"{first_line(error)}. Mend or remove it, or name another --chat-template."
-            ) from None
+            raise Refusal(
+                f"The chat template refuses the conversation: {first_line(error)}. "
+                "Mend or remove it, or name another --chat-template."
+            ) from error
 
     def exchange(self, turns: Context, variables: str) -> tuple[str, str]:
         """The prompt for the last turn, and what follows it up to and with the end of that turn."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ignite_lm import console
-from ignite_lm.config.schema import DialogueConfig, FinetuningConfig
+from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
@@ -248,7 +248,7 @@ def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True)
     ]
     for field in filter(None, given):
         field.check(table.path, table.names)
-    chats = isinstance(config, DialogueConfig)
+    chats = config.reads_turns
     if not labelled:
         inputs = [given[0]] if given[0] else [Field(name, "--source") for name in _unlabelled_sources(table)]
         return _fields(table, inputs, None, chats)

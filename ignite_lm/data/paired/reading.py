@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.config.schema import DialogueConfig, FinetuningConfig
+from ignite_lm.config.option import Trait, values_of
+from ignite_lm.config.schema import FinetuningConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
 from ignite_lm.data.files.columns import Account, Table, report_skipped, summed
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Reading
-from ignite_lm.data.files.splits import Splits
-from ignite_lm.data.legacy import pairs as legacy
 from ignite_lm.data.paired import layouts
 from ignite_lm.data.paired.conversation import Conversation
 from ignite_lm.data.paired.rows import FileRows, Rows, context_ranks, write_rows
 from ignite_lm.data.paired.turn_rows import TurnRows
+from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-
-_READING = ("source", "target", "conversation_column", "role_column", "source_lang", "target_lang")
+from ignite_lm.legacy import pairs as legacy
+from ignite_lm.legacy import rules
 
 
 @dataclass
@@ -43,9 +43,8 @@ class PairedData:
 def _open(path: Path, config: FinetuningConfig) -> Table:
     specs = (config.source, config.target, config.conversation_column, config.role_column)
     named = [name for spec in specs if spec for name in Field(spec, "--source").columns]
-    known = (
-        layouts.KNOWN_NAMES if config.rules > 1 else {name for pair in legacy.KNOWN_COLUMNS for name in pair}
-    )
+    first = {name for pair in legacy.KNOWN_COLUMNS for name in pair}
+    known = first if rules.FIRST_LAYOUTS(config) else layouts.KNOWN_NAMES
     return Table(path, Reading.of(config), [*named, *known])
 
 
@@ -58,8 +57,8 @@ def read_inputs(path: Path, config: FinetuningConfig) -> list[tuple[dict[str, An
     return [(record.fields, layout.read(record)) for record in table]
 
 
-def _read(path: Path, config: FinetuningConfig, account: Account) -> Iterator[Conversation]:
-    """`account` is filled in at the end."""
+def read_file(path: Path, config: FinetuningConfig, account: Account) -> Iterator[tuple[int, Conversation]]:
+    """Each with its line. `account` is filled in at the end."""
     table, kept = _open(path, config), 0
     skipped: list[tuple[int, str]] = []
     rows: Iterable[tuple[int, Conversation]]
@@ -72,7 +71,7 @@ def _read(path: Path, config: FinetuningConfig, account: Account) -> Iterator[Co
         )
         report_skipped(path, turn_rows.skipped, turn_rows.rows)
     else:
-        if config.rules == 1:
+        if rules.FIRST_LAYOUTS(config):
             layout = legacy.choose_layout(path, table.names, config.source, config.target)
         else:
             layout = layouts.choose_layout(table, config)
@@ -80,14 +79,16 @@ def _read(path: Path, config: FinetuningConfig, account: Account) -> Iterator[Co
         rows = ((record.line, layout.read(record)) for record in table)
     for line, each in rows:
         replies = tuple(reply for reply in each.replies if not reply.is_empty)
-        asked = any(turn.role != "system" for turn in each.context) or (config.rules == 1 and each.context)
+        asked = any(turn.role != "system" for turn in each.context) or (
+            rules.FIRST_LAYOUTS(config) and each.context
+        )
         if not asked or any(turn.is_empty for turn in each.context):
             skipped.append((line, roles["source"]))
         elif not replies:
             skipped.append((line, roles.get("target", "no reply")))
         else:
             kept += 1
-            yield Conversation(each.context, replies, each.variables)
+            yield line, Conversation(each.context, replies, each.variables)
     report_skipped(path, skipped, kept + len(skipped))
     left = len(skipped) + (len(turn_rows.skipped) if config.conversation_column else 0)
     account.update(columns=roles, unused_columns=table.unused(columns), rows=kept, skipped=left)
@@ -101,15 +102,14 @@ def _cached(path: Path, config: FinetuningConfig, cache: Cache) -> tuple[FileRow
         nonlocal built
         account: Account = {}
         with console.recorded_notices() as notices:
-            rows = _read(path, config, account)
+            rows = (each for _, each in read_file(path, config, account))
             with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
                 write_rows(folder, bar)
         (folder / "account.json").write_text(json.dumps([account, str(path), notices]))
         built = True
 
     contents = [cache.content(side) for side in (path, records.partner(path)) if side]
-    settings = [getattr(config, name) for name in _READING]
-    key = (contents, path.suffixes, Reading.of(config), settings, isinstance(config, DialogueConfig))
+    key = (contents, path.suffixes, Reading.of(config), values_of(config, Trait.READING), config.reads_turns)
     folder = cache.entry("rows", key, build)
     account, earlier_path, notices = json.loads((folder / "account.json").read_text())
     for text in () if built else notices:
@@ -137,8 +137,8 @@ def _held_out(
     return {split: np.load(folder / f"{split}.npy") for split in wanted}
 
 
-def read_splits(splits: Splits, config: FinetuningConfig) -> PairedData:
-    data, first, cache = PairedData(), None, Cache(config.cache_dir)
+def read_splits(source: Source) -> PairedData:
+    splits, config, cache, data, first = source.splits, source.config, source.cache, PairedData(), None
     files: dict[str, list[FileRows]] = {split: [] for split in splits.files}
     for split, paths in splits.files.items():
         accounts = []

@@ -17,7 +17,7 @@ from ignite_lm.data import sampling
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.files.records import Reading
-from ignite_lm.data.files.splits import Splits
+from ignite_lm.data.source import Source
 from ignite_lm.data.text.passages import PASSAGE, Passage, read_passages
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
@@ -187,10 +187,9 @@ def _cut(files: list[_Span], held: dict[str, list[int]]) -> dict[str, list[_Span
     return spans
 
 
-def load_streams(
-    splits: Splits, config: PretrainingConfig, codec: Codec, cache: Cache
-) -> tuple[dict[str, TokenStream], dict[str, Account]]:
+def load_streams(source: Source, codec: Codec) -> tuple[dict[str, TokenStream], dict[str, Account]]:
     """Each split's stream, and for those that are read from tables, the columns and rows."""
+    splits, config, cache = source.splits, source.config, source.cache
     _mapped.cache_clear()  # an entry may have been rebuilt since
     blank = " \n" if splits.is_wikitext else "\n"  # the hub's copy has lost its blank lines' text
     spans, accounts = {}, {}

@@ -8,6 +8,7 @@ from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.files import records, text_encoding
 from ignite_lm.data.files.columns import Account, Table, report_skipped
 from ignite_lm.data.files.fields import Field
+from ignite_lm.legacy import rules
 
 PASSAGE = 2000  # characters; a passage goes on to the end of its last line
 _LONGEST = 1 << 15  # a longer line is cut, at a space if it has one
@@ -21,13 +22,13 @@ class Passage(NamedTuple):
 
 def open_table(path: Path, config: PretrainingConfig) -> tuple[Field, Table]:
     """The table, and where its text is."""
-    field = Field(config.source, "--source", config.rules) if config.source else None
+    field = Field(config.source, "--source", rules.FIRST_TEMPLATES(config)) if config.source else None
     table = Table(path, records.Reading.of(config), field.columns if field else _COLUMNS)
     if field is None:
         name = table.find(*_COLUMNS)
         if not name and len(table.names) > 1:
             raise table.doubt("Which one holds the text?", "Name it with --source.")
-        if not name and config.rules > 1:
+        if not (name or rules.UNCHECKED_FILES(config)):
             table.check_header("--source")
         field = Field(name or table.names[0], "--source")
     field.check(path, table.names)

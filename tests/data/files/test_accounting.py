@@ -15,6 +15,7 @@ from ignite_lm import InputError
 from ignite_lm.config.schema import DialogueConfig, WikitextConfig
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.paired.reading import read_splits
+from ignite_lm.data.source import Source
 from ignite_lm.data.text.passages import read_passages
 from sample_files import table, write
 
@@ -27,7 +28,7 @@ def split_files(*names, folder="data"):
 
 
 def pairs(content, name="data.csv", **options):
-    data = read_splits(Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options))
+    data = read_splits(Source.of(DialogueConfig(**options), Splits("", {"valid": [write(content, name)]})))
     return [(each.source, *each.references) for each in data.conversations["valid"]]
 
 
@@ -151,7 +152,7 @@ def test_each_row_and_column_of_a_random_table_is_used_or_reported(capsys):
         )
         path = write(content, f"{number}.{'jsonl' if as_json else 'csv'}")
         try:
-            data = read_splits(Splits("", {"valid": [path]}), DialogueConfig())
+            data = read_splits(Source.of(DialogueConfig(), Splits("", {"valid": [path]})))
         except InputError as error:
             assert re.search("--source|--no-header|header", str(error))
             continue

@@ -160,7 +160,7 @@ def hub(monkeypatch, tmp_path):
 
 def test_wikitext_is_the_default_and_its_blank_rows_are_lines(hub):
     run = tiny.fit(data=None)
-    assert run.config.data == "wikitext-2" and len(run._workload.splits.files["train"]) == 2
+    assert run.config.data == "wikitext-2" and len(run._workload.data_source.splits.files["train"]) == 2
     assert tiny.metrics(run.dir)["valid"]["words"] == 10 * (7 + 4)
     hub.repositories.clear()
     assert tiny.build(data=None, run_dir=run.dir, max_steps=7).fit()["step"] == 7  # from the hub's cache
@@ -186,7 +186,7 @@ def test_repositories_and_their_configs(hub):
 
 
 def taken(name="wikitext", **options):
-    files = tiny.workload(name, epochs=1, **options).splits.files
+    files = tiny.workload(name, epochs=1, **options).data_source.splits.files
     return {split: [path.name.split("-of-")[0] for path in paths] for split, paths in files.items()}
 
 
@@ -222,7 +222,7 @@ def test_splits_with_other_names_are_asked_for_and_can_be_named(hub):
 
 def test_a_limit_or_a_budget_takes_only_the_shards_that_it_needs(hub, capsys):
     run = tiny.build(data="hf:like/c4:en", max_steps=4, eval_limit=2)
-    files = run._workload.splits.files
+    files = run._workload.data_source.splits.files
     assert (len(files["train"]), len(files["valid"])) == (2, 1) and len(hub.fetched) == 4
     assert run.trainer.epoch_length >= 4 and "The first 2 of the 8 train files" in capsys.readouterr().err
     assert len(taken(data="hf:like/c4:en", train_limit=5)["train"]) == 1

@@ -18,13 +18,14 @@ from ignite_lm.config.schema import DialogueConfig, WikitextConfig
 from ignite_lm.data.files import text_encoding
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.paired.reading import read_splits
+from ignite_lm.data.source import Source
 from ignite_lm.data.text.passages import read_passages
 from sample_files import OBJECTS, ROWS, parquet, table, write
 
 
 def read(content, name="data.csv", **options):
     found = read_splits(
-        Splits("", {"valid": [write(content, name)]}), DialogueConfig(**options)
+        Source.of(DialogueConfig(**options), Splits("", {"valid": [write(content, name)]}))
     ).conversations["valid"]
     return [(pair.source, *pair.references) for pair in found]
 
@@ -117,7 +118,7 @@ def test_two_stray_quotes_do_not_join_the_rows_between_them():
 def test_two_guessed_columns_must_keep_their_order():
     files = {"train": [write("en,de\na,b\n", "train.csv")], "valid": [write("de,en\nb,a\n", "valid.csv")]}
     with pytest.raises(InputError, match="the other way round"):
-        read_splits(Splits("", files), DialogueConfig())
+        read_splits(Source.of(DialogueConfig(), Splits("", files)))
 
 
 def test_rows_with_an_empty_side_are_skipped_and_named(capsys):
@@ -233,3 +234,9 @@ def test_a_file_with_no_line_break_is_read_in_bounded_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 30_000_000 and peak < 6_000_000
+
+
+def test_a_guessed_encoding_shows_what_it_made_of_the_text(capsys):
+    text = "source,target\n" + "one more plain row,and its target\n" * 9 + "Ovo je moja kuća u gradu,house\n"
+    read_splits(Source.of(DialogueConfig(), Splits("", {"valid": [write(text.encode("cp1250"), "hr.csv")]})))
+    assert "Line 11 then has: Ovo je moja kuæa u gradu" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import pytest
 
 import tiny
 from chats import TEMPLATES, messages, on, template
+from ignite_lm import InputError
 from ignite_lm.data.batches import IGNORE
 from ignite_lm.data.paired.conversation import Conversation, Turn
 from ignite_lm.data.tokenization.codec import Codec
@@ -132,3 +133,16 @@ def test_a_huge_cell_is_cut_before_it_is_tokenized(name, more):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2_000_000
+
+
+@pytest.mark.parametrize(
+    "odd", [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "And?"}]
+)
+def test_a_templates_refusal_names_the_file_and_line(odd):
+    picky = (
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+        "{{ raise_exception('turns must alternate') }}{% endif %}{% endfor %}"
+    )
+    rows = [{"messages": [odd] * (n == 2) + messages(f"red {n}", "fox")} for n in range(4)]
+    with pytest.raises(InputError, match=r"^rows.jsonl, line 3: The chat template refuses.*must alternate"):
+        tiny.build("dialogue", **on(*rows, chat_template=template(picky + TEMPLATES["chatml"])))

@@ -1,0 +1,150 @@
+"""--budget: the rule's choices as a workload's settings, at the three points of start-up that need them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.budget import flops
+from ignite_lm.budget.rule import FEWEST_UPDATES, MOST_EPOCHS, Rule
+from ignite_lm.config.amounts import parse_budget
+from ignite_lm.config.groups import PretrainingOptions
+from ignite_lm.config.option import Values, flag
+from ignite_lm.config.schema import Config
+from ignite_lm.data.loaders import Dataset
+from ignite_lm.data.source import Source
+from ignite_lm.data.text.corpus import load_streams
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.models import loading
+from ignite_lm.models.scratch import ARCHS_OF
+from ignite_lm.resume.plan import Plan
+from ignite_lm.workloads.base import Workload
+
+_EVALUATING = 0.05  # of the training's FLOPs
+_NEAR = 1.6  # the factor within which a choice of widths can meet a budget
+
+
+def budget_of(config: Config) -> str | None:
+    return PretrainingOptions.of(config).budget if config.trains else None
+
+
+def _fixed(config: Config) -> Values:
+    names = config.chosen | ({"batch_size"} if config.train_batch_size else set())
+    return {name: getattr(config, name) for name in names}
+
+
+def _free(config: Config, values: Values) -> Values:
+    fixed = _fixed(config)
+    return {name: value for name, value in values.items() if name not in fixed}
+
+
+def from_scratch(config: Config) -> bool:
+    return not (config.model or config.weights)
+
+
+def rule_for(config: Any, lm_type: str, source: Source) -> Rule:
+    size = sum(path.stat().st_size for path in source.splits.files.get("train", ()))
+    arch = config.arch or ARCHS_OF[lm_type][0]
+    return Rule(config.budget_flops, size, arch, config.scored_fraction, _fixed(config))
+
+
+def tokenizer_settings(config: Config, lm_type: str, source: Source) -> Values:
+    trained = config.tokenizer == "train"
+    return {"vocab_size": rule_for(config, lm_type, source).shape()["vocab_size"]} if trained else {}
+
+
+def _corpus_tokens(source: Source, codec: Codec, length: int) -> int:
+    most = (source.config.train_limit or math.inf) * length
+    streams = (part.read(load_streams, codec)[0] for part in source.parts.values() or [source])
+    return max(1, int(sum(min(most, len(own.get("train", ()))) for own in streams)))
+
+
+def model_settings(
+    config: Any, lm_type: str, source: Source, codec: Codec, teacher: Workload | None
+) -> Values:
+    """The shape and recipe of a model from scratch."""
+    rule = rule_for(config, lm_type, source)
+    rule = dataclasses.replace(rule, fixed=rule.fixed | {"vocab_size": len(codec.tokenizer)})
+    if teacher:
+        model = teacher.objective.model
+        wanted = rule.shape()["max_length"]
+        length = min(wanted, loading.usable_positions(model) or wanted)
+        extra = flops.forward(model, length, config.scored_fraction)
+        rule = dataclasses.replace(rule, fixed=rule.fixed | {"max_length": length}, teacher=extra)
+    shape = rule.shape()
+    length, tokens = shape["max_length"], rule.tokens(shape)
+    corpus, batch_size = _corpus_tokens(source, codec, length), rule.batch_size(tokens, length)
+    units = {"epochs": corpus, "max_steps": batch_size * length}
+    if asked := [rule.fixed[name] * unit for name, unit in units.items() if name in rule.fixed]:
+        kept = {"max_length": length} | ({"batch_size": batch_size} if "max_steps" in rule.fixed else {})
+        rule, tokens = dataclasses.replace(rule, fixed=rule.fixed | kept), min(asked)
+        shape = rule.shape(tokens)
+    recipe = rule.recipe(shape, tokens, corpus, vars(config))
+    # Weights repeat some sources sooner, and a limit keeps to its own blocks.
+    recipe["recut"] = (recipe["recut"] or bool(config.data_weights)) and not config.train_limit
+    if config.arch in ("nanochat", "llama") and "dropout" not in config.chosen:
+        recipe["residual_dropout"] = recipe.pop("dropout")  # their own dropout is in attention alone
+    del shape["vocab_size"]
+    return _free(config, shape | recipe)
+
+
+def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Values:
+    """The most updates that the FLOPs pay for, by the model as it was built."""
+    config, cost = workload.config, flops.cost(workload)
+    examples, held_out = (len(datasets[split].examples) for split in ("train", "valid"))
+    assert config.budget_flops
+    if not config.chosen.isdisjoint(("epochs", "max_steps")):
+        return {}
+    updates = max(1, cost.updates_within(config.budget_flops, examples, config))
+    evaluations = min(max(int(_EVALUATING * config.budget_flops / (held_out * cost.per_example / 3)), 1), 20)
+    every = _free(config, {"eval_every": math.ceil(updates / evaluations)})
+    return {"max_steps": updates, "epochs": None, "min_steps": None} | every
+
+
+def _written(amount: float) -> str:
+    return f"{amount:.2e}".replace("e+", "e")
+
+
+def spent(workload: Any, plan: Plan, train: Dataset) -> float:
+    return flops.cost(workload).total(plan.updates, len(train.examples), workload.config)
+
+
+def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
+    config = workload.config
+    rows = {"Budget": f"{_written(spent(workload, plan, train))} FLOPs"}
+    if parse_budget(config.budget)[1]:
+        again = _written(config.budget_flops)
+        rows["Budget"] += f", for {config.budget} where it started; --budget {again} repeats the run anywhere"
+    if from_scratch(config):
+        dropout = getattr(config, "residual_dropout", 0) or config.dropout or 0
+        rows["Recipe"] = (
+            f"{config.num_layers} layers of width {config.embed_dim}, weight decay {config.weight_decay:g}, "
+            f"dropout {dropout:g}{', new blocks in each epoch' * config.recut}"
+        )
+    return rows
+
+
+def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
+    config, updates = workload.config, plan.updates
+    said, passes = f"--budget {config.budget}", updates / plan.updates_per_epoch
+    if fixed := console.some(map(flag, sorted(config.chosen.intersection(("epochs", "max_steps"))))):
+        tokens = updates * config.batch_size * config.max_length
+        if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:
+            console.notice(f"With {fixed} this run takes {_written(amount)} FLOPs, which is far from {said}.")
+        elif (
+            from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
+        ):
+            console.notice(
+                f"With {fixed}, {said} buys a model too large to learn from so few tokens. Drop one."
+            )
+    elif updates < FEWEST_UPDATES:
+        console.notice(
+            f"{said} pays for only {updates} update{'s' * (updates > 1)}, too few to learn much more than "
+            f"which tokens are common. Raise it, until there are {FEWEST_UPDATES}."
+        )
+    elif passes > MOST_EPOCHS:
+        console.notice(
+            f"{said} is far more than this corpus can use: it makes {passes:,.0f} passes, and little is "
+            f"gained after {MOST_EPOCHS}. Add text, or lower it."
+        )

@@ -1,0 +1,162 @@
+"""A model that is not being trained: a run's best, a checkpoint, an export, or any on the hub."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ignite_lm import console, workloads
+from ignite_lm.config import resolve
+from ignite_lm.config.given import gather
+from ignite_lm.config.option import Values, declared, flag
+from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.data.source import Source
+from ignite_lm.data.tokenization.tokenizer import load_tokenizer
+from ignite_lm.errors import InputError
+from ignite_lm.legacy import records
+from ignite_lm.models import loading
+from ignite_lm.models.classifier import own_labels
+from ignite_lm.models.merging import ADAPTER
+from ignite_lm.objectives.base import EXTRAS
+from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.single import SingleProcess
+from ignite_lm.resume import exported, origins
+from ignite_lm.resume.settings import as_stored
+from ignite_lm.startup.model import as_trained, assemble
+from ignite_lm.startup.tokenizer import find_codec
+from ignite_lm.store import checkpoint, exports
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+
+Spec = (
+    str | type[Workload] | None
+)  # a user's own workload. A run's files never name one, so no code of theirs runs
+
+
+def run_of(path: Path) -> RunFolder | None:
+    """The run that `path` is, or whose best/ or checkpoint it is."""
+    for folder in (
+        path,
+        path.parent if path.name == "best" else None,
+        path.parent.parent if is_checkpoint(path) else None,
+    ):
+        if folder and any(
+            (folder / name).exists() for name in ("history.jsonl", ".config.json", ".lock", "checkpoints")
+        ):
+            return RunFolder(folder)
+    return None
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.parent.name == "checkpoints" and bool(re.fullmatch(r"step-\d+", path.name))
+
+
+def _refuse_unknown(workload_class: type[Workload], changes: Values) -> None:
+    if unknown := [name for name in changes if name not in declared(workload_class.schema)]:
+        raise InputError(f"{flag(unknown[0])} has no meaning for a {workload_class.name} run. Drop it.")
+
+
+def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[type[Workload], Any]:
+    stored = folder.require()
+    if not (spec or records.is_built_in(stored)):
+        raise InputError(
+            f"{folder.path} is a {stored['workload']} run. Name that workload's file with --workload."
+        )
+    workload_class = workloads.find(spec or stored["workload"])
+    if workload_class.name != stored["workload"]:
+        raise InputError(
+            f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
+        )
+    _refuse_unknown(workload_class, changes)
+    return workload_class, as_stored(workload_class.schema, stored, changes)
+
+
+def _opened(
+    workload_class: type[Workload], config: Any, folder: RunFolder | None, stand_in: Values
+) -> Workload:
+    source = Source(config, lambda: workload_class.find_data(config))
+    return assemble(
+        workload_class, config, source, find_codec(workload_class, config, source, folder), stand_in
+    )
+
+
+def open_checkpoint(
+    folder: RunFolder, path: Path | None, spec: Spec, changes: Values
+) -> tuple[Workload, Path]:
+    """The run's workload with the weights of this checkpoint, or of its newest."""
+    workload_class, config = stored_settings(folder, spec, changes)
+    found = path or checkpoint.newest_whole(folder.checkpoints)
+    if found is None or not checkpoint.is_whole(found):
+        there = console.some(p.name for p in checkpoint.listed(folder.checkpoints)) or "none yet"
+        raise InputError(f"{path or folder.path} is no whole checkpoint. The run has: {there}.")
+    workload = _opened(workload_class, config, folder, origins.stand_in(folder, config) | {"eval_only": True})
+    origins.check_base(folder, workload)
+    weights = checkpoint.read_weights(found, workload.objective.saved_tensors())
+    SingleProcess(workload.objective, Ranks(torch.device("cpu"))).load_weights(weights)
+    return workload, found
+
+
+def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
+    workload_class, config = stored_settings(folder, spec, changes)
+    if not folder.best.is_dir():
+        raise InputError(f"{folder.path} has no best/ yet. Let it train until its first evaluation.")
+    if damaged := exports.damaged_file(folder.best, but=ADAPTER):
+        raise InputError(
+            f"{damaged} is damaged. Run the training command again with --run-dir {folder.path}, which "
+            "makes it again if a checkpoint has that model."
+        )
+    if "model" in changes:
+        raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
+    workload = _opened(workload_class, config, folder, as_trained(config, str(folder.best)))
+    if (extras := workload.objective.extra_tensors()) and not (folder.best / EXTRAS).is_file():
+        console.notice(
+            f"{folder.best} lacks {console.some(extras)}, which an earlier release left out, so they are "
+            "untrained here. The run's checkpoints have them: name one of those."
+        )
+    return workload
+
+
+def _suited(name: str) -> tuple[str, Values]:
+    """The workload for a model that says nothing of one, and its settings."""
+    architecture = loading.read_architecture(name)
+    for command, problem in (("tag", "tags"), ("classify", None)):
+        if own_labels(architecture, problem):
+            return command, {}
+    if (lm_type := loading.lm_type_of(architecture)) == "seq2seq":
+        return "seq2seq", {"beam_size": 1}
+    if lm_type == "causal" and load_tokenizer(name, "--model").chat_template:
+        return "dialogue", {}
+    return "wikitext", {"mlm": lm_type == "masked"}
+
+
+def _open_model(name: str, spec: Spec, changes: Values) -> Workload:
+    """An export keeps its run's format. Any other model gets the workload that suits its kind."""
+    if "model" in changes:
+        raise InputError("--model names the base of a LoRA checkpoint. Drop it.")
+    record, given = exported.read(name), dict[str, Any]()
+    if not spec and record.get("workload") not in BUILT_IN:
+        spec, given = _suited(name)
+    workload_class = workloads.find(spec or record["workload"])
+    if record.get("workload", "").removeprefix("own ") == workload_class.name:
+        given |= exported.format_of(record, workload_class.schema)
+    _refuse_unknown(workload_class, changes)
+    given = gather(workload_class.schema, given | changes | {"model": name, "eval_only": True})
+    config = resolve.resolve(workload_class, given)
+    resolve.check(config)
+    return _opened(workload_class, replace(config, rules=record.get("rules", config.rules)), None, {})
+
+
+def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, RunFolder | None]:
+    """With the run that it belongs to, if any."""
+    place = Path(path).expanduser()
+    if folder := run_of(place):
+        if is_checkpoint(place):
+            return open_checkpoint(folder, place, spec, changes)[0], folder
+        return _open_best(folder, spec, changes), folder
+    if not (place / "config.json").is_file() and (place.exists() or str(path).count("/") > 1):
+        raise InputError(
+            f"{path} is not a run or a model. Give a run's folder, a model's folder or a hub name."
+        )
+    return _open_model(str(place) if place.exists() else str(path), spec, changes), None

@@ -1,0 +1,99 @@
+"""Scoring a trained model on its run's own data or on other data."""
+
+import contextlib
+import io
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_lm.config.option import Values
+from ignite_lm.data.files.splits import find_splits
+from ignite_lm.data.loaders import EvaluationLoader
+from ignite_lm.data.source import Source
+from ignite_lm.engines.acceleration import accelerate
+from ignite_lm.engines.evaluator import Evaluator
+from ignite_lm.engines.precision import Precision, choose_precision
+from ignite_lm.errors import InputError
+from ignite_lm.handlers.evaluation import Result, result_of
+from ignite_lm.handlers.progress import EvaluationProgress
+from ignite_lm.inference import opening
+from ignite_lm.metrics.by_source import attach_for_sources
+from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.single import SingleProcess
+from ignite_lm.resume import identity
+from ignite_lm.startup.datasets import build_datasets
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+
+
+class Scored(NamedTuple):
+    workload: str
+    split: str
+    result: Result
+    scoring: dict[str, Any]  # the settings that the scores depend on
+
+
+def _check_own_data(source: Source, folder: RunFolder) -> None:
+    with contextlib.redirect_stderr(io.StringIO()):  # the run has said it all
+        identity.check_data(folder.require(), source, folder)
+
+
+def _has_own_data(folder: RunFolder, spec: opening.Spec, changes: Values) -> bool:
+    """Whether scoring other data needs the run's own, and finds it as it was."""
+    workload_class, config = opening.stored_settings(folder, spec, changes)
+    with contextlib.suppress(InputError):
+        if workload_class.scores_by_training_data:
+            _check_own_data(Source(config, lambda: workload_class.find_data(config)), folder)
+            return True
+    return False
+
+
+def _other_data(workload: Workload, test: str, with_own: bool) -> Source:
+    only = replace(workload.config, data=None, train=None, valid=None, test=test, eval_only=True, pinned=())
+    other = find_splits(only, dict)
+    if not with_own:
+        return Source.of(only, other)
+    own = workload.data_source.splits
+    return Source.of(workload.config, replace(own, files=own.files | other.files, sources=()))
+
+
+def score(
+    path: Path, test: str | None, spec: opening.Spec, changes: Values, ranks: Ranks, shows_progress: bool
+) -> Scored:
+    """Without `test`, on the run's test split, or on its validation split if it has none."""
+    folder = opening.run_of(path.expanduser())
+    if test is None and not {"source", "target", "encoding"}.isdisjoint(changes):
+        raise InputError("--source, --target and --encoding describe other data. Name it with --test.")
+    if test is None and not folder:
+        raise InputError(f"{path} is no run's folder, and so has no data of its own. Name some with --test.")
+    if changes.get("beam_size") == 1 and folder and folder.require()["settings"].get("length_penalty"):
+        changes = {"length_penalty": None} | changes
+    with ranks.main_first():
+        with_own = bool(test and folder and _has_own_data(folder, spec, changes))
+        changes = changes | {"compile": False} | ({"eval_only": True} if test and not with_own else {})
+        workload = opening.open_any(path, spec, changes)[0]
+        if folder and (with_own or not test):
+            _check_own_data(workload.data_source, folder)
+        source = _other_data(workload, test, with_own) if test else workload.data_source
+        datasets = build_datasets(workload, source).datasets
+    if test and "test" not in datasets:
+        raise InputError(
+            f"The {workload.name} workload builds no test split. Return one from build_datasets()."
+        )
+    split = "test" if "test" in datasets else "valid"
+
+    config, objective = workload.config, workload.objective
+    strategy, model_type = SingleProcess(objective, ranks), objective.model.config.model_type
+    precision = Precision(choose_precision(config.precision, ranks.device, model_type), ranks.device)
+    accelerate(objective, config, ranks, precision.dtype, datasets.get("train") or datasets[split])
+    evaluator = Evaluator(strategy, workload.infer_from, precision)
+    for name, metric in workload.all_metrics().items():
+        metric.attach(evaluator, name)
+    attach_for_sources(workload.all_metrics, evaluator, source.parts)
+    for event, handler in EvaluationProgress().handlers() if shows_progress else ():
+        evaluator.add_event_handler(event, handler)
+        evaluator.built_in.append(handler)
+    with precision.backend_settings():
+        loader = EvaluationLoader(datasets[split], config.eval_batch_size, ranks.rank, ranks.size)
+        result = result_of(evaluator.score(split, loader))
+    return Scored(workload.name, split, result, workload.scoring() | {"precision": precision.name})

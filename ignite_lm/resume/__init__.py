@@ -1,0 +1,1 @@
+"""What makes two runs the same, and what a run started from."""

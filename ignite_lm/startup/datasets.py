@@ -1,0 +1,51 @@
+"""A workload's data sets. A mixture's sources are each read as if alone, and their examples then joined."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ignite_lm.config.amounts import data_weights
+from ignite_lm.data.batches import Example
+from ignite_lm.data.files.columns import Account, summed
+from ignite_lm.data.loaders import Dataset
+from ignite_lm.data.mixture import Mixture
+from ignite_lm.data.source import Source
+from ignite_lm.errors import InputError
+from ignite_lm.workloads.base import Prepared, Workload
+
+
+class Data(NamedTuple):
+    datasets: dict[str, Dataset]
+    accounts: dict[str, Account]
+
+
+def dataset(workload: Workload, examples: Sequence[Example]) -> Dataset:
+    return Dataset(examples, workload.codec.pad_id, workload.corrupt)
+
+
+def _prepared(workload: Workload, source: Source) -> Prepared:
+    found = workload.prepare_source(source)
+    trains = source.config.trains and "train" in source.splits.files
+    for split in ("train", "valid") if trains else found.examples:
+        if not len(found.examples.get(split, ())):
+            raise InputError(f"The {split} split has no examples. Name some with --{split}.")
+    return found
+
+
+def _joined(each: Mapping[str, Prepared], config: Any) -> Prepared:
+    examples, accounts = {}, {}
+    for split in dict.fromkeys(split for own in each.values() for split in own.examples):
+        parts = {name: own.examples[split] for name, own in each.items() if split in own.examples}
+        counted = [own.accounts[split] for own in each.values() if own.accounts.get(split)]
+        if getattr(config, split, None):  # --valid or --test, which every source has been given
+            examples[split], accounts[split] = next(iter(parts.values())), summed(counted[:1])
+        else:
+            weights = data_weights(config) if split == "train" and len(parts) == len(each) else None
+            examples[split], accounts[split] = Mixture(parts, weights), summed(counted)
+    return Prepared(examples, accounts)
+
+
+def build_datasets(workload: Workload, source: Source) -> Data:
+    each = {name: _prepared(workload, part) for name, part in source.parts.items()}
+    examples, accounts = _joined(each, source.config) if each else _prepared(workload, source)
+    order = sorted(examples, key=lambda split: split == "test")
+    return Data({split: dataset(workload, examples[split]) for split in order}, accounts)

@@ -1,0 +1,111 @@
+"""The settings that come with --model: an adapter's, a bare config's, and those of a run's own export."""
+
+from pathlib import Path
+
+from ignite_lm import console
+from ignite_lm.config.option import Values, declared, flag
+from ignite_lm.errors import InputError
+from ignite_lm.legacy import records
+from ignite_lm.models import loading
+from ignite_lm.resume import exported
+from ignite_lm.store import atomic
+from ignite_lm.workloads.base import Workload
+
+_OBJECTIVE = ("mlm_probability", "d_loss_weight", "correction_weight")
+_OTHER_LORAS = (
+    "use_dora",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_parameters",
+)
+
+
+def _adapter(given: Values, folder: Path) -> Values:
+    try:
+        lora = atomic.read_json(folder / "adapter_config.json")
+        own = {"lora_rank": lora["r"], "lora_alpha": float(lora["lora_alpha"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} has no LoRA adapter. Name a folder with its adapter_config.json."
+        ) from None
+    targets = lora.get("target_modules") or ()
+    if odd := [name for name in _OTHER_LORAS if lora.get(name)] + [
+        "target_modules as a pattern"
+    ] * isinstance(targets, str):
+        raise InputError(
+            f"The adapter in {folder} has {odd[0]}, which is not supported. Merge it with peft first."
+        )
+    own["lora_target"] = tuple(sorted(targets))
+    if differing := [name for name in own if given.get(name, own[name]) != own[name]]:
+        raise InputError(
+            f"{flag(differing[0])} differs from that of the adapter in {folder}. Drop the option."
+        )
+    base = given["model"] if "adapter" in given and "model" in given else lora.get("base_model_name_or_path")
+    if not base:
+        raise InputError(
+            f"The adapter in {folder} names no base. Give it with --adapter, and the base with --model."
+        )
+    tokenizer = {"tokenizer": str(folder)} if (folder / "tokenizer_config.json").is_file() else {}
+    dropout = {"lora_dropout": float(lora.get("lora_dropout") or 0)}
+    return tokenizer | dropout | given | own | {"model": base, "adapter": str(folder)}
+
+
+def _as_before(given: Values, before: Values) -> Values | None:
+    """What the same adapter or bare config gave the run's first start. It may be gone by now."""
+    named = {Path(given[name]).expanduser() for name in ("adapter", "model") if name in given}
+    if before.get("adapter") and Path(before["adapter"]).expanduser() in named:
+        base = given["model"] if len(named) == 2 else before["model"]
+        own = {
+            name: before[name]
+            for name in ("lora_rank", "lora_alpha", "lora_dropout", "tokenizer")
+            if before[name]
+        }
+        own["lora_target"] = tuple(before["lora_target"])
+        return own | given | {"model": base, "adapter": before["adapter"]}
+    if (
+        before.get("random_init")
+        and named == {Path(before["model"]).expanduser()}
+        and not min(named).exists()
+    ):
+        return (
+            ({"tokenizer": "train"} if before["tokenizer"] == "train" else {}) | given | {"random_init": True}
+        )
+    return None
+
+
+def settings_of_model(workload_class: type[Workload], given: Values, stored: Values | None) -> Values:
+    """`given`, with what --model says where the user is silent. `stored` is of a run that is resumed."""
+    if stored and not records.took_settings_from_its_model(stored):
+        return given
+    if stored and (again := _as_before(given, stored["settings"])):
+        return again
+    folder, names = (
+        Path(given.get("adapter") or given.get("model") or "").expanduser(),
+        declared(workload_class.schema),
+    )
+    holds_adapter = "model" in given and (folder / "adapter_config.json").is_file()
+    if "adapter" in given or (holds_adapter and "adapter" in names and not (folder / "config.json").exists()):
+        return _adapter(given, folder)
+    if "model" not in given:
+        return given
+    scores_only = given.get("eval_only") or 0 in (given.get("epochs"), given.get("max_steps"))
+    if loading.has_no_weights(given["model"]) and "weights" not in given:
+        if scores_only and not given.get("random_init"):
+            raise InputError(
+                f"{folder} has a config and no weights, so there is nothing to score. Name another."
+            )
+        console.notice(f"{folder} has a config and no weights, so that architecture starts from scratch.")
+        has_tokenizer = "tokenizer" in given or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+        return ({} if has_tokenizer else {"tokenizer": "train"}) | given | {"random_init": True}
+    record = exported.read(given["model"])
+    if scores_only and record.get("workload") == workload_class.name:
+        own = exported.format_of(record, workload_class.schema)
+        own = {n: v for n, v in own.items() if n != "length_penalty" or given.get("beam_size") != 1}
+        if "max_length" in given:
+            own.pop("stride", None)
+        return own | given
+    if "correction_weight" in names and record.get("settings", {}).get("correction_weight"):
+        # The paper's objective would collapse the pair that needed this one.
+        return {name: record["settings"][name] for name in _OBJECTIVE} | given
+    return given

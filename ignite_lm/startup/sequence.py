@@ -1,0 +1,239 @@
+"""Start-up: settings, data, tokenizer, model and data sets, in that order. It writes only caches.
+
+Each step takes what it needs and returns what it decides. What was asked stays as it was.
+"""
+
+import contextlib
+import io
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_lm import console
+from ignite_lm.budget import settings as budget
+from ignite_lm.budget import timing
+from ignite_lm.config import resolve
+from ignite_lm.config.amounts import parse_budget
+from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.schema import RULES
+from ignite_lm.data.loaders import Dataset
+from ignite_lm.data.mixture import Mixture
+from ignite_lm.data.source import Source
+from ignite_lm.engines import capacity
+from ignite_lm.engines.precision import has_native_bf16
+from ignite_lm.errors import InputError
+from ignite_lm.handlers import trackers
+from ignite_lm.legacy import rules
+from ignite_lm.metrics.directions import check_metric
+from ignite_lm.models import scratch
+from ignite_lm.parallel.ranks import Ranks, world_size
+from ignite_lm.plugins import Plugin, load_handler
+from ignite_lm.reporting import summary
+from ignite_lm.resume import identity, origins
+from ignite_lm.resume.plan import Plan
+from ignite_lm.resume.settings import resumed
+from ignite_lm.startup import teacher as teaching
+from ignite_lm.startup.datasets import Data, build_datasets, dataset
+from ignite_lm.startup.held_out import holding_out
+from ignite_lm.startup.model import assemble, without_model
+from ignite_lm.startup.model_settings import settings_of_model
+from ignite_lm.startup.tokenizer import find_codec
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+
+
+class _Earlier(NamedTuple):
+    """The run that is resumed."""
+
+    folder: RunFolder
+    record: dict[str, Any]  # its config.json
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a Run is made from."""
+
+    asked: Any  # the settings from the options and the preset, or from a stored run
+    config: Any  # the same, with what start-up decided
+    workload: Workload
+    datasets: dict[str, Dataset]
+    plan: Plan
+    plugins: list[Plugin]
+    record: dict[str, Any]  # for config.json
+    resumes: bool
+
+    def decided(self) -> Values:
+        return {name: v for name, v in values_of(self.config).items() if v != getattr(self.asked, name)}
+
+    def evaluated(self) -> dict[str, Dataset]:
+        """`valid` is scored as training goes, and the others once, at the end."""
+        more = {
+            name: dataset(self.workload, rows) for name, rows in self.workload.final_evaluations().items()
+        }
+        return {split: own for split, own in self.datasets.items() if split != "train"} | more
+
+    def describe(self) -> dict[str, str]:
+        examples = {split: len(own.examples) for split, own in self.datasets.items()}
+        train = self.datasets["train"].examples if "train" in self.datasets else None
+        rows = summary.describe_data(
+            self.workload.data_source.splits,
+            examples,
+            self.record["data"]["splits"],
+            train.describe() if isinstance(train, Mixture) else "",
+        )
+        rows |= summary.describe_training(self.workload, self.plan.updates, self.plan.updates_per_epoch)
+        if train is not None and budget.budget_of(self.config):
+            del rows["Preset"]
+            rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
+        return rows
+
+
+def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool = True) -> Setup:
+    """`final` says that no handler will come but those in `given`. Quick checks come before slow work."""
+    # 1. Settings. A folder that holds a run has its say in them.
+    earlier = _earlier_run(workload_class, given)
+    asked = _asked(workload_class, given, earlier)
+    plugins = [load_handler(spec) for spec in asked.handler]
+    trackers.check_installed(asked)
+    amount = None if earlier else budget.budget_of(asked)
+    if budget.from_scratch(asked) and not amount:
+        scratch.check_sizes(asked)
+    config = asked if earlier else replace(asked, **teaching.tokenizer_settings(asked))
+
+    # Each source of a mixture may have the same to say, and so may each trial of a budget.
+    with console.recorded_notices(once=True):
+        # 2. Data.
+        source = _find_data(workload_class, config, earlier, ranks)
+        config = source.config
+
+        # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
+        if amount:
+            config = replace(config, budget_flops=_flops(amount, workload_class, source, ranks))
+
+        # 4. Tokenizer and model. 5. Data sets, and with them the number of updates.
+        with ranks.main_first():
+            workload = _with_model(workload_class, config, source, earlier, ranks)
+            if final and not (plugins or source.parts):
+                check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
+            data = build_datasets(workload, source)
+            config = _with_length(workload, data, earlier, ranks)
+            if rules.MAY_MISREAD(config) and ranks.is_main:
+                _compare_with_todays_rules(workload)
+    plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
+    if earlier:
+        identity.check_plan(earlier.record, plan, earlier.folder)
+    else:
+        resolve.name_unused(workload_class, given, config, _ruled_out(source))
+    if amount and plan.updates:
+        budget.warn(workload, plan, data.datasets["train"])
+    record = identity.record(workload, config, identity.data_record(config, source, data.accounts), plan)
+    record["origins"] = origins.fingerprints(config, source.cache, earlier and earlier.record)
+    return Setup(asked, config, workload, data.datasets, plan, plugins, record, resumes=bool(earlier))
+
+
+def _earlier_run(workload_class: type[Workload], given: Values) -> _Earlier | None:
+    folder = RunFolder(Path(given["run_dir"]).expanduser()) if "run_dir" in given else None
+    record = folder and identity.stored_run(folder, workload_class)
+    return _Earlier(folder, record) if folder and record else None
+
+
+def _asked(workload_class: type[Workload], given: Values, earlier: _Earlier | None) -> Any:
+    given = settings_of_model(workload_class, given, earlier and earlier.record)
+    config = resolve.resolve(workload_class, given, world_size())
+    if earlier:
+        moved = origins.same_files(workload_class.schema, given, earlier.record)
+        config = resumed(config, earlier.record, moved)
+    resolve.check(config)
+    return config
+
+
+def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | None, ranks: Ranks) -> Source:
+    """Rank 0 goes first: it finds out whether the hub answers, and the others take the data that it took."""
+    found = workload_class.find_data(config) if ranks.is_main else None
+    name = ranks.broadcast(found and found.name)
+    if not any(values_of(config, Trait.DATA).values()):
+        config = replace(config, data=name)
+    splits, held = found or workload_class.find_data(config), dict[str, Any]()
+    with ranks.main_first():
+        if not ((earlier and config.trains) or rules.ALWAYS_HOLDS_OUT(config)):
+            splits, held = holding_out(config, splits)
+        source = Source.of(replace(config, **held), splits)
+        if earlier:
+            identity.check_data(earlier.record, source, earlier.folder)
+    return source
+
+
+def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: Ranks) -> float:
+    def trial(flops: float) -> tuple[Workload, Any, Dataset]:
+        config, own = replace(source.config, budget_flops=flops), Source.of(source.config, source.splits)
+        with ranks.main_first():
+            workload = _with_model(workload_class, config, own, None, ranks)
+            data = build_datasets(workload, own)
+            return workload, _with_length(workload, data, None, ranks), data.datasets["train"]
+
+    size, is_time = parse_budget(amount)
+    return timing.flops_in(size, trial, ranks) if is_time else size
+
+
+def _with_model(
+    workload_class: type[Workload], config: Any, source: Source, earlier: _Earlier | None, ranks: Ranks
+) -> Workload:
+    plans, lm_type = not earlier and budget.budget_of(config), workload_class.lm_type_for(config)
+    if plans:
+        config = replace(config, **budget.tokenizer_settings(config, lm_type, source))
+    codec, teacher = find_codec(workload_class, config, source, earlier and earlier.folder), None
+    if teaching.teacher_of(config) and not (
+        earlier and identity.is_over(config, earlier.record, earlier.folder)
+    ):
+        if earlier:
+            origins.check_teacher(config.teacher, earlier.record, source.cache)
+        teacher = teaching.open_teacher(workload_class, config, source, codec)
+        config = replace(config, max_length=teacher.max_length)
+    if plans and budget.from_scratch(config):
+        config = replace(config, **budget.model_settings(config, lm_type, source, codec, teacher))
+        scratch.check_sizes(config)
+    in_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_native_bf16(ranks.device))
+    stand_in = origins.stand_in(earlier.folder, config) if earlier else {}
+    workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
+    if earlier:
+        origins.check_base(earlier.folder, workload)
+    if teacher:
+        teaching.attach(teacher, workload)
+    return workload
+
+
+def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks: Ranks) -> Any:
+    """The workload's settings, with the updates that a budget pays for and the passes that they take."""
+    config = workload.config
+    if not (budget.budget_of(config) and "train" in data.datasets):
+        return config
+    config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
+    # A run does not keep this setting, so each start finds it.
+    size = config.micro_batch_size or capacity.micro_batch_size(workload.objective, config, ranks)
+    return replace(config, micro_batch_size=size)
+
+
+def _ruled_out(source: Source) -> dict[str, str]:
+    """The options to which this data leaves nothing to do."""
+    parts = source.parts.values() or [source]
+    present = (split for split in ("valid", "test") if all(split in part.splits.files for part in parts))
+    return {f"{split}_size": f"where the data has a {split} split" for split in present}
+
+
+def _compare_with_todays_rules(workload: Workload) -> None:
+    """A run keeps the rules that it started under. Say so if they gave it other data than today's would."""
+    config = replace(workload.config, rules=RULES)
+    source = Source(config, lambda: workload.find_data(config))
+    today = without_model(type(workload), config, source, workload.codec)
+    today.objective = workload.objective
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            differs = today.data_as_read() != workload.data_as_read()
+    except InputError:
+        differs = True
+    if differs:
+        console.notice(
+            "This run started under an earlier release, which misread this data: a new run would get other "
+            "examples from it. It goes on with the examples that it had. To start anew, choose another "
+            "--run-dir, and look at the data with --dry-run first."
+        )
