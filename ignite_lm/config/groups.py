@@ -57,7 +57,7 @@ class ModelOptions(Group):
     tokenizer: str | None = option(None, "Hub name, folder, SentencePiece file, or `train`.", traits=Trait.NAME | Trait.ORIGIN, replaces=("vocab_size",), elsewhere=("tokenizer_name",))
     vocab_size: int | None = option(None, "Size of a trained tokenizer.", low=261, high=1 << 22)
     add_token: tuple[str, ...] = option((), "A token to add; the embedding grows to fit. Repeatable.")
-    dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99, traits=Trait.LOADING | Trait.TUNING, needs=(TRAINING,))
+    dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99, traits=Trait.LOADING, needs=(TRAINING,))
     max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",), traits=Trait.FORMAT, elsewhere=("block_size", "max_seq_length", "max_source_length"))
 
     def _check(self) -> None:
@@ -80,7 +80,7 @@ class ScratchOptions(Group):
     local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2, traits=Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch == "modernbert", "without --arch modernbert"),))
     init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",), traits=Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch != "t5", "with --arch t5"),))
     sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.", traits=Trait.SCRATCH | Trait.LOADING)
-    embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3, traits=Trait.SCRATCH | Trait.LOADING)
+    embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3, traits=Trait.SCRATCH)
     embedding_gain: float = option(1.0, "The first gain of the norm after a masked model's embeddings.", low=1e-3, high=1e3, traits=Trait.SCRATCH | Trait.LOADING)
     local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.", traits=Trait.SCRATCH | Trait.LOADING)
     induction_init: bool = option(False, "Start lfm2 with the circuit that copies names and phrases from its context.", traits=Trait.SCRATCH | Trait.LOADING)

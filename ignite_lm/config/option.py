@@ -66,7 +66,7 @@ def decided(default: Any) -> Any:
 
 
 class Group:
-    """Options that belong together, under a `_heading`, with a `_check` of their own if they need one."""
+    """Options that belong together, under a `_heading`, with a `_check` if they need one. Not for users."""
 
     @classmethod
     def of(cls, config: Any) -> Self:

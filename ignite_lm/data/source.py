@@ -25,13 +25,13 @@ def _short_names(specs: Sequence[str]) -> list[str]:
 class Source:
     """`config` says how the files are read. They are looked for only when needed: a model in use has none."""
 
-    def __init__(self, config: Any, find: Callable[[], Splits]) -> None:
-        self.config, self._find = config, find
+    def __init__(self, config: Any, find: Callable[[], Splits], is_part: bool = False) -> None:
+        self.config, self._find, self.is_part = config, find, is_part
         self._results: dict[Any, Any] = {}
 
     @classmethod
-    def of(cls, config: Any, splits: Splits) -> "Source":
-        return cls(config, lambda: splits)
+    def of(cls, config: Any, splits: Splits, is_part: bool = False) -> "Source":
+        return cls(config, lambda: splits, is_part)
 
     @cached_property
     def splits(self) -> Splits:
@@ -46,7 +46,7 @@ class Source:
         """Of a mixture, by a short name. Each is read as if it were the only one."""
         each = self.splits.sources
         names = _short_names([splits.name for splits in each])
-        return {name: Source.of(self.config, splits) for name, splits in zip(names, each, strict=True)}
+        return {name: Source.of(self.config, splits, True) for name, splits in zip(names, each, strict=True)}
 
     def read(self, reader: Callable[..., T], *arguments: Any) -> T:
         """`reader(self, *arguments)`, which runs once."""

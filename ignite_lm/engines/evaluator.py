@@ -57,7 +57,6 @@ class Evaluator(Engine):
         self._objective.eval()
         with self._strategy.repeated_use():
             output = self._inference(self, batch)
-        self._wait()
         for metric in metrics:
             trial = Engine(self._inference)
             trial.state = State(output=output)

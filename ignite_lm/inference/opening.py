@@ -109,7 +109,8 @@ def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
         )
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
-    workload = _opened(workload_class, config, folder, as_trained(config, str(folder.best)))
+    config = replace(config, **as_trained(config, str(folder.best)))
+    workload = _opened(workload_class, config, folder, {"eval_only": True})
     if (extras := workload.objective.extra_tensors()) and not (folder.best / EXTRAS).is_file():
         console.notice(
             f"{folder.best} lacks {console.some(extras)}, which an earlier release left out, so they are "

@@ -72,7 +72,7 @@ def score(
         with_own = bool(test and folder and _has_own_data(folder, spec, changes))
         changes = changes | {"compile": False} | ({"eval_only": True} if test and not with_own else {})
         workload = opening.open_any(path, spec, changes)[0]
-        if folder and (with_own or not test):
+        if folder and (with_own or not test):  # which also finds its files, with no word
             _check_own_data(workload.data_source, folder)
         source = _other_data(workload, test, with_own) if test else workload.data_source
         datasets = build_datasets(workload, source).datasets

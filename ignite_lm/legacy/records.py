@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ignite_lm.config.option import Trait, declared, named
 from ignite_lm.store import atomic
 
 UNDECIDED = {"token_rows": ()}  # or a resume would choose some
@@ -41,3 +42,9 @@ def export_record(best: Path) -> dict[str, Any]:
 def is_a_path(name: str) -> bool:
     """And so no name on the hub, which has one slash. It stands in for the fingerprints that a run lacks."""
     return name.startswith(("/", ".", "~")) or name.count("/") != 1 or name.endswith("/")
+
+
+def origin_names(schema: Any) -> list[str]:
+    """A user's own option with one of these names was known by its content, as ours are."""
+    own = [name for name in ("generator", "chat_template", "adapter", "teacher") if name in declared(schema)]
+    return list(dict.fromkeys([*named(schema, Trait.ORIGIN), *own]))

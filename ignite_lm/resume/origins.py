@@ -8,12 +8,12 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from ignite_lm import console
-from ignite_lm.config.option import Trait, Values, defaults_of, named, values_of
+from ignite_lm.config.option import Trait, Values, defaults_of, named
 from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.legacy.records import is_a_path
+from ignite_lm.legacy.records import is_a_path, origin_names
 from ignite_lm.models import loading
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
@@ -34,7 +34,7 @@ def _fingerprint(name: Any, cache: Cache) -> str | None:
 def fingerprints(config: Config, cache: Cache, stored: Mapping[str, Any] | None) -> dict[str, str]:
     if stored:
         return stored.get("origins", {})
-    found = {name: _fingerprint(value, cache) for name, value in values_of(config, Trait.ORIGIN).items()}
+    found = {name: _fingerprint(getattr(config, name), cache) for name in origin_names(config)}
     return {name: value for name, value in found.items() if value}
 
 
@@ -81,7 +81,7 @@ def same_files(schema: type[Config], given: Values, stored: Mapping[str, Any]) -
             Path(now).expanduser().exists() and not Path(before).expanduser().exists() and is_a_path(before)
         )
 
-    pairs = ((name, given.get(name), stored["settings"].get(name)) for name in named(schema, Trait.ORIGIN))
+    pairs = ((name, given.get(name), stored["settings"].get(name)) for name in origin_names(schema))
     return [
         name for name, now, before in pairs if now and before and now != before and is_same(name, now, before)
     ]
@@ -122,6 +122,7 @@ def stand_in(folder: RunFolder, config: Any) -> Values:
     """Settings that build the model from the run's own folder, for a checkpoint to fill."""
     if not ((config.model or config.weights) and checkpoint.listed(folder.checkpoints)):
         return {}
+    # The files that went into the model, beside --model.
     empty = {name: None for name in defaults_of(config, Trait.TUNING) if name in named(config, Trait.ORIGIN)}
     if not all(map(checkpoint.has_all_weights, checkpoint.listed(folder.checkpoints))):
         if (

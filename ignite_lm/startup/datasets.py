@@ -38,6 +38,10 @@ def _joined(each: Mapping[str, Prepared], config: Any) -> Prepared:
         counted = [own.accounts[split] for own in each.values() if own.accounts.get(split)]
         if getattr(config, split, None):  # --valid or --test, which every source has been given
             examples[split], accounts[split] = next(iter(parts.values())), summed(counted[:1])
+        elif len(set(map(id, parts.values()))) < len(parts):
+            raise InputError(
+                "build_datasets() gives the same examples for each source. Make them there, from `rows`."
+            )
         else:
             weights = data_weights(config) if split == "train" and len(parts) == len(each) else None
             examples[split], accounts[split] = Mixture(parts, weights), summed(counted)

@@ -16,7 +16,7 @@ from ignite_lm.workloads.base import Workload
 
 def as_trained(config: Any, model: str) -> Values:
     """The settings that open a model whose training is done."""
-    return defaults_of(config, Trait.TUNING) | {"model": model, "eval_only": True}
+    return defaults_of(config, Trait.TUNING) | {"model": model}
 
 
 def without_model(workload_class: type[Workload], config: Any, source: Source, codec: Codec) -> Workload:

@@ -39,7 +39,9 @@ def _check_tokens(name: str, ours: dict[str, int]) -> None:
 
 def open_teacher(workload_class: type[Workload], config: Any, source: Source, codec: Codec) -> Workload:
     """Its --max-length is the student's, or less if it has fewer positions."""
-    own = dataclasses.replace(config, **undecided(config) | as_trained(config, config.teacher))
+    own = dataclasses.replace(
+        config, **undecided(config) | as_trained(config, config.teacher), eval_only=True, dropout=None
+    )
     try:
         _check_tokens(config.teacher, codec.tokenizer.get_vocab())
         return assemble(workload_class, own, source, codec)

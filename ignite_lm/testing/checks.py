@@ -71,7 +71,9 @@ def _same_weights(one: Run, other: Run, what: str) -> None:
 
 def _scored(subject: Subject, run: Run, file: Path | None) -> dict[str, Any]:
     ranks = Ranks(torch.device("cpu"))
-    return scoring.score(run.dir, str(file) if file else None, subject.workload, {}, ranks, False).result.scores
+    return scoring.score(
+        run.dir, str(file) if file else None, subject.workload, {}, ranks, False
+    ).result.scores
 
 
 def switch_off_dropout(run: Run) -> None:

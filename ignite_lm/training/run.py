@@ -189,3 +189,4 @@ class Run:
             with global_state.preserved(self.device), console.quiet_libraries():
                 self.evaluator.try_metrics(self._untried, valid.batch([0], sampling.EVALUATION))
         self._untried = []
+        self._strategy.ranks.wait()  # a sharded model needs the ranks that had nothing to try

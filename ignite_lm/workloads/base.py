@@ -1,5 +1,6 @@
 """What every workload has, and what it may override. `startup/sequence.py` shows when each is called."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -115,7 +116,7 @@ class Workload(Recipe, ABC):
 
     @classmethod
     def settings_from_data(cls, config: Any, source: Source) -> Values:
-        return {"best_metric": config.best_metric or cls.best_metric}
+        return {}
 
     # The model.
 
@@ -137,6 +138,7 @@ class Workload(Recipe, ABC):
         if usable is not None and asked > usable and "max_length" in config.chosen:
             raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
         found: Values = {"max_length": min(asked, usable or asked)}
+        found["best_metric"] = config.best_metric or self.best_metric
         if config.loads_model and not (config.model or config.weights or config.arch):
             found["arch"] = model.config.model_type
         if (adapters.lora_rank or adapters.freeze_embeddings) and adapters.token_rows is None:
@@ -171,17 +173,18 @@ class Workload(Recipe, ABC):
         raise InputError(f"The {self.name} workload has no examples. Give it a build_datasets() method.")
 
     def prepare_source(self, source: Source) -> Prepared:
-        """`build_datasets` takes no argument, so for that call `rows` are those of `source`."""
-        own, state = self.data_source, vars(self)
-        others = {"rows": state.pop("rows")} if source is not own and "rows" in state else {}
-        self.data_source = source
-        try:
-            examples = self._limited(self.build_datasets())
-            return Prepared(examples, {s: {"rows": len(rows)} for s, rows in state.get("rows", {}).items()})
-        finally:
-            if source is not own:
-                state.pop("rows", None)
-                state.update(others, data_source=own)
+        """`build_datasets` takes no argument, so it is called on a workload whose `rows` are the source's."""
+        reader = self
+        if source.is_part:  # what one source leaves there must not reach the next
+            reader = copy.copy(self)
+            reader.config = dataclasses.replace(self.config, data=source.splits.name)
+        if source is not self.data_source:
+            reader.data_source = source
+            vars(reader).pop("rows", None)
+        examples = self._limited(reader.build_datasets())
+        return Prepared(
+            examples, {split: {"rows": len(own)} for split, own in vars(reader).get("rows", {}).items()}
+        )
 
     def _limit_of(self, split: str) -> int | None:
         return self.config.train_limit if split == "train" else self.config.eval_limit

@@ -87,8 +87,7 @@ class LabellingWorkload(Workload):
 
     @classmethod
     def settings_from_data(cls, config: Any, source: Source) -> Values:
-        names = config.label_names or cls._label_names(config, source)
-        return super().settings_from_data(config, source) | {"label_names": names}
+        return {"label_names": config.label_names or cls._label_names(config, source)}
 
     @classmethod
     def _label_names(cls, config: Any, source: Source) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ def by_transformers(trained, folder, text, **options):
         if trained.model.config.is_encoder_decoder
         else transformers.AutoModelForCausalLM
     )
-    prompt = trained.workload._format_for().prompt(Conversation.asking(text))
+    prompt = trained.workload._format_for().prompt(Conversation.saying(text))
     options = {"num_beams" if name == "beam_size" else name: value for name, value in options.items()}
     outputs = auto.from_pretrained(folder).generate(torch.tensor([prompt]), **options)
     outputs = outputs if trained.model.config.is_encoder_decoder else outputs[:, len(prompt) :]

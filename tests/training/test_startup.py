@@ -1,9 +1,11 @@
 """Start-up, as a user's own workload meets it."""
 
 import csv
+import functools
 import random
 import re
 import signal
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +100,30 @@ def test_the_workload_of_the_first_release_still_learns(cli):
     assert status == 0 and re.search(r"Valid .*accuracy 1\.000", output), output + errors
     assert cli("export", "run", "exported", "--workload", spec)[0] == 0
     assert transformers.pipeline("text-classification", "exported")("old man")[0]["label"] == "old"
+
+
+def test_what_a_workload_keeps_for_itself_goes_on_working():
+    @dataclass(frozen=True, kw_only=True)
+    class Settings(ignite_lm.Config):
+        teacher: str = ignite_lm.option("", "Its own.")
+
+    class Keeping(Distil):
+        schema, presets = Settings, {"quick": Distil.presets["quick"] | {"dropout": 0.1}}
+        best_metric = property(lambda self: "loss")
+        examples = functools.cached_property(Distil.build_datasets)
+
+        def build_datasets(self):
+            return self.examples
+
+        def respond(self, texts, decoding):
+            return [f"{self.config.model} {self.config.dropout}"]
+
+    few, many = (tiny.pairs(f"{n}.jsonl", *((f"red {at}", "fox") for at in range(n))) for n in (20, 40))
+    Path("mine").write_text("a teacher")
+    run = ignite_lm.build(Keeping, data=[few, many], teacher="mine", run_dir="run")
+    assert run.fit()["valid"]["examples"] == 1 + 2 and len(run._setup.datasets["train"].examples) == 19 + 38
+    assert ignite_lm.load("run", Keeping).generate("red") == [f"{Path('run/best')} 0.1"]
+    Path("mine").rename("moved")
+    assert (
+        ignite_lm.build(Keeping, data=[few, many], teacher="moved", run_dir="run").config.teacher == "moved"
+    )

@@ -32,10 +32,6 @@ class Conversation(NamedTuple):
     variables: str = ""  # for a chat template, such as `tools`, as JSON
 
     @classmethod
-    def asking(cls, text: str) -> "Conversation":
-        return cls((Turn("user", trimmed(text)),))
-
-    @classmethod
     def saying(cls, line: str) -> "Conversation":
         """A line to the character, as a model that continues text needs it."""
         return cls((Turn("user", line.rstrip("\n")),))
