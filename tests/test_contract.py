@@ -112,6 +112,7 @@ def test_on_two_ranks_and_sharded(subjects):
             "optimizer": "adamw",
             "handler": "still.py",
         }
+        options |= {"micro_batch_size": 2, "eval_batch_size": 1, "adam_eps": 1e-3, "max_grad_norm": 0.5}
         for way in ("one", "ranks", "sharded"):
             jobs[name, way] = (
                 subject.spec,
@@ -123,11 +124,17 @@ def test_on_two_ranks_and_sharded(subjects):
         ignite_lm.build(spec, **options).fit()
         for folder in (f"{name}-ranks", f"{name}-sharded"):
             torch.testing.assert_close(
-                tiny.last_weights(folder), tiny.last_weights(f"{name}-one"), atol=2e-5, rtol=0
+                tiny.last_weights(folder), tiny.last_weights(f"{name}-one"), atol=5e-6, rtol=0
             )
-            assert tiny.numbers(folder) == pytest.approx(tiny.numbers(f"{name}-one"), rel=1e-3, abs=1e-4), (
+            assert tiny.numbers(folder) == pytest.approx(tiny.numbers(f"{name}-one"), rel=1e-5, abs=1e-4), (
                 folder
             )
+            for key in ("train/loss", "train/grad_norm"):
+                assert (
+                    tiny.curve(folder, key) == pytest.approx(tiny.curve(f"{name}-one", key), rel=1e-4) != []
+                )
+            for path in Path(f"{name}-one").glob("predictions/*"):
+                assert tiny.lines(Path(folder, "predictions", path.name)) == tiny.lines(path)
     assert Path("wider-sharded/best/objective.safetensors").is_file()
 
 

@@ -16,7 +16,7 @@ from ignite_lm.diagnostics import checks, throughput
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches.hardware import device_name
-from ignite_lm.training.identity import versions
+from ignite_lm.resume.identity import versions
 
 
 @contextlib.contextmanager

@@ -107,7 +107,7 @@ class TrainingOptions(Group):
     embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0, needs=(TRAINING,))
     residual_lr_scale: float = option(1.0, "The learning rate of the projections that add to the residual stream, as a multiple of --lr.", low=1e-3, high=1e3, needs=(TRAINING,))
     schedule: str = option("cosine", "The learning rate after warm-up. With `none` it is left to handlers.", choices=("cosine", "linear", "constant", "wsd", "none"), needs=(TRAINING,), elsewhere=("lr_scheduler_type",))
-    warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"), needs=(TRAINING, _SCHEDULE), replaces=("max_warmup_share",), elsewhere=("warmup_ratio",))
+    warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"), needs=(TRAINING, _SCHEDULE), replaces=("max_warmup_share",))
     max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1, needs=(TRAINING, _SCHEDULE))
     decay_share: float = option(0.6, "The last fraction of the run, over which wsd decays.", low=1e-9, high=1, needs=(TRAINING, Need(lambda config: config.schedule == "wsd", "without --schedule wsd")))
     weight_decay: float = option(0.0, "Decoupled weight decay; never on biases and norms.", low=0, also=("wd",), needs=(TRAINING,))

@@ -29,6 +29,9 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
     # The files that a stored run took from the hub: what named them, their split, and their path.
     pinned: tuple[tuple[str, str, str], ...] = ()
 
+    # What a user's workload has asked to remember, as JSON.
+    remembered: str = decided("")
+
     loads_model: ClassVar[bool] = False  # through ignite_lm, which honours the options for that
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example
     reads_turns: ClassVar[bool] = False  # a list as the source is a conversation

@@ -14,6 +14,7 @@ from ignite_lm.engines.trainer import quieten, raising
 from ignite_lm.engines.update import count
 from ignite_lm.errors import InputError, RunError, is_out_of_memory
 from ignite_lm.metrics.sums import missing_key
+from ignite_lm.objectives.mistakes import named_sums
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches.engine import has_only_metrics, only_metrics
 
@@ -43,7 +44,7 @@ class Evaluator(Engine):
         inputs = to_device(self._objective.prepare(batch), self._strategy.ranks.device)
         try:
             with torch.no_grad(), self._precision.autocast():
-                output = count(self._objective, batch) | self._objective(inputs)
+                output = count(self._objective, batch) | named_sums(self._objective(inputs))
                 return output | self._infer(batch, output)
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -68,8 +69,10 @@ class Evaluator(Engine):
                 raise missing_key(error.args[0], output) from None
             except InputError:
                 raise
-            except Exception:  # it may need the evaluator's own state
-                continue
+            except Exception as error:  # it may only need the evaluator's own state
+                wanted = getattr(metric, "required_output_keys", None)
+                if wanted and "is a mapping" in str(error):
+                    raise missing_key(wanted[0], output) from None
 
     def score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         """Users' handlers see validation alone, so that none can choose a model by its test score."""

@@ -17,6 +17,7 @@ from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.prefetch import PreparedBatch, split
 from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.mistakes import check_terms, named_sums
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches import gpu_attention
 from ignite_lm.patches.fused_step import guarded_step
@@ -54,7 +55,8 @@ class Loss(nn.Module):
 
     def forward(self, inputs: Batch, counts: dict[str, int], fraction: float) -> tuple[Tensor, Tensor]:
         """`counts` are over the global batch, and `fraction` is this micro-batch's part of its examples."""
-        output = self.objective(inputs)
+        output = named_sums(self.objective(inputs))
+        check_terms(self.objective, output, counts)
         terms = [
             (weight, output[name] / max(1, counts[per]))
             for name, (weight, per) in self.objective.terms.items()

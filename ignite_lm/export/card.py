@@ -9,7 +9,9 @@ from typing import Any
 from ignite_lm import __version__
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, flag, values_of
+from ignite_lm.objectives.base import EXTRAS
 from ignite_lm.store import atomic
+from ignite_lm.store.folder import TOTALS
 from ignite_lm.workloads.base import Workload
 
 _CARD = """---
@@ -26,8 +28,14 @@ from transformers import AutoTokenizer, {architecture}
 model = {architecture}.from_pretrained(path_of_this_folder)
 tokenizer = AutoTokenizer.from_pretrained(path_of_this_folder)
 ```
-{format}{scores}
+{extras}{format}{scores}
 It can repeat what is in its training data.
+"""
+
+
+_EXTRAS = f"""
+That loads the model alone. The layers that were trained beside it are in `{EXTRAS}`, \
+and the scores need them.
 """
 
 
@@ -48,7 +56,7 @@ def _scores(splits: Mapping[str, Mapping[str, Any]]) -> str:
         + "".join(
             f"| {_cell(name)} | {v:.6g} |\n"
             for name, v in splits[split].items()
-            if isinstance(v, int | float)
+            if isinstance(v, int | float) and name not in TOTALS[:-1]
         )
         for split, title in (("valid", "Validation"), ("test", "Test"))
         if splits.get(split)
@@ -83,6 +91,7 @@ def write(
         data=" and ".join(_code(_public(name)) for name in data.split(" + ")),
         step=step,
         lora=f" What trained were LoRA adapters of rank {rank}, which are merged in." if rank else "",
+        extras=_EXTRAS * bool(workload.objective.extra_tensors()),
         format=_format(config),
         scores=_scores(splits),
     )

@@ -12,6 +12,8 @@ from ignite_lm.config import resolve
 from ignite_lm.config.given import gather
 from ignite_lm.config.option import Values, declared, flag
 from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.data.cache import Cache
+from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
@@ -19,7 +21,6 @@ from ignite_lm.legacy import records
 from ignite_lm.models import loading
 from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
-from ignite_lm.objectives.base import EXTRAS
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.resume import exported, origins
@@ -73,10 +74,28 @@ def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[typ
     return workload_class, as_stored(workload_class.schema, stored, changes)
 
 
+def _training_data(workload_class: type[Workload], config: Any, folder: RunFolder | None) -> Splits:
+    """For `evaluate`, and for a user's workload that reads `rows` to build its model."""
+    advice = "A workload that builds its model from `rows` can keep what it needs with remember()."
+    if not folder:
+        raise InputError(f"{config.model} has no training data with it. Name its run's folder. {advice}")
+    try:
+        splits = workload_class.find_data(config)
+    except InputError as error:
+        said = f"The data of the run in {folder.path} is needed, and is not where it was. {error}"
+        raise InputError(f"{said} {advice * (not workload_class.is_built_in())}".strip()) from None
+    if splits.fingerprint(Cache(config.cache_dir)) != folder.require()["data"]["fingerprint"]:
+        console.notice(
+            f"{splits.name} has changed since the run started, and the workload builds its model from it. "
+            f"If its labels have changed, the outputs are wrong. {advice}"
+        )
+    return splits
+
+
 def _opened(
     workload_class: type[Workload], config: Any, folder: RunFolder | None, stand_in: Values
 ) -> Workload:
-    source = Source(config, lambda: workload_class.find_data(config))
+    source = Source(config, lambda: _training_data(workload_class, config, folder))
     return assemble(
         workload_class, config, source, find_codec(workload_class, config, source, folder), stand_in
     )
@@ -110,13 +129,7 @@ def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
     config = replace(config, **as_trained(config, str(folder.best)))
-    workload = _opened(workload_class, config, folder, {"eval_only": True})
-    if (extras := workload.objective.extra_tensors()) and not (folder.best / EXTRAS).is_file():
-        console.notice(
-            f"{folder.best} lacks {console.some(extras)}, which an earlier release left out, so they are "
-            "untrained here. The run's checkpoints have them: name one of those."
-        )
-    return workload
+    return _opened(workload_class, config, folder, {"eval_only": True})
 
 
 def _suited(name: str) -> tuple[str, Values]:
@@ -156,7 +169,16 @@ def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, R
         if is_checkpoint(place):
             return open_checkpoint(folder, place, spec, changes)[0], folder
         return _open_best(folder, spec, changes), folder
-    if not (place / "config.json").is_file() and (place.exists() or str(path).count("/") > 1):
+    is_local = (
+        place.exists()
+        or len(place.parts) > 2
+        or (len(place.parts) == 2 and any(map(run_of, place.parent.glob("*"))))
+    )
+    if (place / "adapter_config.json").is_file() and not (place / "config.json").is_file():
+        raise InputError(
+            f"{path} is an adapter. Name its run, or score it with a workload's --model {path} --eval-only."
+        )
+    if not (place / "config.json").is_file() and is_local:
         raise InputError(
             f"{path} is not a run or a model. Give a run's folder, a model's folder or a hub name."
         )

@@ -19,11 +19,14 @@ DIRECTIONS = dict.fromkeys(
 
 def check_metric(name: str, metrics: Iterable[str], better: Mapping[str, str]) -> str:
     """The direction of `name`, "lower" or "higher". `better` adds to the known ones."""
+    if odd := [key for key, way in better.items() if way not in ("lower", "higher")]:
+        raise InputError(f'`better` has {better[odd[0]]!r} for {odd[0]}. Write "lower" or "higher".')
     better, metrics = DIRECTIONS | dict(better), list(metrics)
     of_sources = {metric: metric.partition(SEPARATOR)[0] for metric in metrics}
     better = {metric: better[own] for metric, own in of_sources.items() if own in better} | better
     if name not in (usable := [metric for metric in metrics if metric in better]):
         raise InputError(
             f"--best-metric {name} is no score whose direction is known. Choose from {', '.join(usable)}."
+            + " Or give its direction in `better`." * (name in metrics)
         )
     return better[name]

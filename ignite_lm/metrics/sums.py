@@ -16,7 +16,8 @@ from ignite_lm.errors import InputError
 
 def missing_key(key: Any, output: Mapping[str, Any]) -> InputError:
     return InputError(
-        f"A metric reads {key!r}, which the evaluator's output lacks. Its keys are {', '.join(output)}."
+        f"A metric reads {key!r}, which the evaluator's output lacks. Its keys are {', '.join(output)}. "
+        "They come from the objective's forward() and count(), and from the workload's infer()."
     )
 
 

@@ -55,9 +55,8 @@ def _targets(model: Any, wanted: Sequence[str]) -> list[str]:
 
 def is_head(model: Any, name: str) -> bool:
     """Whether this part belongs to a classifier's new head, which is trained whole."""
-    return model.get_output_embeddings() is None and (
-        ".pooler." in name or not name.startswith(f"{model.base_model_prefix}.")
-    )
+    has_one = model.get_output_embeddings() is None and model.base_model is not model
+    return has_one and (".pooler." in name or not name.startswith(f"{model.base_model_prefix}."))
 
 
 def load_adapter(wrapper: Any, folder: str) -> None:

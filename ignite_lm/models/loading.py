@@ -241,8 +241,8 @@ def load_as(auto: Any, config: Config, tokenizer: Any, dtype: torch.dtype, chang
         return load_model(config, lm_type, tokenizer, dtype)
     architecture = architecture_of(config, tokenizer)
     architecture.update(changes)
-    task = "For" + auto.__name__.partition("For")[2]
-    has_head = any(name.endswith(task) for name in architecture.architectures or ())
+    task = auto.__name__.partition("For")[2]  # none for AutoModel, which has no head to be new
+    has_head = not task or any(name.endswith(f"For{task}") for name in architecture.architectures or ())
     return load_with_head(auto, architecture, config, tokenizer, dtype, bool(changes) or not has_head)
 
 

@@ -10,9 +10,11 @@ from torch import nn
 
 from ignite_lm import console
 from ignite_lm.data.batches import Batch
+from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, merging
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches.kernel_packages import allow_cpu_tensors
+from ignite_lm.store import exports
 
 EXTRAS = "objective.safetensors"  # in an export: the tensors that are in none of its models
 M = TypeVar("M", bound=nn.Module)
@@ -102,13 +104,25 @@ class Objective(nn.Module):
         if extras := {name: whole(t).cpu().contiguous() for name, t in self.extra_tensors().items()}:
             save_file(extras, folder / EXTRAS)
 
-    def load_extras(self, folder: Path) -> None:
-        if not (path := folder / EXTRAS).is_file():
-            return
-        own, saved = self.extra_tensors(), load_file(path)
+    def load_extras(self, folder: Path, needed: bool = True) -> None:
+        """Unless they are `needed`, those that the folder lacks are about to be trained."""
+        own, path = self.extra_tensors(), folder / EXTRAS
+        saved = load_file(path) if path.is_file() else {}
         fitting = {name: t for name, t in saved.items() if name in own and own[name].shape == t.shape}
-        self.load_state_dict(fitting, strict=False)
-        if unused := sorted(saved.keys() - fitting):
+        if fitting:
+            self.load_state_dict(fitting, strict=False)
+        if needed and (other := [name for name in own if name in saved and name not in fitting]):
+            raise InputError(
+                f"{path} has {other[0]} of shape {list(saved[other[0]].shape)}, and the objective one of "
+                f"{list(own[other[0]].shape)}. Restore the workload and the data that it was trained with."
+            )
+        is_export = (folder / exports.FORMAT_RECORD).is_file()
+        if (saved or (needed and is_export)) and (lacking := [name for name in own if name not in fitting]):
+            console.notice(
+                f"{folder} has no {console.some(lacking)} for this objective, so they are untrained."
+                + " The run's checkpoints have them." * (not saved)
+            )
+        if unused := sorted(saved.keys() - own):
             console.notice(f"{path} has {console.some(unused)}, for which this objective has no place.")
 
     def export(self, folder: Path, tokenizer: Any) -> None:

@@ -16,7 +16,7 @@ def _model(workload: Workload) -> str:
     config, params = workload.config, workload.objective.own_parameters()
     name = config.model or config.weights or f"{workload.objective.model.config.model_type} from scratch"
     size, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
-    part = f" ({trained / 1e6:,.2f}M trained)" if trained < size else ""
+    part = f" ({trained:,} trained)" if trained < size else ""
     text = f"vocabulary {len(workload.tokenizer):,}, length {workload.max_length}"
     return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
 

@@ -15,6 +15,7 @@ def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
         "workload": workload.name if workload.is_built_in() else f"own {workload.name}",
         "settings": values_of(workload.config, Trait.FORMAT | Trait.SPLITTING),
         "rules": workload.config.rules,
+        "remembered": workload.config.remembered,
         "data": {"train": data.get("contents", {}).get("train", []), "splits": list(data.get("files", ()))},
     }
     atomic.write_json(folder / exports.FORMAT_RECORD, record)

@@ -28,6 +28,8 @@ def _prepared(workload: Workload, source: Source) -> Prepared:
     for split in ("train", "valid") if trains else found.examples:
         if not len(found.examples.get(split, ())):
             raise InputError(f"The {split} split has no examples. Name some with --{split}.")
+    if any(len(own) and "input_ids" not in own[0] for own in found.examples.values()):
+        raise InputError("An example from build_datasets() is a dict with `input_ids`. Add them.")
     return found
 
 

@@ -99,7 +99,9 @@ def resume(subject: Subject) -> None:
     with contextlib.suppress(Enough):
         cut.fit()
     resumed = subject.fit("resumed")
-    _same_weights(resumed, subject.plain, "A run that was killed and resumed")
+    _same_weights(
+        resumed, subject.plain, "A run that was resumed (is all randomness from corrupt's `rng` or torch?)"
+    )
     _agree(_result(resumed)["test"], _result(subject.plain)["test"], "After a resume")
 
 

@@ -29,9 +29,9 @@ from ignite_lm.workloads.base import Workload
 def build(workload: str | type[Workload], **options: Any) -> Run:
     """A Run that is ready for handlers and `fit()`. `options` are the command line's, as keywords."""
     started = time.monotonic()
-    with console.quiet_libraries():
-        options = python_objects.as_files(options)
-    return build_run(workloads.find(workload), options, started)
+    with console.quiet_libraries(), global_state.preserved(torch.device("cpu")):  # some imports draw numbers
+        workload_class, options = workloads.find(workload), python_objects.as_files(options)
+    return build_run(workload_class, options, started)
 
 
 def set_up_only(workload_class: type[Workload], options: Mapping[str, Any], for_later: bool = False) -> Setup:

@@ -116,7 +116,7 @@ class Run:
 
     def add_metric(self, name: str, metric: Metric, better: str | None = None) -> None:
         """Score each evaluation with `metric`. With `better`, "lower" or "higher", it can pick the best."""
-        if not callable(getattr(metric, "attach", None)):
+        if isinstance(metric, type) or not callable(getattr(metric, "attach", None)):
             raise InputError(
                 f"The metric {name} is a {type(metric).__name__}, and no ignite Metric. "
                 'Make one from sums of the evaluator\'s output, as in Sum("correct") / Sum("examples").'

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -131,6 +132,16 @@ class Workload(Recipe, ABC):
         dtype = adapting.base_dtype(self.config, self.in_bf16)
         return loading.load_as(auto_class, self.config, self.tokenizer, dtype, config_values)
 
+    @cached_property
+    def _memory(self) -> dict[str, Any]:
+        return json.loads(self.config.remembered or "{}")
+
+    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` gave at the run's first start, as JSON has it. The run and its exports keep it."""
+        if name not in self._memory:
+            self._memory[name] = json.loads(json.dumps(compute()))
+        return self._memory[name]
+
     def settings_from_model(self) -> Values:
         """A preset's length gives way to the model's positions, and the user's is refused."""
         config, model, adapters = self.config, self.objective.model, AdapterOptions.of(self.config)
@@ -138,6 +149,7 @@ class Workload(Recipe, ABC):
         if usable is not None and asked > usable and "max_length" in config.chosen:
             raise InputError(f"--max-length {asked}: the model has only {usable} usable positions. Lower it.")
         found: Values = {"max_length": min(asked, usable or asked)}
+        found["remembered"] = json.dumps(self._memory) if self._memory else ""
         found["best_metric"] = config.best_metric or self.best_metric
         if config.loads_model and not (config.model or config.weights or config.arch):
             found["arch"] = model.config.model_type

@@ -56,7 +56,8 @@ def test_a_best_from_before_heads_were_exported_is_named(capsys):
     run.fit()
     assert tiny.curve("run", "train/guess")[0] == pytest.approx(guesses[0] / 16, rel=0.01)
     assert torch.equal(ignite_lm.load("run", spec).workload.objective.head.weight, run.objective.head.weight)
+    assert "objective.safetensors" in Path("run/best/README.md").read_text()
     for name in ("objective.safetensors", "training.json"):
         Path("run/best", name).unlink()
     ignite_lm.load("run", spec)
-    assert "lacks head.weight, head.bias" in capsys.readouterr().err
+    assert "has no head.weight, head.bias" in capsys.readouterr().err

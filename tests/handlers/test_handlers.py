@@ -149,7 +149,7 @@ def test_a_metric_that_cannot_work_is_refused_before_training():
         assert run.trainer.state.iteration == 0
     with pytest.raises(InputError, match="is a function, and no ignite Metric"):
         run.add_metric("plain", lambda output: 1)
-    run = tiny.build()
+    run = tiny.build(data=tiny.DATA["text"] / "train.txt")
     run.evaluator.add_event_handler(tiny.Events.ITERATION_COMPLETED, lambda e: e.state.output.update(hits=2))
     run.add_metric("mine", Sum("hits"))
     assert run.fit()["valid"]["mine"] == 2

@@ -26,7 +26,7 @@ def test_ranks_agree_with_one_process(ranks, nodes):
     }
     own = {
         name: options | ({"eval_batch_size": 1} if name in ("mlm", "seq2seq") else {})
-        for name in tiny.WORKLOADS
+        for name in ("wikitext", "mlm", "seq2seq")  # test_contract.py has them all, on two ranks
     }
     own["wikitext"]["handler"] = [
         str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")

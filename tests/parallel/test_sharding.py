@@ -45,12 +45,11 @@ def assert_agrees(folder, name, options, atol=5e-6):
 def test_three_sharded_ranks_agree_with_one_process():
     two = UNEVEN | {"num_layers": 2}
     lora = {"model": base_model(), "lora_rank": 2, "max_length": 96, "chat_template": "chatml"}
-    jobs = {name: (name, two) for name in tiny.WORKLOADS} | {
+    jobs = {
+        "electra": ("electra", two),
         "muon": ("wikitext", two | {"optimizer": "muon", "arch": "llama", "activation_checkpointing": True}),
         "lora": ("dialogue", UNEVEN | lora | {"generate": True}),
         "beams": ("seq2seq", two | {"arch": "bart", "beam_size": 2, "eval_first": True}),
-        "classify": ("classify", two),
-        "tag": ("tag", two),
         "taught": ("wikitext", two | {"teacher": str(tiny.fit(num_layers=2).dir / "best")}),
     }
     own = ("weight_average.py", "layer_norms.py,every=2", "samples.py,every=2,temperature=0")

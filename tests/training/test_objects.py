@@ -107,8 +107,8 @@ def test_in_a_notebook_bars_are_drawn_runs_are_independent_and_a_folder_loads_ba
 
 def test_a_list_of_globs_is_files_and_a_mistyped_source_is_named():
     shutil.copytree(tiny.DATA["text"], "a")
-    run = tiny.build(data=["a/tr*.txt", "a/te*.txt"])
-    assert run._setup.record["data"]["files"] == {"train": ["a/train.txt", "a/test.txt"]}
+    run = tiny.build(data=["a/tr*.txt", "a/te*.txt"], valid="a/valid.txt")
+    assert run._setup.record["data"]["files"]["train"] == ["a/train.txt", "a/test.txt"]
     for sources in (["a", "bb"], ["a/train.txt", "a/tset.txt"], ["one.txt", "two.txt"]):
         with pytest.raises(InputError, match=r"--data (bb|a/tset.txt|one.txt): found no data file"):
             tiny.build(data=sources)

@@ -1,4 +1,9 @@
-"""Which of a hub data set's files are which split: by its card, or failing that by their names."""
+"""Which of a hub data set's files are which split: by its card, or failing that by their names.
+
+`datasets.load_dataset_builder` reads cards too, and is not used. It does not know a config that is only a
+folder, and it gives neither the files' sizes, which a limit and the check of the disk need, nor a say in its
+time-outs. So the listing would stay ours, and every install would need pandas, dill and multiprocess.
+"""
 
 import functools
 import re
