@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -31,6 +32,7 @@ def environment(tmp_path_factory):
     os.environ["IGNITE_LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     tiny.write_data(tmp_path_factory.mktemp("data"))
     torch.set_num_threads(1)  # more only get in each other's way on models this small
+    gc.freeze()  # or each collection would search all that has been imported
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 import tiny
 
 JOBS = """
-import json, signal, sys, time, datetime, os
+import gc, json, signal, sys, time, datetime, os
+gc.set_threshold(100_000)  # the imports would be searched for cycles again and again
 from ignite.engine import Events
 import ignite_lm
 from ignite_lm.parallel import ranks

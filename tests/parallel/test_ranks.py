@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from ignite.engine import Events
 
 import tiny
 from launching import run_jobs, torchrun
-from tiny import interrupt
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(3, 1), (1, 2)])
@@ -58,17 +56,6 @@ def test_ranks_time_a_budget_together():
         flops = json.loads(Path(folder, "config.json").read_text())["budget_flops"]
         alone = tiny.fit(**timed | {"budget": flops})
         assert tiny.numbers(folder) == pytest.approx(tiny.numbers(alone.dir), rel=1e-3)
-
-
-def test_a_run_moves_between_numbers_of_ranks():
-    options = {"max_steps": 12, "run_dir": "moved"}
-    run = tiny.build(**options)
-    interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=3))
-    for ranks, step in ((2, 5), (3, 9)):
-        run_jobs(ranks, ("wikitext", options, step))
-        assert tiny.metrics("moved")["step"] == step
-    whole = tiny.build(max_steps=12).fit()
-    assert tiny.build(**options).fit()["valid"]["nll"] == pytest.approx(whole["valid"]["nll"], abs=1e-5)
 
 
 def test_trouble_on_one_rank_is_met_by_all():

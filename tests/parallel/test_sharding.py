@@ -75,12 +75,14 @@ def test_two_nodes_shard_within_and_replicate_across():
         assert_agrees(name, name, options, 2e-5)
 
 
-def test_a_run_goes_from_whole_to_sharded_and_back(cli):
+def test_a_run_moves_between_numbers_of_ranks_sharded_or_not(cli):
     options = {"max_steps": 14, "adam_eps": 1e-3, "handler": handlers("weight_average.py")}
     moved, sharded = options | {"run_dir": "moved"}, {"shard": True}
-    run = tiny.build(**moved)
-    interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=3))
-    run_jobs(3, ("wikitext", moved | sharded, 6))
+    replicated = options | {"run_dir": "replicated"}
+    for run in (tiny.build(**moved), tiny.build(**replicated)):
+        interrupt(run, run.trainer, Events.ITERATION_COMPLETED(once=3))
+    run_jobs(3, ("wikitext", moved | sharded, 6), ("wikitext", replicated, 5))
+    assert tiny.metrics("replicated")["step"] == 5
     assert json.loads(Path("moved/checkpoints/step-00000006/manifest.json").read_text())["parts"] == 3
     assert cli("export", "moved", "exported")[0] == 0
 
@@ -89,6 +91,7 @@ def test_a_run_goes_from_whole_to_sharded_and_back(cli):
     run_jobs(
         2,
         ("wikitext", moved | sharded, 9),
+        ("wikitext", replicated, 9),
         ("summarize", noisy | {"run_dir": "whole"}, None),
         *(("summarize", noisy | {"run_dir": "cut"}, trouble) for trouble in (3, "generating", None)),
         ("dialogue", sharded | {"run_dir": "nan"}, "nan"),
@@ -103,9 +106,10 @@ def test_a_run_goes_from_whole_to_sharded_and_back(cli):
         assert tiny.numbers(name)["nll"] == pytest.approx(
             tiny.numbers(tiny.fit(precision=name).dir)["nll"], abs=0.01
         )
-    assert tiny.metrics("moved")["step"] == 9
+    assert tiny.metrics("moved")["step"] == tiny.metrics("replicated")["step"] == 9
     whole = tiny.fit(**options).dir
-    assert tiny.build(**moved).fit()["valid"]["nll"] == pytest.approx(tiny.numbers(whole)["nll"], abs=1e-5)
+    for own in (moved, replicated):
+        assert tiny.build(**own).fit()["valid"]["nll"] == pytest.approx(tiny.numbers(whole)["nll"], abs=1e-5)
     torch.testing.assert_close(best("moved"), best(whole), atol=5e-6, rtol=0)
 
 
