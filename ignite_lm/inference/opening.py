@@ -79,12 +79,13 @@ def _training_data(workload_class: type[Workload], config: Any, folder: RunFolde
     advice = "A workload that builds its model from `rows` can keep what it needs with remember()."
     if not folder:
         raise InputError(f"{config.model} has no training data with it. Name its run's folder. {advice}")
-    try:
-        splits = workload_class.find_data(config)
+    stored = folder.require()
+    try:  # as the run found it: where nothing trains, data with no splits would be the validation split
+        splits = workload_class.find_data(replace(config, eval_only=stored["settings"]["eval_only"]))
     except InputError as error:
         said = f"The data of the run in {folder.path} is needed, and is not where it was. {error}"
         raise InputError(f"{said} {advice * (not workload_class.is_built_in())}".strip()) from None
-    if splits.fingerprint(Cache(config.cache_dir)) != folder.require()["data"]["fingerprint"]:
+    if splits.fingerprint(Cache(config.cache_dir)) != stored["data"]["fingerprint"]:
         console.notice(
             f"{splits.name} has changed since the run started, and the workload builds its model from it. "
             f"If its labels have changed, the outputs are wrong. {advice}"
@@ -171,6 +172,7 @@ def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, R
         return _open_best(folder, spec, changes), folder
     is_local = (
         place.exists()
+        or place.is_absolute()
         or len(place.parts) > 2
         or (len(place.parts) == 2 and any(map(run_of, place.parent.glob("*"))))
     )

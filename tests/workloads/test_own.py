@@ -12,6 +12,8 @@ from transformers import AutoModel
 import ignite_lm
 import tiny
 from ignite_lm import InputError, ModelConfig, Objective, Workload
+from ignite_lm.inference import scoring
+from ignite_lm.parallel.ranks import Ranks
 
 OPTIONS = {
     "arch": "bert",
@@ -93,6 +95,8 @@ def test_a_model_that_is_built_from_changed_data_says_so(capsys):
     build(Forgetful, "ax")
     ignite_lm.load("run", Forgetful)
     assert "rows.jsonl has changed since the run started" in capsys.readouterr().err
+    scored = scoring.score(Path("run"), "rows.jsonl", Forgetful, {}, Ranks(torch.device("cpu")), False)
+    assert scored.result.scores["examples"] == len(tiny.WORDS)
     build(Forgetful, "abc")
     with pytest.raises(InputError, match=r"head.\w+ of shape \[2.*one of \[3"):
         ignite_lm.load("run", Forgetful)
