@@ -10,8 +10,7 @@ from pathlib import Path
 import tiny
 
 JOBS = """
-import gc, json, signal, sys, time, datetime, os
-gc.set_threshold(100_000)  # the imports would be searched for cycles again and again
+import json, signal, sys, time, datetime, os
 from ignite.engine import Events
 import ignite_lm
 from ignite_lm.parallel import ranks
@@ -43,13 +42,25 @@ for name, options, trouble in json.load(open(sys.argv[1])):
 """
 
 
+# Imports take longer than the jobs, so this torchrun makes them once and then forks its ranks.
+FORKING = """
+import gc
+gc.disable()
+import ignite_lm.parallel.fsdp, ignite_lm.training.build, ignite_lm.workloads.dialogue
+gc.freeze()
+gc.enable()
+from torch.distributed.run import main
+main()
+"""
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def torchrun(ranks, *arguments, nodes=1, restarts=0):
+def torchrun(ranks, *arguments, nodes=1, restarts=0, forks=False):
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
     environment = (
         os.environ
@@ -58,8 +69,11 @@ def torchrun(ranks, *arguments, nodes=1, restarts=0):
     )
     launcher = [
         sys.executable,
-        "-m",
-        "torch.distributed.run",
+        *(
+            ["-c", FORKING, "--start-method", "fork", "--run-path"]
+            if forks
+            else ["-m", "torch.distributed.run"]
+        ),
         "--nproc-per-node",
         ranks,
         "--nnodes",
@@ -86,6 +100,6 @@ def run_jobs(ranks, *jobs, nodes=1):
 def run_builds(ranks, *jobs, nodes=1):
     Path("jobs.py").write_text(JOBS)
     Path("jobs.json").write_text(json.dumps(jobs, default=str))
-    status, output = torchrun(ranks, "jobs.py", "jobs.json", nodes=nodes)
+    status, output = torchrun(ranks, Path("jobs.py").resolve(), "jobs.json", nodes=nodes, forks=True)
     assert status == 0, output
     return output
