@@ -186,7 +186,11 @@ class Run:
         best = self._handlers.best
         best.lower_is_better = check_metric(best.metric, [*self._metrics, *names], self._better) == "lower"
         if self._untried and (valid := self._setup.datasets.get("valid")):
-            with global_state.preserved(self.device), console.quiet_libraries():
+            with (
+                global_state.preserved(self.device),
+                console.quiet_libraries(),
+                self._precision.backend_settings(),
+            ):
                 self.evaluator.try_metrics(self._untried, valid.batch([0], sampling.EVALUATION))
         self._untried = []
         self._strategy.ranks.wait()  # a sharded model needs the ranks that had nothing to try
