@@ -56,7 +56,7 @@ def _scores(splits: Mapping[str, Mapping[str, Any]]) -> str:
         + "".join(
             f"| {_cell(name)} | {v:.6g} |\n"
             for name, v in splits[split].items()
-            if isinstance(v, int | float) and name not in TOTALS[:-1]
+            if isinstance(v, int | float) and (name == "examples" or name not in TOTALS)
         )
         for split, title in (("valid", "Validation"), ("test", "Test"))
         if splits.get(split)

@@ -13,7 +13,7 @@ from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 
 
-def _copy_best(folder: RunFolder, output: Path, adapter: bool) -> bool:
+def _copy_best(folder: RunFolder, step: int, output: Path, adapter: bool) -> bool:
     """Whether best/ had it whole."""
     part = folder.best / ADAPTER if adapter else folder.best
     damaged = exports.damaged_file(folder.best) if part.is_dir() else part
@@ -22,7 +22,6 @@ def _copy_best(folder: RunFolder, output: Path, adapter: bool) -> bool:
         if adapter:
             origins.saved_tokenizer(folder).save_pretrained(output)
         return True
-    step = exports.record(folder.best).get("step", 0)
     if not checkpoint.path_of(folder.checkpoints, step).is_dir():
         there = console.some(checkpoint.listed(folder.checkpoints)) or "none yet"
         raise InputError(
@@ -47,7 +46,7 @@ def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, mo
     named = source if opening.is_checkpoint(source) else None
     with atomic.new_folder(output.resolve()) as aside:
         if source == folder.best or (adapter and not named and folder.best.is_dir()):
-            if _copy_best(folder, aside, adapter):
+            if _copy_best(folder, best or 0, aside, adapter):
                 return best or 0
             named = checkpoint.path_of(folder.checkpoints, best or 0)
         workload, path = opening.open_checkpoint(folder, named, spec, {"model": model} if model else {})
