@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ignite_lm.metrics.sums import Sum
     from ignite_lm.objectives.base import Objective
     from ignite_lm.objectives.cross_entropy import chunked_cross_entropy
+    from ignite_lm.objectives.global_batch import GlobalObjective
     from ignite_lm.training.build import build
     from ignite_lm.training.run import Run
     from ignite_lm.workloads.base import Workload
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Config",
+    "GlobalObjective",
     "InputError",
     "ModelConfig",
     "Objective",
@@ -43,6 +45,7 @@ _LAZY = {
     "RunEvents": "engines.events",
     "Sum": "metrics.sums",
     "Objective": "objectives.base",
+    "GlobalObjective": "objectives.global_batch",
     "Workload": "workloads.base",
 }
 

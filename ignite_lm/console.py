@@ -6,12 +6,14 @@ import importlib.util
 import os
 import re
 import sys
+import time
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+T = TypeVar("T")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _listeners: list[list[str]] = []
@@ -77,6 +79,18 @@ def progress(label: str, total: int | None, unit: str, **style: Any) -> tqdm:
     return bar(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)
 
 
+def watched(label: str, items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    """The items, with a bar on a terminal and elsewhere a line now and then."""
+    spoke = time.monotonic()
+    with progress(label, total, unit, delay=1) as bar:
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update()
+            if bar.disable and time.monotonic() - spoke > 30:
+                spoke = time.monotonic()
+                notice(f"{label}: {done:,} of {total:,} so far.")
+
+
 def table(rows: dict[str, str]) -> None:
     width = max(map(len, rows)) + 2
     say("\n".join(f"{label:{width}}{text}" for label, text in rows.items()))
@@ -130,3 +144,8 @@ class Lasting:
 
     def flush(self) -> None:
         self._try(self._stream.flush)
+
+
+def flops(amount: float) -> str:
+    """As --budget takes it."""
+    return f"{amount:.2e}".replace("e+", "e")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tiny
+from ignite_lm.export.llama_cpp import runtime
 from ignite_lm.reporting import report
 
 
@@ -23,6 +24,8 @@ def hub_answers():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("llama_cpp") and not runtime.is_installed():
+        pytest.skip("needs llama.cpp's programs on PATH")
     if item.get_closest_marker("hub") and not hub_answers():
         pytest.skip("needs the Hugging Face hub")
 
@@ -44,6 +47,7 @@ def own_folder(tmp_path, monkeypatch):
 def no_charts(monkeypatch):
     """They would take longer than the training. test_report.py overrides this fixture."""
     monkeypatch.setattr(report, "_chart", lambda runs, name: "")
+    monkeypatch.setattr(report, "_against", lambda entries, name: ("", []))
 
 
 @pytest.fixture

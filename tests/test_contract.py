@@ -1,6 +1,7 @@
 """Every workload through every shared feature. A workload that joins the registry is in here at once."""
 
 import functools
+import json
 import random
 import re
 from pathlib import Path
@@ -28,18 +29,31 @@ OPTIONS = {
     "summarize": {"arch": "gpt2", "separator": " :", **PAIRED},
     "seq2seq": {"arch": "t5", "prefix": "old ", **PAIRED},
     "dialogue": {"arch": "llama", "generate": True, "system": "sun", **PAIRED},
+    "prefer": {"sft_weight": 0.2, "dropout": 0.1},
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert", "max_length": 8},  # so that sentences come in parts
+    "embed": {"arch": "bert", "matryoshka_dims": "8", "query_prompt": "old "},
     "answering": {"arch": "bert", "max_length": 48},
     "wider": {"arch": "gpt2"},
 }
 # What a workload lacks. Its users are told why, in the words that the check returns.
 LACKS = {
     "electra": {"LoRA": {"lora_rank": 2}, "teacher": {"teacher": "x"}},
-    "answering": {"teacher": {"teacher": "x"}, "generate": None},
+    "prefer": {"teacher": {"teacher": "x"}},
+    "embed": {"teacher": {"teacher": "x"}, "generate": None},
+    "answering": {"teacher": {"teacher": "x"}, "generate": None, "predict": None},
     "wider": {"teacher": {"teacher": "x"}},
-    "released": {"LoRA": {"lora_rank": 2}, "teacher": {"teacher": "x"}, "generate": None},
+    "released": {"LoRA": {"lora_rank": 2}, "teacher": {"teacher": "x"}, "generate": None, "predict": None},
 }
+
+
+def apart(path):
+    """The predictions without their probabilities, and those."""
+    scores = []
+    return [
+        json.loads(line, parse_float=lambda text: scores.append(float(text)))
+        for line in path.read_text().splitlines()
+    ], scores
 
 
 def row(name, rng):
@@ -47,6 +61,16 @@ def row(name, rng):
     words = text.split()
     if name in ("summarize", "seq2seq", "dialogue"):
         return {"source": text, "target": " ".join(words[: rng.randint(1, 3)])}
+    if name == "prefer":
+        return {
+            "prompt": text,
+            "chosen": " ".join(words[:2]),
+            "rejected": " ".join(words[: rng.choice([1, 4])]),
+        }
+    if name == "embed":
+        return {"query": " ".join(words[:3]), "positive": text} | (
+            {"negative": words[3]} if len(words) % 2 else {}
+        )
     if name == "tag":
         return {"words": words, "tags": ["B-short" if len(word) < 4 else "O" for word in words]}
     if name == "answering":
@@ -73,11 +97,10 @@ def subjects(tmp_path_factory):
             str(files.get(name) or tiny.command(name)),
             ["red [MASK]", "[MASK] man walks"] * (name == "mlm"),
         )
-        own = (
-            {"model": subject("mlm").passes("", lambda s: s.plain.dir / "best")}
-            if name == "released"
-            else SMALL | OPTIONS[name]
-        )
+        if base := {"released": "mlm", "prefer": "dialogue"}.get(name):
+            own = {"model": subject(base).passes("", lambda s: s.plain.dir / "best")} | OPTIONS.get(name, {})
+        else:
+            own = SMALL | OPTIONS[name]
         found = Subject(spec, rows(name), texts, own, tmp_path_factory.mktemp(name))
         found.spec = spec
         return found
@@ -102,7 +125,9 @@ def test_in_one_process(name, feature, subjects):
 def test_on_two_ranks_and_sharded(subjects):
     """A mixture, with a batch that the ranks share unevenly. Dropout would follow the ranks."""
     Path("still.py").write_text("from ignite_lm.testing.checks import switch_off_dropout as attach\n")
-    jobs = {}
+    jobs, rng = {}, random.Random(0)
+    pairs = ({"good": tiny.sentence(rng), "bad": tiny.sentence(rng)} for _ in range(24))
+    choices = tiny.write_rows("choices.jsonl", pairs)
     for name in NAMES:
         subject = subjects(name)
         data = [subject.folder / "first", subject.folder / "second"]
@@ -113,6 +138,7 @@ def test_on_two_ranks_and_sharded(subjects):
             "handler": "still.py",
         }
         options |= {"micro_batch_size": 2, "eval_batch_size": 1, "adam_eps": 1e-3, "max_grad_norm": 0.5}
+        options |= {"choices": choices} if name in ("wikitext", "mlm", "electra", "seq2seq") else {}
         for way in ("one", "ranks", "sharded"):
             jobs[name, way] = (
                 subject.spec,
@@ -134,7 +160,10 @@ def test_on_two_ranks_and_sharded(subjects):
                     tiny.curve(folder, key) == pytest.approx(tiny.curve(f"{name}-one", key), rel=1e-4) != []
                 )
             for path in Path(f"{name}-one").glob("predictions/*"):
-                assert tiny.lines(Path(folder, "predictions", path.name)) == tiny.lines(path)
+                (ours, our_scores), (theirs, their_scores) = map(
+                    apart, (Path(folder, "predictions", path.name), path)
+                )
+                assert ours == theirs and our_scores == pytest.approx(their_scores, abs=1e-4)
     assert Path("wider-sharded/best/objective.safetensors").is_file()
 
 

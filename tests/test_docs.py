@@ -26,6 +26,7 @@ MODELS = {
     "openai-community/gpt2": "dialogue",
     "google-t5/t5-small": "seq2seq",
     "distilbert/distilbert-base-uncased": "mlm",
+    "sentence-transformers/all-MiniLM-L6-v2": "embed",
 }
 
 
@@ -34,7 +35,7 @@ def stand_ins(tmp_path_factory):
     """A local folder with a hub model's name is taken before the hub is asked."""
     with contextlib.chdir(tmp_path_factory.mktemp("docs")):
         for name, workload in MODELS.items():
-            run = tiny.build(workload, max_length=1024)
+            run = tiny.build(workload, max_length=1024, embed_dim=128 if workload == "embed" else 16)
             run.objective.export(Path(name), run.tokenizer)
         shutil.rmtree("runs")
         shutil.copytree(tiny.ROOT / "handlers", "handlers")
@@ -59,6 +60,16 @@ def stand_ins(tmp_path_factory):
             "".join(f"{word}\tB-x\n{n}\tO\n\n" for n, word in enumerate(tiny.WORDS)),
             "my_entities/train.conll",
         )
+        shutil.copy("reviews.csv", "new_reviews.csv")
+        tiny.write_rows(
+            "questions.jsonl", ({"question": q, "choices": [a, q], "label": 0} for q, a in rows[:4])
+        )
+        tiny.write_rows("preferences.jsonl", ({"prompt": q, "chosen": a, "rejected": q} for q, a in rows))
+        write(Path("preferences.jsonl").read_text(), "data/nlg-ratings/train.jsonl")
+        spans = (
+            {"text": f"{word} ran {n}", "label": [[0, len(word), "x"]]} for n, word in enumerate(tiny.WORDS)
+        )
+        tiny.write_rows("annotations.jsonl", spans)
         shutil.copytree("my_entities", "data/wnut-17")
         write(Path("reviews.csv").read_text(), "data/banking77/train.csv")
         return Path.cwd()

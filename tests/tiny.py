@@ -59,6 +59,8 @@ _OWN = {
     "summarize": {"arch": "gpt2", "separator": " :", **_PAIRED},
     "seq2seq": {"arch": "t5", **_PAIRED},
     "dialogue": {"arch": "gpt2", **_PAIRED},
+    "prefer": {"arch": "gpt2", "data": "sample", "max_length": 96, "eval_limit": 6, **_PAIRED},
+    "embed": {"arch": "bert", "data": "sample", "eval_limit": 6},
     "classify": {"arch": "bert", "data": "sample"},
     "tag": {"arch": "bert", "data": "sample"},
 }

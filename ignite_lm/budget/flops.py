@@ -1,19 +1,31 @@
-"""The FLOPs of pretraining: those of the matrix products in the forward and backward passes and in Muon.
+"""The FLOPs of training: those of the matrix products in the forward and backward passes and in Muon.
 
 They are counted from the model's shapes, so they are the same on any device. Attention counts in full,
 whatever a mask or a kernel leaves out, as it does for torch's FlopCounterMode.
 """
 
 import bisect
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, cast
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
-from ignite_lm.config.schema import Config
+from ignite_lm.config.groups import TeacherOptions
+from ignite_lm.config.schema import Config, PretrainingConfig
+from ignite_lm.data.batches import IGNORE, lengths, sides
+from ignite_lm.data.loaders import Dataset, TrainingLoader
+from ignite_lm.objectives.pooling import Pooling
 from ignite_lm.optim.muon import orthogonalizing_flops
 from ignite_lm.patches.gpu_attention import head_size
 from ignite_lm.patches.model import layer_stacks
 from ignite_lm.workloads.base import Workload
+
+_SAMPLE = 512  # examples
+_ONCE_A_TEXT = re.compile(r"pooler\.|pre_classifier\.|classifier\.dense\.")
+_READS_THE_SOURCE = re.compile(r"(EncDecAttention|encoder_attn|cross_attn)\.[kv](_proj)?\.")
 
 
 class Cost(NamedTuple):
@@ -30,28 +42,94 @@ class Cost(NamedTuple):
         return bisect.bisect_right(counts, flops, key=lambda count: self.total(count, examples, config))
 
 
-def _matrices(module: nn.Module) -> list[nn.Parameter]:
-    tables = {id(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)}
-    return [param for param in module.parameters() if param.ndim == 2 and id(param) not in tables]
+class Sizes(NamedTuple):
+    """Of the mean example. A pair is a query and a key in one layer's attention."""
+
+    tokens: float
+    pairs: float
+    scored: float
+    decoder_tokens: float = 0
+    decoder_pairs: float = 0
+
+    @classmethod
+    def of_blocks(cls, length: int, scored_fraction: float) -> "Sizes":
+        return cls(length, length**2, scored_fraction * length)
+
+    @classmethod
+    def of_rows(cls, train: Dataset, several_texts: bool) -> "Sizes":
+        batch = next(TrainingLoader(train, _SAMPLE, seed=0))
+        source, target = lengths(batch), lengths(batch, sides(batch)[-1])
+        texts, labels = np.concatenate(batch["sizes"]) if several_texts else source, batch.get("labels")
+        scored = (labels.numpy() != IGNORE) if isinstance(labels, Tensor) else target
+        each = (source, texts**2, scored, target, target * (target + source))
+        return cls(*(float(amounts.sum()) / len(source) for amounts in each))
 
 
-def forward(model: Any, length: int, scored: float) -> float:
-    """For one token. The output layer sees the fraction `scored` of them."""
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
-    output = None if head is None else head.weight
-    weights = sum(matrix.numel() for matrix in _matrices(model) if matrix is not output)
-    weights += 0 if output is None else scored * output.numel()
-    attending = config.num_hidden_layers - list(getattr(config, "layer_types", None) or ()).count("conv")
-    width = getattr(config, "num_attention_heads", 0) * head_size(model)
-    return 2 * weights + 4 * attending * length * width
+def _tables(module: nn.Module) -> set[int]:
+    return {id(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)}
 
 
-def cost(workload: Workload) -> Cost:
-    config, objective = workload.config, workload.objective
-    length, scored, models = config.max_length, config.scored_fraction, objective.parts().values()
-    per_token = 3 * sum(forward(model, length, scored) for model in models)
-    if teacher := getattr(objective, "teacher", None):
-        per_token += forward(teacher.model, length, scored)
+def _products(model: Any, sizes: Sizes) -> Iterator[tuple[float, bool]]:
+    """Each parameter in the order of its use: its multiplications for one example, and whether it trains."""
+    head, tables = model.get_output_embeddings(), _tables(model)
+    output = getattr(head, "weight", None)
+    for name, param in model.named_parameters():
+        is_matrix = param.ndim == 2 and id(param) not in tables and param is not output
+        decodes = (
+            model.config.is_encoder_decoder and "decoder." in name and not _READS_THE_SOURCE.search(name)
+        )
+        rows = 1 if _ONCE_A_TEXT.search(name) else sizes.decoder_tokens if decodes else sizes.tokens
+        yield is_matrix * rows * param.numel(), param.requires_grad
+    if output is not None:
+        yield sizes.scored * output.numel(), output.requires_grad
+
+
+def _attention(model: Any, sizes: Sizes) -> float:
+    """Its multiplications for one example."""
+    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    convolutions = list(getattr(config, "layer_types", None) or ()).count("conv")
+    pairs = (getattr(config, "num_hidden_layers", 0) - convolutions) * sizes.pairs
+    if config.is_encoder_decoder:
+        layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", 0)
+        pairs += layers * sizes.decoder_pairs
+    return 2 * pairs * getattr(config, "num_attention_heads", 0) * head_size(model)
+
+
+def forward(model: Any, sizes: Sizes) -> float:
+    return 2 * (sum(amount for amount, _ in _products(model, sizes)) + _attention(model, sizes))
+
+
+def _backward(model: Any, sizes: Sizes) -> float:
+    """A frozen matrix needs no gradient, and nothing needs one below the first parameter that trains."""
+    amounts, trains = np.array(list(_products(model, sizes))).T
+    reached = trains.cumsum() > trains
+    layers = amounts[: -1 if model.get_output_embeddings() is not None else None]
+    attending = layers @ reached[: len(layers)] / max(1, layers.sum())
+    return float(2 * amounts @ (trains + reached) + 4 * attending * _attention(model, sizes))
+
+
+def cost(workload: Workload, train: Dataset) -> Cost:
+    config, objective = workload.config, cast(Any, workload.objective)
+    if isinstance(config, PretrainingConfig):
+        sampled = getattr(config, "sampled_softmax", 0)
+        share = min(1, sampled / objective.model.get_output_embeddings().out_features) if sampled else 1
+        sizes = Sizes.of_blocks(config.max_length, share * config.scored_fraction)
+    else:
+        sizes = Sizes.of_rows(train, isinstance(objective, Pooling))
+    models = objective.parts().values()
+    per_example = sum(forward(model, sizes) + _backward(model, sizes) for model in models)
+    if TeacherOptions.of(config).teacher and objective.teacher:
+        per_example += forward(objective.teacher.model, sizes)
     stacks = [stack for model in models for stack in layer_stacks(model) if config.optimizer == "muon"]
-    per_update = sum(orthogonalizing_flops(*matrix.shape) for stack in stacks for matrix in _matrices(stack))
-    return Cost(length * per_token, per_update)
+    per_update = sum(
+        orthogonalizing_flops(*param.shape)
+        for stack in stacks
+        for param in stack.parameters()
+        if param.ndim == 2 and param.requires_grad and id(param) not in _tables(stack)
+    )
+    return Cost(per_example, per_update)
+
+
+def counter(workload: Workload, train: Dataset) -> Callable[[int], float]:
+    """The FLOPs of a run's first so many updates."""
+    return partial(cost(workload, train).total, examples=len(train.examples), config=workload.config)

@@ -85,16 +85,22 @@ class Rule:
     def tokens(self, shape: Values) -> float:
         """About as many as the FLOPs buy."""
         width, layers, length = shape["embed_dim"], shape["num_layers"], shape["max_length"]
-        weights = self.parameters(shape) - (1 - self.scored) * width * shape["vocab_size"]
-        each = (
-            self.teacher
-            + 6 * weights
-            + 12 * (layers // 2 if self.arch == "lfm2" else layers) * length * width
-        )
-        if self._muon:
-            update = layers * sum(orthogonalizing_flops(*matrix) for matrix in self._matrices(shape))
-            each += update / (self.batch_size(self.flops / each, length) * length)
-        return self.flops / each
+        attending, matrices = layers // 2 if self.arch == "lfm2" else layers, self._matrices(shape)
+        in_layers = 6 * layers * sum(map(math.prod, matrices)) + 12 * attending * length * width
+        update = layers * sum(orthogonalizing_flops(*matrix) for matrix in matrices) * self._muon
+
+        def each(batch: int) -> float:
+            logits = self.scored * (self.sampled_softmax(shape, batch) or shape["vocab_size"])
+            return self.teacher + in_layers + 6 * width * logits + update / batch
+
+        # The batch follows the tokens, and their cost follows the batch a little.
+        return self.flops / each(self.batch_size(self.flops / each(_QUICK_BATCH), length) * length)
+
+    def sampled_softmax(self, shape: Values, batch: int) -> int:
+        """Some three times the distinct tokens of such a batch, if that is at most half the vocabulary."""
+        size = 256 * math.ceil(8 * (batch / _QUICK_BATCH) ** 0.7)
+        pays = self._causal and not self.teacher and 2 * size <= shape["vocab_size"]
+        return min(self.fixed.get("sampled_softmax", size * pays), shape["vocab_size"])
 
     def shape(self, tokens: float | None = None) -> Values:
         """The one that the FLOPs train for the right number of tokens, or for `tokens` if those are fixed."""
@@ -133,7 +139,7 @@ class Rule:
             "dropout": round(min(0.05 * math.log2(repeats / 2), 0.25), 2) if repeats > 5 else 0.0,
         }
         if self._causal:
-            recipe["decay_share"] = 1.0
+            recipe |= {"decay_share": 1.0, "sampled_softmax": self.sampled_softmax(shape, batch)}
         if self.arch == "lfm2" and shape["num_layers"] > 1:
             recipe |= {"induction_init": True, "residual_lr_scale": 0.125 if self._muon else 1.0}
         return recipe

@@ -1,4 +1,4 @@
-"""--budget: the rule's choices as a workload's settings, at the three points of start-up that need them."""
+"""A budget, given or a preset's: the rule's choices as settings, at the points of start-up that need them."""
 
 import dataclasses
 import math
@@ -23,10 +23,18 @@ from ignite_lm.workloads.base import Workload
 
 _EVALUATING = 0.05  # of the training's FLOPs
 _NEAR = 1.6  # the factor within which a choice of widths can meet a budget
+_ENOUGH_EPOCHS, _ENOUGH_UPDATES = 10, 300  # a preset spends no more on a small text
+_MOST_OF_IT = 0.9  # of an epoch
 
 
 def budget_of(config: Config) -> str | None:
+    """The one that the user gave."""
     return PretrainingOptions.of(config).budget if config.trains else None
+
+
+def is_planned(config: Config) -> bool:
+    own = PretrainingOptions.of(config)
+    return config.trains and bool(own.budget or own.budget_flops)
 
 
 def _fixed(config: Config) -> Values:
@@ -70,13 +78,22 @@ def model_settings(
         model = teacher.objective.model
         wanted = rule.shape()["max_length"]
         length = min(wanted, loading.usable_positions(model) or wanted)
-        extra = flops.forward(model, length, config.scored_fraction)
+        extra = flops.forward(model, flops.Sizes.of_blocks(length, config.scored_fraction)) / length
         rule = dataclasses.replace(rule, fixed=rule.fixed | {"max_length": length}, teacher=extra)
     shape = rule.shape()
+    if not (config.budget or config.chosen.isdisjoint(("max_steps", "train_limit"))):
+        # So that those two stand for a known amount of text, before any is downloaded.
+        shape["max_length"] = config.max_length
+        rule = dataclasses.replace(rule, fixed=rule.fixed | {"batch_size": config.batch_size})
     length, tokens = shape["max_length"], rule.tokens(shape)
     corpus, batch_size = _corpus_tokens(source, codec, length), rule.batch_size(tokens, length)
     units = {"epochs": corpus, "max_steps": batch_size * length}
-    if asked := [rule.fixed[name] * unit for name, unit in units.items() if name in rule.fixed]:
+    asked, less = [rule.fixed[name] * unit for name, unit in units.items() if name in rule.fixed], {}
+    if not config.budget:  # a preset's model stays the same for any length
+        enough = max(_ENOUGH_EPOCHS * corpus, _ENOUGH_UPDATES * rule.batch_size(0, length) * length)
+        less = {"budget_flops": rule.flops * min(1, enough / tokens)}
+        tokens = min(asked or [tokens, enough])
+    elif asked:
         kept = {"max_length": length} | ({"batch_size": batch_size} if "max_steps" in rule.fixed else {})
         rule, tokens = dataclasses.replace(rule, fixed=rule.fixed | kept), min(asked)
         shape = rule.shape(tokens)
@@ -86,12 +103,12 @@ def model_settings(
     if config.arch in ("nanochat", "llama") and "dropout" not in config.chosen:
         recipe["residual_dropout"] = recipe.pop("dropout")  # their own dropout is in attention alone
     del shape["vocab_size"]
-    return _free(config, shape | recipe)
+    return _free(config, shape | recipe) | less
 
 
 def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Values:
     """The most updates that the FLOPs pay for, by the model as it was built."""
-    config, cost = workload.config, flops.cost(workload)
+    config, cost = workload.config, flops.cost(workload, datasets["train"])
     examples, held_out = (len(datasets[split].examples) for split in ("train", "valid"))
     assert config.budget_flops
     if not config.chosen.isdisjoint(("epochs", "max_steps")):
@@ -102,19 +119,15 @@ def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Valu
     return {"max_steps": updates, "epochs": None, "min_steps": None} | every
 
 
-def _written(amount: float) -> str:
-    return f"{amount:.2e}".replace("e+", "e")
-
-
 def spent(workload: Any, plan: Plan, train: Dataset) -> float:
-    return flops.cost(workload).total(plan.updates, len(train.examples), workload.config)
+    return flops.counter(workload, train)(plan.updates)
 
 
 def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
     config = workload.config
-    rows = {"Budget": f"{_written(spent(workload, plan, train))} FLOPs"}
-    if parse_budget(config.budget)[1]:
-        again = _written(config.budget_flops)
+    rows = {"Budget": f"{console.flops(spent(workload, plan, train))} FLOPs"}
+    if config.budget and parse_budget(config.budget)[1]:
+        again = console.flops(config.budget_flops)
         rows["Budget"] += f", for {config.budget} where it started; --budget {again} repeats the run anywhere"
     if from_scratch(config):
         dropout = getattr(config, "residual_dropout", 0) or config.dropout or 0
@@ -128,10 +141,19 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
 def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
     config, updates = workload.config, plan.updates
     said, passes = f"--budget {config.budget}", updates / plan.updates_per_epoch
-    if fixed := console.some(map(flag, sorted(config.chosen.intersection(("epochs", "max_steps"))))):
+    fixed = console.some(map(flag, sorted(config.chosen.intersection(("epochs", "max_steps")))))
+    if not config.budget:
+        if not fixed and (passes < _MOST_OF_IT or updates < FEWEST_UPDATES):
+            console.notice(
+                f"The {config.preset} preset pays for {updates:,} updates, which read {passes:.1%} of the "
+                "training text. For more, give a --budget, such as 30m, or --epochs."
+            )
+    elif fixed:
         tokens = updates * config.batch_size * config.max_length
         if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:
-            console.notice(f"With {fixed} this run takes {_written(amount)} FLOPs, which is far from {said}.")
+            console.notice(
+                f"With {fixed} this run takes {console.flops(amount)} FLOPs, which is far from {said}."
+            )
         elif (
             from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
         ):

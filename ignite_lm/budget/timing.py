@@ -74,7 +74,7 @@ def flops_in(
     budget, timed = seconds * _FIRST_GUESS[ranks.device.type] * ranks.size, None
     for _ in range(_ROUNDS):
         workload, config, dataset = trial(budget)
-        cost, examples = flops.cost(workload), len(dataset.examples)
+        cost, examples = flops.cost(workload, dataset), len(dataset.examples)
         if timed == (cost, config.batch_size):
             break
         timed = (cost, config.batch_size)

@@ -33,6 +33,12 @@ def _marked(ids: list[int], scored: list[bool], codec: Codec) -> str:
 
 def _shown(example: Example, workload: Workload) -> tuple[str, str]:
     """The example's text, plain and with [[brackets]] around what is scored."""
+    rows = [(f"{name}: " * bool(name), _row(row, workload)) for name, row in workload.shown_parts(example)]
+    plain, marked = ("\n".join(name + texts[at] for name, texts in rows) for at in (0, 1))
+    return plain, marked
+
+
+def _row(example: Example, workload: Workload) -> tuple[str, str]:
     codec, ids = workload.codec, list(example["input_ids"])
     labels = np.asarray(example.get("labels", ()))
     if "decoder_input_ids" in example:
@@ -42,7 +48,8 @@ def _shown(example: Example, workload: Workload) -> tuple[str, str]:
         return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{named}]]"
     if labels.shape != (len(ids),):
         rest = {key: value for key, value in example.items() if key not in ("input_ids", "index")}
-        return codec.decode(ids, True), f"{codec.decode(ids, True)} => [[{rest}]]"
+        text = codec.decode(ids, True)
+        return text, f"{text} => [[{rest}]]" if rest else f"[[{text}]]"
     scored = (labels != IGNORE).tolist()
     if workload.lm_type == "causal":  # each label is the next token
         marked = [(ids[0], False)]
@@ -84,6 +91,7 @@ def inspect(setup: Setup) -> dict[str, Any]:
             split: _measured(setup, split) | accounts.get(split, {}) | facts.get(split, {})
             for split in datasets
         },
+        **({"labels": labels} if (labels := workload.label_account()) else {}),
         "left_out": data["left_out"],
         "plan": setup.describe(),
         "settings": values_of(config),
@@ -107,7 +115,7 @@ def _with_estimate(found: dict[str, Any], setup: Setup) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {item}" for key, item in value.items())
+        return console.some((f"{key} {item}" for key, item in value.items()), 100)
     if isinstance(value, list):
         return console.some(value) or "held out of the training files"
     return (
@@ -117,7 +125,7 @@ def _text(value: Any) -> str:
 
 def show(setup: Setup, as_json: bool) -> None:
     found = inspect(setup)
-    if "Budget" in found["plan"]:
+    if budget.budget_of(setup.config):
         found = _with_estimate(found, setup)
     if as_json:
         console.say(json.dumps(found, indent=2))

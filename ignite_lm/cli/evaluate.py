@@ -7,10 +7,13 @@ from pathlib import Path
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
+from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import examples_of
 from ignite_lm.handlers.progress import show_scores
-from ignite_lm.inference import opening, scoring
+from ignite_lm.inference import choosing, opening, scoring
+from ignite_lm.metrics.calibration import threshold_record
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.reporting.summary import bm25_line
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
 
@@ -26,26 +29,49 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
 
 
 def _report(scored: scoring.Scored, path: Path, test: str | None, as_json: bool) -> None:
-    split, (scores, predictions), run = scored.split, scored.result, opening.run_of(path.expanduser())
+    split, (scores, predictions, thresholds), run = (
+        scored.split,
+        scored.result,
+        opening.run_of(path.expanduser()),
+    )
     output = _new_folder(
         run.path if run else Path("runs"), Path(test or "").name.split(".")[0].strip("*?[] ") or split
     )
     found = {"format": FORMAT, "workload": scored.workload, "model": str(path), "data": test}
-    found |= {split: scores, "scoring": scored.scoring}
+    found |= {split: scores, "scoring": scored.scoring} | ({"groups": scored.groups} if scored.groups else {})
+    found |= threshold_record(thresholds if split == "valid" else [])
     output.write_predictions(split, predictions)
     atomic.write_json(output.metrics, found)
     if as_json:
         console.say(json.dumps(atomic.strict(found | {"folder": str(output.path)}), indent=2))
     else:
-        console.say(f"{examples_of(predictions)}\n".lstrip())
-        console.table({split.capitalize(): show_scores(scores), "Folder": str(output.path)})
+        if scored.groups:
+            console.table(
+                {
+                    console.excerpt(name, 40): f"{show_scores(own)}  of {own['examples']:,}"
+                    for name, own in scored.groups.items()
+                }
+            )
+        console.say("" if scored.groups else f"{examples_of(predictions)}\n".lstrip())
+        rows = {split.capitalize(): show_scores(scores) or "no row has a label"} | bm25_line("BM25", scores)
+        rows |= {"Questions": f"{scores['examples']:,}"} if "chance" in scores else {}
+        console.table(rows | {"Folder": str(output.path)})
 
 
 def evaluate(path: Path, test: str | None, spec: str | None, as_json: bool, options: Values) -> None:
-    changes = {name: value for name, value in options.items() if value is not None}
+    changes = {name: value for name, value in options.items() if value not in (None, ())}
+    if "choices" not in changes and not {"choices_prompt", "choices_key", "choices_group"}.isdisjoint(
+        changes
+    ):
+        raise InputError("Those options describe a file of questions. Name it with --choices.")
+    if (choices := changes.get("choices")) and test:
+        raise InputError("--choices and --test each name what to score. Give one.")
     ranks = Ranks.join(changes.get("device", "auto"))
     with ranks.watching():
-        scored = scoring.score(path, test, spec, changes, ranks, shows_progress=not as_json)
+        if choices:
+            scored = choosing.score_choices(path, spec, changes, ranks)
+        else:
+            scored = scoring.score(path, test, spec, changes, ranks, shows_progress=not as_json)
         if ranks.is_main:
-            _report(scored, path, test, as_json)
+            _report(scored, path, test or choices, as_json)
         ranks.wait()

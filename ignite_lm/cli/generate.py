@@ -2,18 +2,18 @@
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ignite_lm import console
+from ignite_lm.cli.files import Asked
 from ignite_lm.data.files import records, writing
 from ignite_lm.data.paired.conversation import trimmed
-from ignite_lm.errors import InputError
 from ignite_lm.inference.trained import Prediction, Trained
 from ignite_lm.models.generation import Decoding
-from ignite_lm.store import atomic
 from ignite_lm.workloads.base import Query
 
 
@@ -45,7 +45,7 @@ class _Streamer:
 
 def _answer_aloud(model: Trained, asked: Query, decoding: Decoding) -> str:
     streamer = _Streamer(model, asked.text) if sys.stdout.isatty() else None
-    first, *others = model.answer([asked], dataclasses.replace(decoding, streamer=streamer))[0].outputs
+    ((_, (first, *others)),) = model.answer([asked], dataclasses.replace(decoding, streamer=streamer))
     shown = streamer.shown if streamer else ""
     console.say(first[len(shown) :] if first.startswith(shown) else f"\n{first}")
     for text in others:
@@ -66,52 +66,28 @@ def _chat(model: Trained, decoding: Decoding) -> None:
             reply = _answer_aloud(model, asked, decoding)
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.splitlines())
-
-
-def _save(output: Path, predictions: list[Prediction]) -> None:
-    ending, table = output.suffix.lower(), []
+def _rows(predictions: Iterable[Prediction], output: Path) -> Iterator[dict[str, Any]]:
     for asked, texts in predictions:
-        kept = {
-            f"input_{name}" if name == "prediction" else name: value for name, value in asked.fields.items()
-        }
-        if not isinstance(kept.get("source"), str) and (not kept or ending in records.JSON):
-            kept["source"] = asked.text
-        table += [kept | {"prediction": text} for text in texts]
-    if ending in writing.WRITERS:
-        writing.write_rows(output, table)
-    else:
-        atomic.write_text(output, "".join(_one_line(row["prediction"]) + "\n" for row in table))
-    console.say(f"Wrote {len(table):,} rows to {output}.")
+        adds_source = "source" not in asked.fields and (
+            not asked.fields or output.suffix.lower() in records.JSON
+        )
+        kept = {**asked.fields, "source": asked.text} if adds_source else asked.fields
+        yield from (writing.beside(kept, {"prediction": text}) for text in texts)
 
 
-def generate(
-    model: Trained,
-    decoding: Decoding,
-    texts: Sequence[str],
-    table: Path | None,
-    source: str | None,
-    encoding: str | None,
-    output: Path | None,
-    seed: int | None,
-) -> None:
-    if table and texts:
-        raise InputError("Give text or --input, not both.")
-    if output and (output.is_dir() or (table and output.resolve() == table.resolve())):
-        raise InputError(f"--output {output} is a folder or the input. Name another file.")
-    torch.manual_seed(torch.seed() if seed is None else seed)
-    if table:
-        queries = model.read(table, source, encoding)
-    elif texts or not sys.stdin.isatty():
-        queries = list(map(model.workload.to_query, texts or sys.stdin))
-    else:
+def generate(model: Trained, decoding: Decoding, asked: Asked) -> None:
+    if not (asked.table or asked.texts) and sys.stdin.isatty():
         _chat(model, decoding)
         return
-    if len(texts) == 1 and not output:
-        _answer_aloud(model, queries[0], decoding)
-    elif output:
-        _save(output, model.answer(queries, decoding))
-    else:
-        for text in (text for each in model.answer(queries, decoding) for text in each.outputs):
-            console.say(_one_line(text))
+    with asked.queries(model) as queries:
+        if asked.output:
+            count = decoding.num_return_sequences or 1 if model.workload.takes_decoding() else 1
+            like = _rows((Prediction(query, [""] * count) for query in queries()), asked.output)
+            output = writing.Output(asked.output, like, last=["prediction"])
+            output.write(_rows(model.answer(queries(), decoding, output.rows // count), asked.output))
+            console.say(f"Wrote {output.rows:,} rows to {asked.output}.")
+        elif len(asked.texts) == 1:
+            _answer_aloud(model, next(queries()), decoding)
+        else:
+            for text in (text for each in model.answer(queries(), decoding) for text in each.outputs):
+                console.say(" ".join(text.splitlines()))

@@ -4,30 +4,30 @@ import functools
 import os
 import sys
 import time
-import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from ignite_lm import __version__, console, workloads
-from ignite_lm.cli.options import ONCE, WorkloadCommand, option_for
+from ignite_lm.cli.failure import fail
+from ignite_lm.cli.model_options import (
+    DECODING,
+    PATH,
+    model_command,
+    moved_base,
+    opened,
+    own_workload,
+    run_settings,
+)
+from ignite_lm.cli.options import ONCE, WorkloadCommand
 from ignite_lm.config.given import gather
-from ignite_lm.config.groups import DecodingOptions
-from ignite_lm.config.option import declared
 from ignite_lm.config.recipes import BUILT_IN
-from ignite_lm.config.schema import Config, FinetuningConfig
-from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
-from ignite_lm.parallel.heartbeat import exit_now
+from ignite_lm.config.schema import LabellingConfig
+from ignite_lm.errors import InputError
 from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
-_DECODING = tuple(declared(DecodingOptions))
-_PATH = click.Path(path_type=Path)
-_moved_base = click.option(
-    "--model", help="For a LoRA checkpoint: where its base model is now, if it has moved."
-)
-_own_workload = click.option("--workload", metavar="FILE", help="The file of a workload of your own.")
 
 
 def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **options: Any) -> None:
@@ -74,118 +74,212 @@ def cli() -> None:
     """Train small and mid-sized language models. COMMAND may also be a workload's file.py."""
 
 
-def _run_settings(*names: str) -> Any:
-    """Options that change a run's own settings, with the settings' own types and help."""
-
-    def add(command: Any) -> Any:
-        settings = {
-            name: own for recipe in BUILT_IN.values() for name, own in declared(recipe.schema).items()
-        }
-        settings |= declared(FinetuningConfig)
-        command.params += [option_for(name, settings[name]) for name in names]
-        return command
-
-    return add
-
-
-@_run_settings(*_DECODING, "system", "prefix", "source_lang", "target_lang", "device", "precision")
-@cli.command()
-@click.argument("run_dir", metavar="RUN")
-@click.argument("text", nargs=-1)
-@click.option("--input", "table", type=_PATH, **ONCE, help="A table, or a text file with one input a line.")
-@click.option("--source", help="The table's column, or a Jinja template over its columns.")
-@click.option("--encoding", help="The input's encoding, where it is not UTF-8 or UTF-16.")
-@click.option(
-    "--output", type=_PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table, or else text."
-)
-@click.option("--temperature", type=click.FloatRange(0), help="Sample, at this temperature.")
-@click.option(
-    "--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample, from this much probability."
-)
-@click.option("--top-k", type=click.IntRange(0), help="Sample, from this many tokens.")
-@click.option(
-    "--num-return-sequences",
-    type=click.IntRange(1, 1024),
-    help="Outputs for each input: the n best, or samples.",
-)
-@click.option("--seed", type=click.IntRange(0, 2**32), help="For samples that repeat.")
-@_moved_base
-@_own_workload
-def generate(run_dir: str, text: list[str], workload: str | None, **more: Any) -> None:
-    """Put TEXT, --input or standard input through a run's best model.
+@cli.add_command
+@model_command
+def generate(**options: Any) -> None:
+    """Put TEXT, --input or standard input through a run's best model, and print what it writes.
 
     RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
     """
     from ignite_lm.cli import generate as command
-    from ignite_lm.inference.trained import load
-    from ignite_lm.models.generation import Decoding
 
-    names = (*_DECODING, "temperature", "top_p", "top_k", "num_return_sequences")
-    decoding = {name: more.pop(name) for name in names}
-    own = {
-        name: more.pop(name)
-        for name in ("system", "prefix", "source_lang", "target_lang", "precision", "model")
-    }
-    device = more.pop("device") or "auto"
-    gather(
-        FinetuningConfig,
-        {"device": device, "precision": own["precision"]} | {n: decoding[n] for n in _DECODING},
-    )
     with console.quiet_libraries():
-        command.generate(load(run_dir, workload, device, **own), Decoding(**decoding), text, **more)
+        command.generate(*opened(**options))
 
 
-@_run_settings(
-    "source", "target", "encoding", *_DECODING, "system", "prefix", "generate", "stride", "max_length"
+@cli.add_command
+@model_command
+@click.option(
+    "--threshold", type=click.FloatRange(0, 1), help="The least probability that a label or an entity needs."
 )
-@_run_settings("eval_limit", "eval_batch_size", "device", "precision", "cache_dir")
+@click.option("--prompt-name", help="For vectors: the model's prompt to use, such as query or passage.")
+@click.option("--dims", type=click.IntRange(1), help="For vectors: how many of their first values to keep.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each input.")
+def predict(
+    threshold: float | None, prompt_name: str | None, dims: int | None, as_json: bool, **options: Any
+) -> None:
+    """Give each row of TEXT, --input or standard input its prediction, such as a label or a vector.
+
+    RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
+    """
+    from ignite_lm.cli import predict as command
+    from ignite_lm.workloads.base import Wanted
+
+    with console.quiet_libraries():
+        model, decoding, asked = opened(**options)
+        command.predict(model, decoding, Wanted(threshold, prompt_name, dims), asked, as_json)
+
+
+@run_settings("device", "precision", "cache_dir")
 @cli.command()
-@click.argument("run_dir", metavar="RUN", type=_PATH)
+@click.argument("run_dir", metavar="RUN", type=PATH)
+@click.option(
+    "--output", type=PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table, for all the rows."
+)
+@click.option(
+    "--folds",
+    type=click.IntRange(2, 20),
+    default=3,
+    show_default=True,
+    help="Models to train, each without some of the rows.",
+)
+@click.option("--model", help="Where the model that the run started from is now, if it has moved.")
+def audit(run_dir: Path, output: Path | None, folds: int, **options: Any) -> None:
+    """Find the rows of a classify or tag run whose label is probably wrong."""
+    from ignite_lm.cli import audit as command
+
+    with console.quiet_libraries():
+        command.audit(
+            run_dir.expanduser(), output, folds, {name: v for name, v in options.items() if v is not None}
+        )
+
+
+@run_settings(
+    "source", "target", "encoding", *DECODING, "system", "prefix", "generate", "stride", "max_length"
+)
+@run_settings(
+    "label_names",
+    "reference",
+    "loss",
+    "rejected",
+    "rating",
+    "negative",
+    "score_column",
+    "class_column",
+    "eval_limit",
+    "eval_batch_size",
+    "device",
+    "precision",
+    "cache_dir",
+)
+@run_settings("choices", "choices_prompt", "choices_key", "choices_group")
+@cli.command()
+@click.argument("run_dir", metavar="RUN", type=PATH)
 @click.option("--test", **ONCE, help="The data to score: a file, folder or glob. Default: the run's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
-@_moved_base
-@_own_workload
+@moved_base
+@own_workload
 def evaluate(run_dir: Path, test: str | None, as_json: bool, workload: str | None, **options: Any) -> None:
     """Score a run's best model, or a checkpoint. Settings default to the run's.
 
-    With --test, RUN may also be a model's folder or a name on the hub.
+    With --test or --choices, RUN may also be a model's folder or a name on the hub.
     """
     from ignite_lm.cli import evaluate as command
 
-    gather(Config, {"test": test, "device": options["device"]})
+    given = gather(
+        LabellingConfig, {"test": test, "device": options["device"], "label_names": options["label_names"]}
+    )
+    options["label_names"] = given.get("label_names")
     with console.quiet_libraries():
         command.evaluate(run_dir, test, workload, as_json, options)
 
 
 @cli.command()
-@click.argument("run_dirs", nargs=-1, required=True, type=_PATH)
-@click.option("--output", type=_PATH, default="report.html", show_default=True)
-def report(run_dirs: list[Path], output: Path) -> None:
-    """Write one HTML page about one run or several."""
-    from ignite_lm.reporting.report import differently_scored, page, read
-    from ignite_lm.store.atomic import write_text
-    from ignite_lm.store.folder import RunFolder
+@click.argument("run_dirs", nargs=-1, required=True, type=PATH)
+@click.option("--output", type=PATH, default="report.html", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the ranking as JSON.")
+def report(run_dirs: list[Path], output: Path, as_json: bool) -> None:
+    """Write one HTML page about one run, several or a sweep, and rank them."""
+    from ignite_lm.cli import report as command
 
-    if output.is_dir():
-        raise InputError(f"--output {output} is a folder. Name a file, such as {output / 'report.html'}.")
-    runs = [read(RunFolder(path)) for path in run_dirs]
-    write_text(output, page(runs))
-    if splits := differently_scored(runs):
-        console.notice(f"The {' and '.join(splits)} scores are over different data, so they do not compare.")
-    console.say(f"Wrote {output}.")
+    command.write(run_dirs, output, as_json)
+
+
+@cli.command(context_settings={"ignore_unknown_options": True, "token_normalize_func": None})
+@click.argument("workload")
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--vary",
+    multiple=True,
+    required=True,
+    help="A list or a range, as batch-size=16,32 or lr=1e-5..1e-3. Repeatable.",
+)
+@click.option(
+    "--trials",
+    type=click.IntRange(1),
+    help="Default: every combination of the lists, and with a range at least 12.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1),
+    default=1,
+    help="Train the three best trials with this many seeds each.",
+)
+@click.option(
+    "--run-dir",
+    "--run_dir",
+    type=PATH,
+    required=True,
+    help="The sweep's folder; one that holds a sweep resumes it.",
+)
+@click.pass_context
+def sweep(
+    context: click.Context,
+    workload: str,
+    options: tuple[str, ...],
+    vary: tuple[str, ...],
+    trials: int | None,
+    seeds: int,
+    run_dir: Path,
+) -> None:
+    """Search for the settings with the best validation score. OPTIONS are those of the WORKLOAD."""
+    from ignite_lm.cli import sweep as command
+    from ignite_lm.sweeping.sweep import Sweep
+
+    found = workloads.find(workload)
+    given = (
+        WorkloadCommand(workload, found, dict).make_context(workload, list(options), context.parent).params
+    )
+    if sum(given.pop(name) for name in ("dry_run", "as_json", "prepare_only")):
+        raise InputError(
+            "A sweep takes no --dry-run, --json or --prepare-only. Give that to the workload alone."
+        )
+    with console.quiet_libraries():
+        command.sweep(
+            Sweep(found, given, vary, trials, seeds, run_dir.expanduser(), _STARTED), [workload, *options]
+        )
 
 
 @cli.command()
-@click.argument("checkpoint", type=_PATH)
-@click.argument("output", type=_PATH)
+@click.argument("checkpoint", type=PATH)
+@click.argument("output", type=PATH)
 @click.option("--adapter", is_flag=True, help="The LoRA adapter alone; of a run, that of its best model.")
-@_moved_base
-@_own_workload
-def export(checkpoint: Path, output: Path, workload: str | None, adapter: bool, model: str | None) -> None:
-    """Turn a checkpoint, a run's newest one, or RUN/best into a transformers folder."""
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(["transformers", "gguf", "onnx"]),
+    default="transformers",
+    help="gguf is for llama.cpp and Ollama, and onnx for onnxruntime. Of a run, they take its best model.",
+)
+@click.option(
+    "--quantize",
+    metavar="q8_0|q4_0|int8",
+    help="q8_0 or q4_0 for gguf, and int8 for onnx.",
+)
+@moved_base
+@own_workload
+def export(
+    checkpoint: Path,
+    output: Path,
+    workload: str | None,
+    adapter: bool,
+    model: str | None,
+    format_: str,
+    quantize: str | None,
+) -> None:
+    """Turn a checkpoint, a run's newest one, or RUN/best into a transformers folder, or into GGUF or ONNX."""
+    if quantize and format_ == "transformers":
+        raise InputError("--quantize needs --format gguf or --format onnx.")
+    if adapter and format_ != "transformers":
+        raise InputError(f"--format {format_} has the adapter merged in. Drop --adapter.")
+    from ignite_lm.cli.export import show
     from ignite_lm.export.runs import export_run
+    from ignite_lm.export.runtimes import export_for
 
     with console.quiet_libraries():
+        if format_ != "transformers":
+            show(export_for(format_, checkpoint, output, quantize, workload, model), output)
+            return
         step = export_run(checkpoint, output, workload, adapter, model)
     console.say(f"{'The adapter of step' if adapter else 'Step'} {step} is in {output}.")
 
@@ -227,58 +321,13 @@ def presets(workload: str | None, preset: str | None, mlm: bool) -> None:
     command.show(workload, preset, mlm) if workload and preset else command.list_all(workload)
 
 
-def _fail(error: BaseException) -> NoReturn:
-    ranked = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    if ranked:
-        from ignite_lm.parallel.ranks import first_to_fail
-
-        if not first_to_fail():
-            time.sleep(3)  # for torchrun to name the first, and not kill it before it has spoken
-            os._exit(1)
-    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
-    if isinstance(error, click.ClickException):
-        error.show()
-    elif isinstance(error, InputError | RunError):
-        print(f"Error: {console.printable(str(error) + notes)}", file=sys.stderr)
-    elif is_out_of_memory(error):
-        print(
-            "Error: Out of memory for the model and its optimizer. Train a smaller one, or less of it.",
-            file=sys.stderr,
-        )
-    elif not notes and (cause := _disk_trouble(error)):
-        print(
-            f"Error: {console.printable(cause)}. Mend that, and run the command again to resume.",
-            file=sys.stderr,
-        )
-    else:
-        traceback.print_exception(error)
-    status = 2 if isinstance(error, InputError | click.ClickException) else 1
-    if ranked:
-        exit_now(status)
-    sys.exit(status)
-
-
-def _disk_trouble(error: BaseException | None) -> str | None:
-    """torch and safetensors wrap these in errors of their own."""
-    signs = (
-        "No space left",
-        "quota exceeded",
-        "File too large",
-        "Read-only file system",
-        "Permission denied",
-    )
-    while error and not any(sign in str(error) for sign in signs):
-        error = error.__context__
-    return first_line(error) if error else None
-
-
 def invoke(arguments: list[str]) -> None:
     try:
         cli.main(arguments, standalone_mode=False)
     except click.Abort:
         sys.exit(130)
     except Exception as error:
-        _fail(error)
+        fail(error)
 
 
 def main() -> None:

@@ -16,5 +16,9 @@ def show(spec: str, preset: str, mlm: bool) -> None:
     workload_class = workloads.find(spec)
     given = gather(workload_class.schema, {"preset": preset} | ({"mlm": True} if mlm else {}))
     settings = declared(workload_class.schema)
-    for name, value in (given | workload_class.defaults(given)).items():
+    if amount := workload_class.decided(given).get("budget_flops"):
+        console.say(
+            f"# The other settings are chosen for {console.flops(amount)} FLOPs. --dry-run --json shows them."
+        )
+    for name, value in (given | workload_class.fixed_defaults(given)).items():
         console.say(f"{name} = {json.dumps(value, ensure_ascii=False)}  # {settings[name].rules.help}")

@@ -32,7 +32,7 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
     if name == "data" and isinstance(value, list | tuple):  # one source stays a string
         sources = tuple(_convert(name, setting, item) for item in value)
         return sources if len(sources) > 1 else sources[0]
-    if name == "data_weights" and isinstance(value, list | tuple):
+    if name in ("data_weights", "matryoshka_dims") and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     if value_type is tuple:
         items = value if isinstance(value, list | tuple) else [value]
@@ -98,7 +98,7 @@ def typed(schema: type[Config], values: Mapping[str, Any]) -> Values:
     return found
 
 
-def _read_file(path: Path) -> Values:
+def _read_file(schema: type[Config], path: Path) -> Values:
     try:
         text = path.read_text(encoding="utf-8-sig")
         values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -108,7 +108,10 @@ def _read_file(path: Path) -> Values:
         ) from None
     if isinstance(values.get("settings"), dict):
         # A copy of a run's settings starts a new run.
-        return {name: value for name, value in values["settings"].items() if name != "run_dir"}
+        dropped = {"run_dir", *named(schema, Trait.INFERRED)}.difference(
+            {*values.get("chosen", ())} - {"run_dir"}
+        )
+        return {name: value for name, value in values["settings"].items() if name not in dropped}
     return values
 
 
@@ -118,4 +121,8 @@ def gather(schema: type[Config], options: Mapping[str, Any]) -> Values:
     path = options.pop("config", None)
     if path == "":
         raise InputError("--config is empty. Is a shell variable unset? Give it a value, or drop it.")
-    return overlay(schema, typed(schema, _read_file(Path(path))) if path else {}, typed(schema, options))
+    given = overlay(
+        schema, typed(schema, _read_file(schema, Path(path))) if path else {}, typed(schema, options)
+    )
+    lists = (name for name in named(schema, Trait.LIST) if len(given.get(name, ())) == 1)
+    return given | {name: tuple(part.strip() for part in given[name][0].split(",")) for name in lists}

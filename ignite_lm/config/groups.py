@@ -141,6 +141,7 @@ class EvaluationOptions(Group):
     eval_batch_size: int = option(16, "Examples per evaluation pass. Affects only memory and speed.", low=1, also=("valid_batch_size",), free=True, elsewhere=("per_device_eval_batch_size",))
     eval_first: bool = option(False, "Evaluate before training too, as a baseline.", elsewhere=("eval_on_start",))
     eval_only: bool = option(False, "Score --model without training.")
+    skip_test: bool = option(False, "Leave the test split unscored, for `evaluate` to score later.", free=True, traits=Trait.STICKY, needs=(TRAINING,))
     best_metric: str | None = option(None, "The validation score that picks the best model and stops early.", elsewhere=("metric_for_best_model",))
     patience: int | None = option(None, "Stop after this many evaluations without gain; 0 never stops.", low=0, needs=(TRAINING,), elsewhere=("early_stopping_patience",))
     min_epochs: int = option(0, "Do not stop early before this many epochs.", low=0, needs=(TRAINING, Need(lambda config: config.patience, "without --patience")))
@@ -203,13 +204,27 @@ class TeacherOptions(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChoicesOptions(Group):
+    _heading = "Multiple choice"
+    choices: str | None = option(None, "Multiple-choice questions or minimal pairs to score: a file, folder or glob, or hf:REPO[:CONFIG[:SPLIT]].", traits=Trait.NAME | Trait.ONCE | Trait.ORIGIN)
+    choices_prompt: str | None = option(None, "The column, or a Jinja template, that gives what comes before each choice. Default: 'Question: {{ question }}\\nAnswer:'.", traits=Trait.NAME | Trait.ONCE)
+    choices_key: str | None = option(None, "How that file gives an answer: by a choice's letter or label, its number from 0 or from 1, or its text. Default: the way that suits all rows.", choices=("letter", "from-0", "from-1", "text"))
+    choices_group: str | None = option(None, "A column of that file, for each of whose values `evaluate` gives a score.", traits=Trait.NAME | Trait.ONCE)
+
+    def _check(self) -> None:
+        for name in () if self.choices else ("choices_prompt", "choices_key", "choices_group"):
+            if getattr(self, name):
+                raise InputError(f"{flag(name)} describes a file of questions. Name it with --choices.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PretrainingOptions(Group):
     _heading = "Pretraining"
     budget: str | None = option(None, "Choose the model and its recipe for this much training: a time (30m, 2h) or FLOPs (2e14).", needs=(TRAINING,))
     documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"), traits=Trait.READING | Trait.FORMAT)
     mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1, traits=Trait.FORMAT, needs=(Need(lambda config: config.masks, "without --mlm"),))
     recut: bool = option(False, "Cut the training text into blocks at new places in each epoch.", needs=(TRAINING,))
-    budget_flops: float | None = decided(None)  # what --budget came to
+    budget_flops: float | None = decided(None)  # what --budget came to, or the preset's own
 
     def _check(self: Any) -> None:
         if self.budget is not None:

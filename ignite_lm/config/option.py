@@ -28,6 +28,10 @@ class Trait(enum.Flag):
     FORMAT = enum.auto()  # an export carries it, since the model's use depends on it
     DECODING = enum.auto()
     PROMPT = enum.auto()  # text that is put into every input
+    LIST = enum.auto()  # given once, it has commas between its values
+    INFERRED = (
+        enum.auto()
+    )  # unless it is given, the data decides it, and it does not carry over to other runs
 
 
 class Need(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from ignite_lm.config import schema as schemas
-from ignite_lm.config.option import Trait, Values, defaults_of
+from ignite_lm.config.option import Trait, Values, defaults_of, named
 from ignite_lm.errors import InputError
 
 # Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
@@ -33,6 +33,16 @@ class Recipe:
         )
 
     @classmethod
+    def decided(cls, given: Values) -> Values:
+        """What the preset says beside the settings."""
+        return {}
+
+    @classmethod
+    def fixed_defaults(cls, given: Values) -> Values:
+        """The `defaults` that start-up does not choose anew."""
+        return cls.defaults(given)
+
+    @classmethod
     def _is_sized(cls, given: Values) -> bool:
         """Whether the user describes a model from scratch."""
         return any(
@@ -45,7 +55,28 @@ _CONTINUING = {"epochs": 1, "lr": 5e-5, "schedule": "linear", "warmup_steps": 10
 _KEPT_WHEN_CONTINUING = ("max_length", "batch_size", "mlm_probability")
 
 
+# A command with one of these describes its own model or length, which a preset's budget is not made for.
+_UNPLANNED = ("budget", "model", "weights", "teacher", "min_steps")
+_PLANNED = ("vocab_size", "max_length", "batch_size", "epochs", "min_steps", "lr", "warmup_steps")
+_PLANNED += ("weight_decay", "dropout")
+
+
 class _Pretraining(Recipe):
+    budgets: ClassVar[Mapping[str, float]] = {}  # the FLOPs of the presets that follow budget/rule.py
+
+    @classmethod
+    def decided(cls, given: Values) -> Values:
+        is_own = cls._is_sized(given) or given.get("tokenizer", "train") != "train"
+        amount = cls.budgets.get(given.get("preset", "quick"))
+        return (
+            {"budget_flops": amount} if amount and not is_own and given.keys().isdisjoint(_UNPLANNED) else {}
+        )
+
+    @classmethod
+    def fixed_defaults(cls, given: Values) -> Values:
+        planned = (*_PLANNED, *named(cls.schema, Trait.SCRATCH)) if cls.decided(given) else ()
+        return {name: value for name, value in cls.defaults(given).items() if name not in planned}
+
     @classmethod
     def defaults(cls, given: Values) -> Values:
         preset = super().defaults(given)
@@ -60,6 +91,8 @@ class _Pretraining(Recipe):
         return {}
 
 
+_QUICK_FLOPS = 3.6e13
+# What the rule of --budget starts from, and the whole recipe of a command that names its model's sizes.
 _QUICK = {
     "tokenizer": "train",
     "vocab_size": 8192,
@@ -122,6 +155,7 @@ _REFERENCE = {
 class WikitextRecipe(_Pretraining):
     schema = schemas.WikitextConfig
     presets = {"quick": _QUICK, "speedrun": _SPEEDRUN, "reference": _REFERENCE}
+    budgets = {"quick": _QUICK_FLOPS, "speedrun": 1e14}
 
     @classmethod
     def _recipe(cls, given: Values) -> Values:
@@ -130,7 +164,7 @@ class WikitextRecipe(_Pretraining):
             return (_MASKED if masked else {}) | _GENTLE if given.get("preset") != "reference" else {}
         if given.get("preset") == "reference":
             return {"arch": "bert" if masked else "gpt2"}
-        arch = "modernbert" if masked else "lfm2" if "budget" in given else "nanochat"
+        arch = "modernbert" if masked else "lfm2" if "budget" in given or cls.decided(given) else "nanochat"
         suited = (arch,) if masked else ("nanochat", "lfm2")
         tuned = given.get("arch", arch) in suited and given.get("optimizer", "muon") == "muon"
         width = given.get("embed_dim", _QUICK["embed_dim"])
@@ -221,6 +255,7 @@ class ElectraRecipe(_Pretraining):
         "base": _ELECTRA_BASE,
         "large": _ELECTRA_LARGE | {"mlm_probability": 0.25},
     }
+    budgets = {"quick": _QUICK_FLOPS}
 
     @classmethod
     def _recipe(cls, given: Values) -> Values:
@@ -318,6 +353,29 @@ class DialogueRecipe(Recipe):
     }
 
 
+class PreferRecipe(Recipe):
+    schema = schemas.PreferConfig
+    presets = {
+        "quick": _WARMING_UP
+        | {
+            "model": "distilbert/distilgpt2",
+            "max_length": 512,
+            "dropout": 0.0,  # its noise would drown the differences from the reference
+            "batch_size": 16,
+            "epochs": 1,
+            "lr": 2e-5,
+            "warmup_steps": 30,
+            "eval_first": True,
+        }
+    }
+
+    @classmethod
+    def defaults(cls, given: Values) -> Values:
+        # SimPO's rewards are means over the tokens, where the others' are sums.
+        own = {"beta": 2.0} if given.get("loss") == "simpo" else {}
+        return super().defaults(given) | own | ({"lr": 2e-4} if "lora_rank" in given else {})
+
+
 class ClassifyRecipe(Recipe):
     schema = schemas.ClassifyConfig
     presets = {"quick": _LABELLING | {"batch_size": 32, "epochs": 5}}
@@ -328,12 +386,31 @@ class TagRecipe(Recipe):
     presets = {"quick": _LABELLING | {"batch_size": 16, "epochs": 3}}
 
 
+class EmbedRecipe(Recipe):
+    schema = schemas.EmbedConfig
+    presets = {
+        "quick": _WARMING_UP
+        | {
+            "model": "sentence-transformers/all-MiniLM-L6-v2",
+            "max_length": 256,
+            "batch_size": 64,
+            "epochs": 1,
+            "lr": 5e-5,
+            "warmup_steps": 100,
+            "eval_batch_size": 32,
+            "eval_first": True,
+        }
+    }
+
+
 BUILT_IN: dict[str, type[Recipe]] = {
     "wikitext": WikitextRecipe,
     "electra": ElectraRecipe,
     "summarize": SummarizeRecipe,
     "seq2seq": Seq2SeqRecipe,
     "dialogue": DialogueRecipe,
+    "prefer": PreferRecipe,
     "classify": ClassifyRecipe,
     "tag": TagRecipe,
+    "embed": EmbedRecipe,
 }

@@ -12,6 +12,7 @@ from ignite_lm.config.recipes import BUILT_IN, Recipe
 from ignite_lm.config.resolve import is_honoured
 from ignite_lm.config.schema import Config
 
+_PLANNED = "by the budget"
 _OWN = "This workload"
 _OPENING = """# Options
 
@@ -35,8 +36,9 @@ def sections(schema: type[Config]) -> dict[str, list[str]]:
 def defaults(recipe: type[Recipe]) -> dict[str, str]:
     """As text, which is empty for an option that is off."""
     values = {name: setting.default for name, setting in declared(recipe.schema).items()}
-    values |= recipe.defaults({}) if "quick" in recipe.presets else {}
-    return {name: _shown(value) for name, value in values.items()}
+    if "quick" in recipe.presets:
+        values |= dict.fromkeys(recipe.defaults({}), _PLANNED) | recipe.fixed_defaults({})
+    return {name: value if value is _PLANNED else _shown(value) for name, value in values.items()}
 
 
 def _shown(value: object) -> str:
@@ -52,7 +54,9 @@ def _row(name: str, setting: Setting, users: list[str]) -> str:
     for user in users:
         by_default[defaults(BUILT_IN[user])[name]].append(user)
     shown = (
-        f"`{text}`" + f" in {', '.join(own)}" * (own != users) for text, own in by_default.items() if text
+        (text if text is _PLANNED else f"`{text}`") + f" in {', '.join(own)}" * (own != users)
+        for text, own in by_default.items()
+        if text
     )
     rules = setting.rules
     notes = [

@@ -24,7 +24,7 @@ def resolve(recipe: type[Recipe], given: Values, ranks: int = 1) -> Any:
             "--gradient-accumulation-steps needs --train-batch-size. "
             "Or give --batch-size and --micro-batch-size."
         )
-    return schema(**values, chosen=frozenset(given))
+    return schema(**values, **recipe.decided(given), chosen=frozenset(given))
 
 
 def check(config: Config) -> None:

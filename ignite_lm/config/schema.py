@@ -1,5 +1,6 @@
 """Each workload's schema: the groups of options that it honours, and options of its own."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +10,7 @@ from ignite_lm.config.groups import TRAINING
 from ignite_lm.config.option import Need, Trait, decided, option
 from ignite_lm.errors import InputError
 
-RULES = 3  # legacy/rules.py says what the earlier ones did
+RULES = 4  # legacy/rules.py says what the earlier ones did
 LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
 _OWN_TEACHER = "A workload of your own loads its teacher itself, and marks it with hold_frozen()."
 
@@ -35,6 +36,8 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
     loads_model: ClassVar[bool] = False  # through ignite_lm, which honours the options for that
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example
     reads_turns: ClassVar[bool] = False  # a list as the source is a conversation
+    # The workloads from whose runs it takes over how --model is prompted.
+    inherits_from: ClassVar[tuple[str, ...]] = ()
     # For the groups that other workloads have, why this one does not.
     lacks_because: ClassVar[Mapping[type, str]] = {groups.AdapterOptions: "Derive its schema from ignite_lm.ModelConfig, and call load_model().", groups.TeacherOptions: _OWN_TEACHER}
 
@@ -52,7 +55,7 @@ class ModelConfig(groups.AdapterOptions, Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainingConfig(groups.PretrainingOptions, Config):
+class PretrainingConfig(groups.ChoicesOptions, groups.PretrainingOptions, Config):
     loads_model = reads_running_text = True
 
     @property
@@ -72,10 +75,15 @@ class WikitextConfig(groups.TeacherOptions, groups.AdapterOptions, PretrainingCo
     mlm: bool = option(False, "Masked in place of causal language modelling.", traits=Trait.FORMAT)
     stride: int | None = option(None, "Tokens between causal evaluation windows. Default: --max-length, so no overlap.", low=1, traits=Trait.FORMAT)
     residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures whose --dropout is in attention alone.", low=0, high=0.99, traits=Trait.TUNING, needs=(TRAINING,))
+    sampled_softmax: int = option(0, "In training, score about this many of the vocabulary's tokens: the batch's targets and a sample of the rest. 0 scores all.", low=0, traits=Trait.TUNING, needs=(TRAINING,))
 
     @property
     def masks(self) -> bool:
         return self.mlm
+
+    def _check(self) -> None:
+        if self.sampled_softmax and self.teacher:
+            raise InputError("A --teacher gives every token a probability, so --sampled-softmax cannot leave some out. Drop one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +104,12 @@ class ElectraConfig(PretrainingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuningConfig(groups.DecodingOptions, groups.PairOptions, groups.TeacherOptions, ModelConfig):
+class PairedConfig(groups.ChoicesOptions, groups.DecodingOptions, groups.PairOptions, ModelConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuningConfig(groups.TeacherOptions, PairedConfig):
     pass
 
 
@@ -133,9 +146,68 @@ class DialogueConfig(FinetuningConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PreferConfig(PairedConfig):
+    """Tune a model on pairs of a better and a worse reply, or on ratings of single replies."""
+
+    loss: str = option("dpo", "The loss. Ratings of single replies take kto.", choices=("dpo", "ipo", "simpo", "kto"), traits=Trait.FORMAT, elsewhere=("loss_type",))
+    beta: float = option(0.1, "What log-probabilities are multiplied by in the loss. A higher one keeps the model nearer to its reference. With simpo the default is 2.", low=1e-9, high=1e3, traits=Trait.FORMAT)
+    sft_weight: float = option(0.0, "Weight of the chosen replies' NLL, which keeps them likely.", low=0, traits=Trait.FORMAT, elsewhere=("rpo_alpha", "cpo_alpha"))
+    simpo_gamma: float = option(0.5, "The margin that simpo asks for.", low=0, traits=Trait.FORMAT, needs=(Need(lambda config: config.loss == "simpo", "without --loss simpo"),))
+    rejected_weight: float = option(1.0, "In kto, the weight of a bad reply, where a good one has 1.", low=1e-9, traits=Trait.FORMAT, needs=(Need(lambda config: config.loss == "kto", "without --loss kto"),), elsewhere=("undesirable_weight",))
+    reference: str | None = option(None, "Hub name or folder of the model that rewards are measured from. Default: the model that the run starts from.", traits=Trait.NAME | Trait.ONCE | Trait.ORIGIN | Trait.FORMAT, elsewhere=("ref_model",))
+    target: str | None = option(None, "The column with the chosen reply, or with the reply that is rated.")
+    rejected: str | None = option(None, "The column with the rejected reply.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
+    rating: str | None = option(None, "The column that says whether a single reply is good, or a Jinja template such as '{{ stars > 3 }}'.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
+    system: str | None = option(None, "A system prompt for conversations that have none. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
+    chat_template: str | None = option(None, "`chatml`, a Jinja file, or a model that has one. Default: the model's own.", traits=Trait.NAME | Trait.ORIGIN)
+    separator: str | None = option(None, "The text between prompt and reply, in place of a chat's turns. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
+    prefix: str = option("", "For an encoder-decoder, text put before every prompt. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("source_prefix",))
+
+    reads_turns = True
+    inherits_from = ("summarize", "seq2seq", "dialogue", "prefer")
+    lacks_because = {groups.TeacherOptions: "`prefer` learns from its data's preferences, and --reference names the model that it stays near."}
+
+    def _check(self) -> None:
+        if self.conversation_column:
+            raise InputError("`prefer` reads a whole conversation from one row. Drop --conversation-column, and give lists of messages.")
+        if self.rejected and self.rating:
+            raise InputError("--rejected is for pairs, and --rating for single replies. Drop one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig(ModelConfig):
+    """Train a model to give texts vectors, for search and similarity."""
+
+    target: str | None = option(None, "The column with the passage that answers the query, or with a pair's second text. It may be a Jinja template.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
+    negative: tuple[str, ...] = option((), "A column with passages that do not answer the query. Repeatable.", traits=Trait.NAME | Trait.READING)
+    score_column: str | None = option(None, "The column that says how similar a pair is, a Jinja template, or `none` if every pair matches.", traits=Trait.NAME | Trait.ONCE | Trait.READING)
+    class_column: str | None = option(None, "The column with a class, whose texts all belong together.", traits=Trait.NAME | Trait.ONCE | Trait.READING)
+    pooling: str | None = option(None, "Which tokens make a text's vector. Default: the model's own, or else mean for an encoder and last for a decoder.", choices=("mean", "cls", "last"), traits=Trait.FORMAT, elsewhere=("pooling_mode",))
+    query_prompt: str | None = option(None, "Text put before every query, such as 'query: '. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("prompts",))
+    passage_prompt: str | None = option(None, "Text put before every passage. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("document_prompt",))
+    matryoshka_dims: str | None = option(None, "Train the vector's first values to work alone too, for sizes such as 128,64.", traits=Trait.FORMAT)
+    similarity_scale: float = option(20.0, "What cosines are multiplied by in the loss: 1 over the temperature.", low=1, high=1e3, traits=Trait.FORMAT, elsewhere=("scale", "temperature"))
+    modules: str = decided("")  # what a sentence-transformers folder says beside those, as JSON
+
+    inherits_from = ("embed",)
+    lacks_because = {groups.TeacherOptions: "To learn from another model, write its similarities into a column and name that with --score-column."}
+
+    @property
+    def smaller_sizes(self) -> list[int]:
+        return sorted({int(size) for size in (self.matryoshka_dims or "").split(",") if size}, reverse=True)
+
+    def _check(self) -> None:
+        if self.matryoshka_dims is not None and not re.fullmatch(r"[1-9]\d{0,8}(, *[1-9]\d{0,8})*", self.matryoshka_dims):
+            raise InputError(f"--matryoshka-dims takes sizes such as 128,64, not {self.matryoshka_dims!r}.")
+        if self.score_column not in (None, "none") and (self.negative or self.class_column):
+            raise InputError("Pairs with a --score-column take no --negative or --class-column. Drop one.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LabellingConfig(groups.TeacherOptions, ModelConfig):
-    target: str | None = option(None, "The column with the labels. In a CoNLL file, its number from 1, or a CoNLL-U field.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING, elsewhere=("label_column_name",))
-    label_names: tuple[str, ...] = decided(())  # in the order of the model's outputs
+    target: str | None = option(None, "The column with the labels, or A,B,C for a 0/1 column for each label. In a CoNLL file, its number from 1, or a CoNLL-U field.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING, elsewhere=("label_column_name",))
+    label_names: tuple[str, ...] = option((), "The labels in the order of their numbers, as A,B,C. Default: from the file's metadata, the model or the rows.", traits=Trait.LIST | Trait.INFERRED)
+    label_origin: str = decided("")  # where those came from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +216,7 @@ class ClassifyConfig(LabellingConfig):
 
     second_source: str | None = option(None, "The column with the second text of a pair.", traits=Trait.READING | Trait.FORMAT)
     problem: str = option("auto", "One label, several, or a number. `auto` tells by the labels.", choices=("auto", "single", "multi", "regression"), traits=Trait.FORMAT)
-    label_separator: str | None = option(None, "What stands between several labels in one cell.", traits=Trait.FORMAT)
+    label_separator: str | None = option(None, "What stands between several labels in one cell.", traits=Trait.READING | Trait.FORMAT)
     class_weights: str | None = option(None, "`balanced`, or weights in the training loss such as `spam=5,ham=1`.", traits=Trait.TUNING, needs=(TRAINING,))
 
 

@@ -76,11 +76,14 @@ def _select(batch: Batch, rows: np.ndarray) -> Batch:
     return part
 
 
-def micro_batches(batch: Batch, size: int | None) -> list[Batch]:
-    """Parts of at most `size` examples of like length, longest first."""
+def micro_batches(batch: Batch, size: int | None, even: bool = False) -> list[Batch]:
+    """Parts of at most `size` examples: of like length, longest first, or `even` in their tokens."""
     order = np.argsort(-total_lengths(batch), kind="stable")
     if size is None or size >= len(order):
         return [batch]
+    if even:
+        parts = -(-len(order) // size)
+        return [_select(batch, order[first::parts]) for first in range(parts)]
     return [_select(batch, order[start : start + size]) for start in range(0, len(order), size)]
 
 

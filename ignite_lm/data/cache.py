@@ -17,7 +17,7 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 _VERSION = 2  # raise it when the same input would give another entry
-SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "hashes")
+SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "reference", "hashes")
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
 
@@ -52,10 +52,16 @@ class Cache:
             atomic.write_text(memo, found)
         return found
 
+    def _path(self, section: str, key: Any) -> Path:
+        return self.root / section / digest(_VERSION, key) / "entry"
+
+    def has(self, section: str, key: Any) -> bool:
+        return _is_whole(self._path(section, key))
+
     def entry(self, section: str, key: Any, build: Callable[[Path], None]) -> Path:
         """The folder for `key`. `build` fills it if it is missing or damaged."""
-        home = self.root / section / digest(_VERSION, key)
-        path = home / "entry"
+        path = self._path(section, key)
+        home = path.parent
         if not _is_whole(path):
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / "lock"):

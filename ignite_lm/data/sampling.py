@@ -10,7 +10,9 @@ from ignite_lm.errors import InputError
 
 T = TypeVar("T")
 # Each use of randomness has a stream of its own.
-ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE, RECUT = range(9)
+ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE, RECUT, PARTNER, SWEEP, UPDATE = range(
+    12
+)
 
 
 def generator(use: int, *position: int) -> np.random.Generator:
@@ -51,7 +53,7 @@ def held_out(size: int, config: Config, present: Sequence[str], unit: str) -> di
     return {split: sorted(picked[:first] if split == "valid" else picked[first:]) for split in counts}
 
 
-class _Subset(Sequence[T]):
+class Subset(Sequence[T]):
     def __init__(self, items: Sequence[T], indices: list[int]) -> None:
         self._items, self._indices = items, indices
 
@@ -65,4 +67,4 @@ class _Subset(Sequence[T]):
 def limited(items: Sequence[T], limit: int | None) -> Sequence[T]:
     if limit is None or limit >= len(items):
         return items
-    return _Subset(items, sorted(fixed_sample(len(items), limit)))
+    return Subset(items, sorted(fixed_sample(len(items), limit)))

@@ -52,8 +52,10 @@ CASES: dict[str, dict[str, Any]] = {
     "summarize": {"arch": "gpt2", **_GENERATING},
     "seq2seq": {"arch": "t5", **_GENERATING},
     "dialogue": {"arch": "llama", **_GENERATING},
+    "prefer --loss kto": {"arch": "llama", "loss": "kto", **_GENERATING},
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert"},
+    "embed": {"arch": "bert"},
 }
 
 

@@ -35,18 +35,29 @@ def _own_examples(config: Config, ranks: Ranks) -> int:
     return math.ceil(config.batch_size / ranks.size)
 
 
-def micro_batch_size(objective: Objective, config: Config, ranks: Ranks) -> int | None:
-    """For blocks of --max-length, or None if a rank's batch fits. The same card always gets the same."""
+def mean_length(train: Dataset) -> float:
+    sample = sampling.limited(train.examples, _SAMPLE)
+    return sum(len(example["input_ids"]) for example in sample) / len(sample)
+
+
+def micro_batch_size(
+    objective: Objective, config: Config, ranks: Ranks, length: int | None = None
+) -> int | None:
+    """For examples of this `length` or of --max-length, or None if a rank's batch fits.
+
+    The same card always gets the same.
+    """
+    length = length or config.max_length
     if ranks.device.type != "cuda":
         model = objective.model.config.get_text_config()
-        most = max(1, _ACTIVATIONS // (config.max_length * model.num_hidden_layers * model.hidden_size))
+        most = max(1, _ACTIVATIONS // (length * model.num_hidden_layers * model.hidden_size))
         return 1 << most.bit_length() - 1 if most < config.batch_size else None
     state = _A_PARAMETER * sum(param.numel() for param in objective.parameters())
     state //= min(ranks.size, torch.cuda.device_count()) if config.shard else 1
     room = _USABLE * torch.cuda.get_device_properties(ranks.device).total_memory - _FOR_THE_LOSS - state
     token = _A_FEATURE * _features(objective) * (2 if config.precision == "fp32" else 1)
     own = _own_examples(config, ranks)
-    passes = math.ceil(own / max(1, room // max(1, token * config.max_length)))
+    passes = math.ceil(own / max(1, room // max(1, token * length)))
     return math.ceil(own / passes) if passes > 1 else None
 
 
@@ -59,8 +70,7 @@ def advise_on_small_steps(
         return
     card, own = torch.cuda.get_device_properties(ranks.device), _own_examples(config, ranks)
     per_unit = 3e11 if dtype == torch.float32 else 3e12 if card.major == 9 else 1e12  # FLOPs a second
-    sample = sampling.limited(train.examples, _SAMPLE)
-    length = sum(len(example["input_ids"]) for example in sample) / len(sample)
+    length = mean_length(train)
     each = 6 * length * sum(param.numel() for param in objective.own_parameters()) / layers
     enough = _HOST_SECONDS * per_unit * card.multi_processor_count / each
     if (size := min(own, config.micro_batch_size or own)) >= _TOO_SMALL * enough:

@@ -7,11 +7,16 @@ import torch
 
 from ignite_lm.data.batches import Batch, micro_batches, pinned
 from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.global_batch import GlobalObjective
 
 
 class MicroBatch(NamedTuple):
     batch: Batch
     inputs: Batch | None  # from `Objective.prepare`, pinned; None if that is still to do
+
+
+def _parts(batch: Batch, objective: Objective, size: int | None) -> list[Batch]:
+    return micro_batches(batch, size, even=isinstance(objective, GlobalObjective) and objective.even_parts)
 
 
 class PreparedBatch(dict):
@@ -24,7 +29,7 @@ class PreparedBatch(dict):
         with torch.cuda.device(device if device.type == "cuda" else -1):  # a new thread starts on GPU 0
             self._parts = [
                 MicroBatch(part, pinned(objective.prepare(part), device))
-                for part in micro_batches(batch, size)
+                for part in _parts(batch, objective, size)
             ]
 
     def parts(self, size: int | None) -> list[MicroBatch] | None:
@@ -35,6 +40,6 @@ class PreparedBatch(dict):
         return self._parts if same and size == self._size else None
 
 
-def split(batch: Batch, size: int | None) -> list[MicroBatch]:
+def split(batch: Batch, objective: Objective, size: int | None) -> list[MicroBatch]:
     ready = batch.parts(size) if isinstance(batch, PreparedBatch) else None
-    return ready or [MicroBatch(part, None) for part in micro_batches(batch, size)]
+    return ready or [MicroBatch(part, None) for part in _parts(batch, objective, size)]

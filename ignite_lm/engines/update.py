@@ -1,32 +1,29 @@
 """One optimizer update over one global batch."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from ignite.engine import Engine
-from torch import Tensor, nn
+from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, to_device, total_lengths
+from ignite_lm.engines import backward as schedules
 from ignite_lm.engines.acceleration import Acceleration
+from ignite_lm.engines.loss import Loss, Part
 from ignite_lm.engines.precision import Precision
 from ignite_lm.engines.prefetch import PreparedBatch, split
 from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.objectives.base import Objective
-from ignite_lm.objectives.mistakes import check_terms, named_sums
+from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches import gpu_attention
 from ignite_lm.patches.fused_step import guarded_step
-
-
-class ExtraLoss(NamedTuple):
-    function: Callable[[Batch, dict[str, Tensor]], Tensor]
-    weight: float
-    per: str
 
 
 def count(objective: Objective, batch: Batch) -> dict[str, int]:
@@ -40,40 +37,6 @@ def seed_torch(device: torch.device, use: int, *position: int) -> int:
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
     return seed
-
-
-class Loss(nn.Module):
-    """A micro-batch's part of each loss term. This is the module that the strategy wraps."""
-
-    def __init__(self, objective: Objective) -> None:
-        super().__init__()
-        self.objective = objective
-        self.extras: dict[str, ExtraLoss] = {}
-
-    def names(self) -> list[str]:
-        return [*self.objective.terms, *self.extras, *self.objective.logged]
-
-    def forward(self, inputs: Batch, counts: dict[str, int], fraction: float) -> tuple[Tensor, Tensor]:
-        """`counts` are over the global batch, and `fraction` is this micro-batch's part of its examples."""
-        output = named_sums(self.objective(inputs))
-        check_terms(self.objective, output, counts)
-        terms = [
-            (weight, output[name] / max(1, counts[per]))
-            for name, (weight, per) in self.objective.terms.items()
-        ]
-        for function, weight, per in self.extras.values():
-            terms.append(
-                (
-                    weight,
-                    function(inputs, output) * (fraction if per == "update" else 1 / max(1, counts[per])),
-                )
-            )
-        total = torch.stack([weight * term.float() for weight, term in terms]).sum()
-        logged = [
-            torch.as_tensor(output[name], device=total.device).float().sum() / max(1, counts[per])
-            for name, per in self.objective.logged.items()
-        ]
-        return total, torch.stack([total, *(term.float() for _, term in terms), *logged]).detach()
 
 
 class Update:
@@ -103,9 +66,13 @@ class Update:
         own = count(self.loss.objective, batch)
         counts = dict(zip(own, self._ranks.sum([0 if filler else n for n in own.values()]), strict=True))
 
-        while (losses := self._try_backward(batch, counts, step, filler)) is None:
+        rng = sampling.generator(sampling.UPDATE, self._config.seed, step)
+        shared = self.loss.objective.inputs_of_update(batch, self._ranks.gather, rng)
+        shared = to_device(shared, self._ranks.device)
+
+        while (losses := self._try_backward(batch, shared, counts, step, filler)) is None:
             self._halve_micro_batch(len(batch["input_ids"]))
-        losses = self.strategy.sum_losses(losses)
+        losses = self.strategy.summed(losses)
         self.whole = False
         norm, skipped = self._apply()
         self.whole, self.completed = True, step
@@ -120,43 +87,58 @@ class Update:
             return batch
         return PreparedBatch(batch, objective, self._micro_batch_size, self._ranks.device)
 
-    def _backward(self, batch: Batch, counts: dict[str, int], step: int, filler: bool) -> Tensor:
+    def _backward(
+        self, batch: Batch, shared: Batch, counts: dict[str, int], step: int, filler: bool
+    ) -> Tensor:
         ranks, objective = self._ranks, self.loss.objective
         if not objective.training or not objective.model.training:
             self.loss.train()
         self.optimizer.zero_grad()
-        parts, losses = split(batch, self._micro_batch_size), []
-        passes = self.strategy.passes(len(parts))
-        for number in range(passes):
+        parts = split(batch, objective, self._micro_batch_size)
+        total, real = self.strategy.passes(len(parts)), 0 if filler else len(parts)
+        # A compiled pass without gradients need not draw the dropout of the one that repeats it.
+        may_compile = total == 1 or not isinstance(objective, GlobalObjective)
+
+        @contextlib.contextmanager
+        def forward(number: int, syncs: bool, again: bool) -> Iterator[Part]:
             # A rank that has run out of micro-batches repeats its last, with zero weight.
             part, inputs = parts[min(number, len(parts) - 1)]
-            filler = filler or number >= len(parts)
-            compiled = self.compilation.covers(part, self._micro_batch_size)
+            compiled = may_compile and self.compilation.covers(part, self._micro_batch_size)
             if compiled and not self._tried_compiling:
-                self._try_compiling(part)
+                self._try_compiling(part, shared)
             seed_torch(ranks.device, sampling.DROPOUT, self._config.seed, step, ranks.rank, number)
             inputs = to_device(inputs or objective.prepare(part), ranks.device)
+            inputs |= shared | ({"replayed": True} if again else {})
             module = self._module
-            with self.strategy.gradient_sync(number == passes - 1), self.compilation.active(compiled):
+            with self.strategy.gradient_sync(syncs), self.compilation.active(compiled):
                 with self.precision.autocast():
-                    total, terms = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
-                # A loss that is not finite makes every gradient NaN, so that all ranks skip the update
-                # without a word between them.
-                weight = (0 if filler else self.strategy.gradient_scale) + 0 * total.detach()
-                self.precision.scaler.scale(total * weight).backward()
-            losses.append(terms * (not filler))
-        return torch.stack(losses).sum(0)
+                    found = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
+                yield found
 
-    def _try_compiling(self, part: Batch) -> None:
+        def backward(number: int, loss: Tensor) -> None:
+            # A loss that is not finite makes every gradient NaN, so that all ranks skip the update
+            # without a word between them.
+            weight = self.strategy.gradient_scale * (number < real) + 0 * loss.detach()
+            self.precision.scaler.scale(loss * weight).backward()
+
+        passes = schedules.Passes(total, real, forward, backward)
+        if not isinstance(objective, GlobalObjective):
+            return schedules.summed(passes)
+        described = [item for part in parts[:real] for item in objective.describe(part.batch)]
+        compare = partial(self.loss.of_global_batch, counts=counts)
+        return schedules.replayed(passes, described, compare, self.strategy)
+
+    def _try_compiling(self, part: Batch, shared: Batch) -> None:
         """One pass that leaves no gradient and involves no other rank, so that a failure spoils nothing."""
         objective = self.loss.objective
 
         def trial() -> None:
             with self.compilation.active():
                 with self.precision.autocast():
-                    output = objective(to_device(objective.prepare(part), self._ranks.device))
+                    output = objective(to_device(objective.prepare(part), self._ranks.device) | shared)
                 trained = [param for param in objective.parameters() if param.requires_grad]
-                total = torch.stack([output[name].float() for name in objective.terms]).sum()
+                names = ["encoded"] if isinstance(objective, GlobalObjective) else objective.terms
+                total = torch.stack([output[name].float().sum() for name in names]).sum()
                 torch.autograd.grad(total, trained, allow_unused=True)
 
         self.compilation.attempt(trial)

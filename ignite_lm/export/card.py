@@ -10,6 +10,7 @@ from ignite_lm import __version__
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, flag, values_of
 from ignite_lm.objectives.base import EXTRAS
+from ignite_lm.objectives.pooling import Pooling
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import TOTALS
 from ignite_lm.workloads.base import Workload
@@ -36,6 +37,12 @@ It can repeat what is in its training data.
 _EXTRAS = f"""
 That loads the model alone. The layers that were trained beside it are in `{EXTRAS}`, \
 and the scores need them.
+"""
+
+
+_POOLED = """
+That gives a vector for each token. `SentenceTransformer(path_of_this_folder).encode(texts)` pools them \
+as training did, into one for each text.
 """
 
 
@@ -91,7 +98,8 @@ def write(
         data=" and ".join(_code(_public(name)) for name in data.split(" + ")),
         step=step,
         lora=f" What trained were LoRA adapters of rank {rank}, which are merged in." if rank else "",
-        extras=_EXTRAS * bool(workload.objective.extra_tensors()),
+        extras=_EXTRAS * bool(workload.objective.extra_tensors())
+        + _POOLED * isinstance(workload.objective, Pooling),
         format=_format(config),
         scores=_scores(splits),
     )

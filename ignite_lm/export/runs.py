@@ -8,7 +8,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.export.folder import write_folder
 from ignite_lm.inference import opening
 from ignite_lm.models.merging import ADAPTER
-from ignite_lm.resume import origins
+from ignite_lm.resume import exported, origins
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 
@@ -21,6 +21,7 @@ def _copy_best(folder: RunFolder, step: int, output: Path, adapter: bool) -> boo
         shutil.copytree(part, output, dirs_exist_ok=True)
         if adapter:
             origins.saved_tokenizer(folder).save_pretrained(output)
+            exported.write_for_adapter(output, folder.best, folder.require())
         return True
     if not checkpoint.path_of(folder.checkpoints, step).is_dir():
         there = console.some(checkpoint.listed(folder.checkpoints)) or "none yet"
@@ -32,10 +33,15 @@ def _copy_best(folder: RunFolder, step: int, output: Path, adapter: bool) -> boo
     return False
 
 
-def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, model: str | None) -> int:
-    """The step that was exported. A run's folder means its newest checkpoint, or its best adapter."""
+def check_free(output: Path) -> None:
     if output.is_file() or any(output.glob("*")):
         raise InputError(f"{output} is in use. Name a new or empty folder.")
+    atomic.check_writable(output)
+
+
+def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, model: str | None) -> int:
+    """The step that was exported. A run's folder means its newest checkpoint, or its best adapter."""
+    check_free(output)
     source = source.resolve()
     folder = opening.run_of(source) or RunFolder(source)
     stored, best = folder.require(), exports.record(folder.best).get("step")
@@ -54,6 +60,7 @@ def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, mo
         if adapter:
             workload.objective.export_adapter(aside)
             workload.tokenizer.save_pretrained(aside)
+            exported.write(aside, workload, stored["data"])
         else:
             write_folder(workload, stored["data"], aside, step, {})
     if not named and best not in (None, step):

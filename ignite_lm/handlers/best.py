@@ -150,4 +150,4 @@ class BestModel:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.stale = state["step"], state["stale"]
-        self.result = Result(state["scores"], state["predictions"])
+        self.result = Result(state["scores"], state["predictions"], state.get("thresholds", []))

@@ -19,18 +19,20 @@ from ignite_lm.parallel.ranks import Ranks
 class Result(NamedTuple):
     scores: dict[str, Any]
     predictions: list[dict[str, Any]]
+    thresholds: list[dict[str, float]] = []  # for a model with probabilities, what each one gains and loses
 
 
 def result_of(metrics: dict[str, Any]) -> Result:
     predictions = metrics.pop("predictions", [])
-    return Result({name: v for name, v in metrics.items() if isinstance(v, int | float | str)}, predictions)
+    scores = {name: v for name, v in metrics.items() if isinstance(v, int | float | str)}
+    return Result(scores, predictions, own if isinstance(own := metrics.get("thresholds"), list) else [])
 
 
 def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
     return "\n\n".join(
         f"source:     {console.excerpt(row['source'])}\n"
         f"prediction: {console.excerpt(row['prediction'])}\n"
-        f"reference:  {console.excerpt(row['references'][0])}"
+        f"reference:  {console.excerpt(next(iter(row['references']), ''))}"
         for row in predictions[:count]
     )
 
@@ -55,9 +57,9 @@ class Evaluation:
 
     def score(self, split: str) -> Result:
         self._stopping.check()
-        scores, predictions = result_of(self._evaluator.score(split, self.loaders[split]))
+        result = result_of(self._evaluator.score(split, self.loaders[split]))
         # A user's metric may differ between ranks, and all must take the same decisions.
-        return Result(self._ranks.broadcast(scores), predictions)
+        return result._replace(scores=self._ranks.broadcast(result.scores))
 
     def _due(self) -> bool:
         step, every = self._trainer.state.iteration, self._config.eval_every or self._trainer.epoch_length
@@ -73,7 +75,7 @@ class Evaluation:
             trainer.update.whole = False
             trainer.fire_event(RunEvents.EVALUATION_STARTED)
             try:
-                self.latest = scores, predictions = self.score("valid")
+                self.latest = scores, predictions, _ = self.score("valid")
                 self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
                 if predictions:
                     self._history.log({"valid/predictions": examples_of(predictions)})

@@ -1,6 +1,6 @@
 """The built-in handlers, and the one place that says in which order they run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -47,9 +47,10 @@ class Handlers:
         ranks: Ranks,
         config: Config,
         deadline: float | None,
+        review: Callable[[Mapping[str, Any], Mapping[str, Any]], None],
     ) -> None:
         self._trainer, self._evaluator, self._ranks, self._config = trainer, evaluator, ranks, config
-        self.best = best
+        self.best, self._folder, self._review = best, folder, review
         self.schedule = Schedule(optimizer, config)
         self.speed = speed = Speed(ranks.device)
         self.stopping = stopping = Stopping(trainer, ranks, deadline)
@@ -84,9 +85,14 @@ class Handlers:
                 (Events.COMPLETED, lambda: self.progress.close()),
                 (RunEvents.EVALUATION_STARTED, self.checkpoints.finish),
                 (RunEvents.EVALUATED, lambda: best.consider(trainer.state.iteration, self.evaluation.latest)),
+                (RunEvents.EVALUATED, self._keep_baseline),
                 (RunEvents.EVALUATED, self.evaluation.mark_done),
                 (RunEvents.EVALUATED, self._announce),
                 (RunEvents.EVALUATED, self._check_collapse),
+                (
+                    RunEvents.EVALUATED,
+                    lambda: self._review(self.evaluation.latest.scores, self.evaluation.baseline),
+                ),
                 (RunEvents.EVALUATED, patience.halve_on_plateau, best, self.schedule, config),
                 (RunEvents.EVALUATED, patience.stop_early, best, config),
                 (RunEvents.LOGGED, self.trackers),
@@ -125,6 +131,10 @@ class Handlers:
         # An interrupted step's row waits in the checkpoint, since its evaluation may be still to come.
         if not self.stopping.interrupted:
             self.history.write_row()
+
+    def _keep_baseline(self, trainer: Trainer) -> None:
+        if self._ranks.is_main and not trainer.state.iteration:
+            self._folder.write_predictions("baseline", self.evaluation.latest.predictions)
 
     def _announce(self, trainer: Trainer) -> None:
         step = trainer.state.iteration

@@ -14,7 +14,7 @@ from ignite_lm import console
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.handlers.losses import Losses
 from ignite_lm.handlers.speed import Speed
-from ignite_lm.metrics.directions import SEPARATOR
+from ignite_lm.metrics.directions import BM25, SEPARATOR
 from ignite_lm.store.folder import TOTALS
 
 BAR_SECONDS, LINE_SECONDS = 0.5, 15.0
@@ -25,6 +25,8 @@ def show_scores(scores: Mapping[str, Any]) -> str:
         return f"{value:.3g}" if abs(value) >= 1e6 else f"{value:.{1 if abs(value) >= 100 else 3}f}"
 
     shown = {name: v for name, v in scores.items() if isinstance(v, int | float) and name not in TOTALS}
+    if {"queries", "passages"} <= scores.keys():  # then BM25 has a line of its own
+        shown = {name: v for name, v in shown.items() if not name.startswith(BM25)}
     # Of a mixture's sources, only the first score.
     rest = [name for name in scores if SEPARATOR not in name][1:]
     shown = {

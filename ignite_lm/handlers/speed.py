@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Speed:
         self._device, self._seen, self._since = device, 0, 0.0
         self._totals = dict.fromkeys(("updates", "examples", "tokens", "seconds"), 0.0)
         self._asked = dict(self._totals)
+        self.flops_of: Callable[[int], float] = lambda updates: 0.0
 
     def _lap(self, wait: bool = False) -> None:
         if wait and self._device.type != "cpu":
@@ -64,11 +65,12 @@ class Speed:
         self._asked = dict(self._totals)
         return tokens / seconds if seconds else 0.0
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, updates: int) -> dict[str, Any]:
         return {
             "examples_per_second": self.per_second("examples"),
             "tokens_per_second": self.per_second("tokens"),
             "train_seconds": self._totals["seconds"],
+            "train_flops": self.flops_of(updates),
             "peak_memory_mb": peak_memory_mb(self._device),
         }
 

@@ -10,7 +10,7 @@ import torch
 from ignite_lm import console, workloads
 from ignite_lm.config import resolve
 from ignite_lm.config.given import gather
-from ignite_lm.config.option import Values, declared, flag
+from ignite_lm.config.option import Values, declared, flag, undecided
 from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
@@ -18,7 +18,7 @@ from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import records
-from ignite_lm.models import loading
+from ignite_lm.models import loading, sentence_modules
 from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
 from ignite_lm.parallel.ranks import Ranks
@@ -71,7 +71,12 @@ def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[typ
             f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
         )
     _refuse_unknown(workload_class, changes)
-    return workload_class, as_stored(workload_class.schema, stored, changes)
+    config = as_stored(workload_class.schema, stored, changes)
+    # Names that are given now have to be matched to the model's.
+    anew: Values = (
+        {"label_origin": ""} if "label_names" in changes and "label_origin" in undecided(config) else {}
+    )
+    return workload_class, replace(config, **anew)
 
 
 def _training_data(workload_class: type[Workload], config: Any, folder: RunFolder | None) -> Splits:
@@ -97,9 +102,14 @@ def _opened(
     workload_class: type[Workload], config: Any, folder: RunFolder | None, stand_in: Values
 ) -> Workload:
     source = Source(config, lambda: _training_data(workload_class, config, folder))
-    return assemble(
+    workload = assemble(
         workload_class, config, source, find_codec(workload_class, config, source, folder), stand_in
     )
+    record = exported.read(config.model)
+    workload.source_columns = (
+        exported.source_columns(folder.require()["data"]) if folder else record.get("source_columns", [])
+    )
+    return workload
 
 
 def open_checkpoint(
@@ -119,9 +129,12 @@ def open_checkpoint(
 
 
 def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
-    workload_class, config = stored_settings(folder, spec, changes)
+    folder.require()
     if not folder.best.is_dir():
-        raise InputError(f"{folder.path} has no best/ yet. Let it train until its first evaluation.")
+        raise InputError(
+            f"{folder.path} has no best/ yet. "
+            "Let it train until its first evaluation, or name one of its checkpoints."
+        )
     if damaged := exports.damaged_file(folder.best, but=ADAPTER):
         raise InputError(
             f"{damaged} is damaged. Run the training command again with --run-dir {folder.path}, which "
@@ -129,13 +142,22 @@ def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
         )
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
-    config = replace(config, **as_trained(config, str(folder.best)))
-    return _opened(workload_class, config, folder, {"eval_only": True})
+    return open_merged(folder, folder.best, spec, changes)
+
+
+def open_merged(folder: RunFolder, model: Path, spec: Spec, changes: Values) -> Workload:
+    """The run's workload with one of its exports as the model."""
+    workload_class, config = stored_settings(folder, spec, changes)
+    return _opened(
+        workload_class, replace(config, **as_trained(config, str(model))), folder, {"eval_only": True}
+    )
 
 
 def _suited(name: str) -> tuple[str, Values]:
     """The workload for a model that says nothing of one, and its settings."""
     architecture = loading.read_architecture(name)
+    if sentence_modules.is_listed(name):
+        return "embed", {}
     for command, problem in (("tag", "tags"), ("classify", None)):
         if own_labels(architecture, problem):
             return command, {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_lm.config.option import Values
+from ignite_lm.config.option import Values, flag
 from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.data.source import Source
@@ -21,9 +21,20 @@ from ignite_lm.metrics.by_source import attach_for_sources
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.resume import identity
+from ignite_lm.startup import reference
 from ignite_lm.startup.datasets import build_datasets
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
+
+_OF_OTHER_DATA: tuple[str, ...] = (
+    "source",
+    "target",
+    "encoding",
+    "label_names",
+    "score_column",
+    "class_column",
+)
+_OF_OTHER_DATA += ("negative", "rejected", "rating")
 
 
 class Scored(NamedTuple):
@@ -31,6 +42,7 @@ class Scored(NamedTuple):
     split: str
     result: Result
     scoring: dict[str, Any]  # the settings that the scores depend on
+    groups: dict[str, dict[str, Any]] = {}  # of multiple choice
 
 
 def _check_own_data(source: Source, folder: RunFolder) -> None:
@@ -62,8 +74,8 @@ def score(
 ) -> Scored:
     """Without `test`, on the run's test split, or on its validation split if it has none."""
     folder = opening.run_of(path.expanduser())
-    if test is None and not {"source", "target", "encoding"}.isdisjoint(changes):
-        raise InputError("--source, --target and --encoding describe other data. Name it with --test.")
+    if test is None and (given := [name for name in _OF_OTHER_DATA if name in changes]):
+        raise InputError(f"{flag(given[0])} describes other data. Name it with --test.")
     if test is None and not folder:
         raise InputError(f"{path} is no run's folder, and so has no data of its own. Name some with --test.")
     if changes.get("beam_size") == 1 and folder and folder.require()["settings"].get("length_penalty"):
@@ -86,6 +98,7 @@ def score(
     strategy, model_type = SingleProcess(objective, ranks), objective.model.config.model_type
     precision = Precision(choose_precision(config.precision, ranks.device, model_type), ranks.device)
     accelerate(objective, config, ranks, precision.dtype, datasets.get("train") or datasets[split])
+    reference.provide(workload, {split: datasets[split]}, strategy, precision, folder, is_run=False)
     evaluator = Evaluator(strategy, workload.infer_from, precision)
     for name, metric in workload.all_metrics().items():
         metric.attach(evaluator, name)

@@ -1,25 +1,34 @@
 """A trained model in use: queries in, and one prediction out for each."""
 
+import contextlib
+import itertools
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ignite_lm import console
 from ignite_lm.config.option import flag
-from ignite_lm.data.files import records, text_encoding
-from ignite_lm.data.files.names import CONLL
+from ignite_lm.data.files.columns import Input
+from ignite_lm.data.files.json_records import typed
+from ignite_lm.data.files.records import Reading
+from ignite_lm.data.files.writing import beside
 from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
+from ignite_lm.inference import python_rows
 from ignite_lm.inference.opening import open_any
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import choose_device
 from ignite_lm.patches import global_state
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.workloads.base import Query, Workload
+from ignite_lm.workloads.base import Query, Wanted, Workload
+
+T = TypeVar("T")
+_SORTED_AT_ONCE = 1024  # queries
 
 
 class Prediction(NamedTuple):
@@ -49,55 +58,156 @@ class Trained:
         """The rows of the run's history.jsonl, which `pandas.DataFrame` takes as they are."""
         return self._folder.rows() if self._folder else []
 
-    def generate(self, texts: str | Sequence[str], **decoding: Any) -> list[str]:
+    def generate(self, texts: Any, **decoding: Any) -> list[str]:
         """What the `generate` command would answer."""
-        queries = list(map(self.workload.to_query, [texts] if isinstance(texts, str) else texts))
-        return [text for each in self.answer(queries, Decoding.of(decoding)) for text in each.outputs]
+        return [
+            text
+            for each in self.answer(self._queries(texts, None, None), Decoding.of(decoding))
+            for text in each.outputs
+        ]
 
-    def read(self, path: Path, column: str | None, encoding: str | None) -> list[Query]:
-        """One query for each row of a table, or for each line of a text file."""
-        if not path.is_file():
-            raise InputError(f"--input {path} is not a file. Check its path.")
-        if column or records.is_table(path, encoding) or text_encoding.suffix(path) in CONLL:
-            return self.workload.table_queries(path, column, encoding)
-        return list(map(self.workload.to_query, text_encoding.lines(path, encoding)))
+    def predict(
+        self,
+        rows: Any,
+        threshold: float | None = None,
+        source: str | None = None,
+        second_source: str | None = None,
+        prompt_name: str | None = None,
+        dims: int | None = None,
+        **decoding: Any,
+    ) -> list[dict[str, Any]]:
+        """For each row, what the `predict` command would write."""
+        queries, wanted = self._queries(rows, source, second_source), Wanted(threshold, prompt_name, dims)
+        return list(self.predictions(queries, Decoding.of(decoding), wanted))
 
-    def answer(self, queries: Sequence[Query], decoding: Decoding) -> list[Prediction]:
-        """In order. An empty query gets empty outputs."""
-        decoding, size = self._usable(decoding), self.config.eval_batch_size
-        filled = [at for at, query in enumerate(queries) if query.text.strip()]
-        filled.sort(key=lambda at: -len(queries[at].text))
-        outputs = [[""] * (decoding.num_return_sequences or 1) for _ in queries]
+    def _queries(self, rows: Any, source: str | None, second_source: str | None) -> Iterator[Query]:
+        given = Input(Path("rows"), Reading(), blanks=True, source=source, second_source=second_source)
+        if isinstance(rows, os.PathLike):
+            typed_rows = self.read(given._replace(path=Path(rows), reading=self.reading()))
+            return (query._replace(fields=typed(dict(query.fields))) for query in typed_rows)
+        return python_rows.queries(self.workload, rows, given)
+
+    def reading(
+        self, encoding: str | None = None, no_header: bool | None = None, sheet: str | None = None
+    ) -> Reading:
+        return Reading(
+            encoding, self.config.no_header if no_header is None else no_header, sheet or self.config.sheet
+        )
+
+    def read(self, given: Input) -> Iterator[Query]:
+        if not given.path.is_file():
+            raise InputError(
+                f"--input {given.path} is not a file. Check its path, or pipe lines to standard input."
+            )
+        return self.workload.file_queries(given)
+
+    def answer(
+        self, queries: Iterable[Query], decoding: Decoding, total: int | None = None
+    ) -> Iterator[Prediction]:
+        """An empty query gets empty outputs."""
+        decoding = self._usable(decoding)
+
+        def work(batch: list[Query]) -> list[list[str]]:
+            texts = self.workload.answer_queries(batch, decoding)
+            each = len(texts) // len(batch)
+            return [texts[at : at + each] for at in range(0, len(texts), each)]
+
+        for query, outputs in self._stream(queries, work, decoding, total):
+            yield Prediction(query, outputs or [""] * (decoding.num_return_sequences or 1))
+
+    def form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
+        if (threshold := wanted.threshold) is not None and not (
+            isinstance(threshold, int | float) and 0 <= threshold <= 1
+        ):
+            raise InputError(f"--threshold is a probability from 0 to 1, not {threshold!r}.")
+        if not (
+            self.workload.takes_decoding()
+            or decoding.top_k is None
+            or (type(decoding.top_k) is int and decoding.top_k)
+        ):
+            raise InputError(f"--top-k must be a whole number above 0, not {decoding.top_k!r}.")
+        return self.workload.prediction_form(decoding, wanted)
+
+    def predictions(
+        self, queries: Iterable[Query], decoding: Decoding, wanted: Wanted, total: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """A row for each query. An empty one has null in the fields of its prediction."""
+        empty, decoding = dict.fromkeys(self.form(decoding, wanted)), self._usable(decoding, but="top_k")
+        unsure = 0
+        for query, found in self._stream(
+            queries, lambda batch: self.workload.predict_queries(batch, decoding, wanted), decoding, total
+        ):
+            unsure += bool(found and found["prediction"] is None)
+            yield row_of(query, found or empty)
+        if unsure:
+            console.notice(
+                f"{unsure:,} rows are less certain than --threshold {wanted.threshold:g}, and have no "
+                "prediction."
+            )
+
+    def _stream(
+        self,
+        queries: Iterable[Query],
+        work: Callable[[list[Query]], list[T]],
+        decoding: Decoding,
+        total: int | None,
+    ) -> Iterator[tuple[Query, T | None]]:
+        """In order, with only some batches in memory. Among those, queries of like length go together."""
+        each, size, spoke = iter(queries), self.config.eval_batch_size, time.monotonic()
+        done = cut = empty = 0
         # A bar would draw over what a streamer prints.
+        with console.progress("Predicting", total, "row", delay=1e9 if decoding.streamer else 1) as bar:
+            while chunk := list(itertools.islice(each, size * max(1, _SORTED_AT_ONCE // size))):
+                filled = sorted(
+                    (at for at, query in enumerate(chunk) if query.text.strip()),
+                    key=lambda at: -len(chunk[at].text),
+                )
+                found: dict[int, T] = {}
+                for start in range(0, len(filled), size):
+                    batch = [chunk[at] for at in filled[start : start + size]]
+                    with self.in_use():
+                        found |= zip(filled[start : start + size], work(batch), strict=True)
+                        cut += sum(self.workload.cuts(query, decoding) for query in batch)
+                    bar.update(len(batch))
+                    if bar.disable and time.monotonic() - spoke > 15:
+                        spoke = time.monotonic()
+                        console.notice(
+                            f"{done + len(found):,}{f' of {total:,}' if total else ''} rows are done."
+                        )
+                done, empty = done + len(chunk), empty + len(chunk) - len(filled)
+                yield from ((query, found.get(at)) for at, query in enumerate(chunk))
+        if cut:
+            console.notice(
+                f"To fit --max-length {self.workload.max_length}, {cut:,} of {done:,} texts were cut."
+            )
+        if empty:
+            console.notice(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
         with (
-            console.progress("Generating", len(filled), "row", delay=1e9 if decoding.streamer else 1) as bar,
             console.quiet_libraries(),
             probing(self.workload.objective),
             self._precision.backend_settings(),
+            self._precision.autocast(),
         ):
-            spoke = time.monotonic()
-            for start in range(0, len(filled), size):
-                batch = filled[start : start + size]
-                with self._precision.autocast():
-                    texts = self.workload.answer_queries([queries[at] for at in batch], decoding)
-                each = len(texts) // len(batch)
-                for number, at in enumerate(batch):
-                    outputs[at] = texts[number * each : (number + 1) * each]
-                bar.update(len(batch))
-                if bar.disable and time.monotonic() - spoke > 15:
-                    spoke = time.monotonic()
-                    console.notice(f"Generated for {start + len(batch):,} of {len(filled):,} rows.")
-        return list(map(Prediction, queries, outputs))
+            yield
 
-    def _usable(self, decoding: Decoding) -> Decoding:
+    def _usable(self, decoding: Decoding, but: str = "streamer") -> Decoding:
         if self.workload.takes_decoding():
             return decoding
         if given := [
-            flag(name) for name, v in vars(decoding).items() if v is not None and name != "streamer"
+            flag(name)
+            for name, v in vars(decoding).items()
+            if v is not None and name not in ("streamer", but)
         ]:
             verb = "has" if len(given) == 1 else "have"
             console.notice(f"{console.some(given, 12)} {verb} no effect on a model that generates no text.")
-        return Decoding()
+        return Decoding(top_k=decoding.top_k if but == "top_k" else None)
+
+
+def row_of(query: Query, prediction: dict[str, Any]) -> dict[str, Any]:
+    return beside(query.fields or {"text": query.text}, prediction)
 
 
 def load(

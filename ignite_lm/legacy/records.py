@@ -7,12 +7,17 @@ from typing import Any
 from ignite_lm.config.option import Trait, declared, named
 from ignite_lm.store import atomic
 
-UNDECIDED = {"token_rows": ()}  # or a resume would choose some
+UNDECIDED = {"token_rows": (), "label_origin": "the run"}  # or a resume would choose some
 _FIRST_WORKLOADS = ("wikitext", "electra", "summarize", "seq2seq", "dialogue")
 
 
 def rules_of(stored: Mapping[str, Any]) -> int:
     return stored.get("rules", 1)
+
+
+def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A classifier's labels stood beside its settings alone."""
+    return ({"label_names": names} if (names := stored.get("label_names")) else {}) | stored["settings"]
 
 
 def took_settings_from_its_model(stored: Mapping[str, Any]) -> bool:

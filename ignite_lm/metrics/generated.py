@@ -10,6 +10,7 @@ from typing import Any
 import ignite.distributed as idist
 from ignite.metrics import Metric, MetricsLambda
 
+from ignite_lm.data.files.writing import beside
 from ignite_lm.metrics import overlap
 
 
@@ -39,7 +40,8 @@ class Corpus:
         return overlap.rouge(leads, self.references, ["rouge1"])["rouge1"]
 
     def predictions(self) -> list[dict[str, Any]]:
-        return [{key: row[key] for key in ("source", "prediction", "references")} for row in self.rows]
+        shown = ("source", "prediction", "references")
+        return [beside(row.get("fields", {}), {key: row[key] for key in shown}) for row in self.rows]
 
 
 class Generations(Metric):

@@ -4,10 +4,11 @@ ignite's own are not used: its ROUGE F is recall by default, and neither agrees 
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import regex
 from rouge_score import rouge_scorer, tokenizers
 from sacrebleu.metrics import BLEU, CHRF
@@ -42,6 +43,11 @@ class _Words:
         return [token for word in words for token in ([word] if keeps(word) else _stemmed(word))]
 
 
+def words(text: str) -> list[str]:
+    """In lower case, of any script, and stemmed where they are English."""
+    return _Words(unicode=True).tokenize(text)
+
+
 def rouge_by_example(
     predictions: Sequence[str], references: References, names: Sequence[str]
 ) -> tuple[list[dict[str, Any]], bool]:
@@ -71,14 +77,30 @@ def rouge(
     return scores | {"rouge_signature": f"stem:porter|words:{words}|sentences:punctuation|refs:best"}
 
 
-def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
+def _tokenizer_for(references: References) -> str:
     text = " ".join(text for texts in references for text in texts)
     unspaced = _fraction(f"[{_UNSPACED}]", text)
-    tokenizer = "13a" if unspaced < 0.3 else "zh" if _fraction(r"\p{Han}", text) > 0.9 * unspaced else "char"
+    return "13a" if unspaced < 0.3 else "zh" if _fraction(r"\p{Han}", text) > 0.9 * unspaced else "char"
+
+
+def resampled_bleu(predictions: Sequence[str], references: References) -> Callable[[np.ndarray], float]:
+    """BLEU as a function of how often each example counts."""
+    metric = BLEU(tokenize=_tokenizer_for(references), effective_order=True)
+    each = map(metric.sentence_score, predictions, references)
+    counts = np.array([[*own.counts, *own.totals, own.sys_len, own.ref_len] for own in each], int)
+
+    def score(drawn: np.ndarray) -> float:
+        total = (drawn @ counts).tolist()
+        return BLEU.compute_bleu(total[:4], total[4:8], total[8], total[9], smooth_method="exp").score
+
+    return score
+
+
+def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     # sacrebleu wants a list for each place. A gap is None: an empty text would be the shortest reference.
     places = range(max(map(len, references)))
     streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]
-    metric = BLEU(tokenize=tokenizer, force=True)
+    metric = BLEU(tokenize=_tokenizer_for(references), force=True)
     return {
         "bleu": metric.corpus_score(predictions, streams).score,
         "chrf": CHRF().corpus_score(predictions, streams).score,

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers.models.auto import modeling_auto
 
-from ignite_lm.config.schema import Config
+from ignite_lm import console
+from ignite_lm.config.schema import LabellingConfig
+from ignite_lm.data.labelled import names
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading
+from ignite_lm.models.adapting import is_head
 
 PROBLEM_TYPES = {
     "single": "single_label_classification",
@@ -31,9 +35,50 @@ def own_problem(architecture: Any) -> str:
     return next(declared, "regression" if architecture.num_labels == 1 else "single")
 
 
-def load_classifier(
-    config: Config, tokenizer: Any, labels: Sequence[str], problem: str, dtype: torch.dtype
-) -> Any:
+def _relabel(model: Any, outputs: Sequence[int | None]) -> None:
+    """A new last layer, which takes these rows of the old one. None stands for a new row."""
+    layers = (
+        item for item in model.named_modules() if isinstance(item[1], nn.Linear) and is_head(model, item[0])
+    )
+    name, old = [item for item in layers if item[1].out_features == model.config.num_labels][-1]
+    new = nn.Linear(old.in_features, len(outputs), old.bias is not None, dtype=old.weight.dtype)
+    with torch.no_grad():
+        new.weight.normal_(0, getattr(model.config, "initializer_range", 0.02))
+        for key, param in new.named_parameters():
+            vars(param)["made_at_start"] = True
+            for at, row in enumerate(outputs):
+                if row is not None or key == "bias":
+                    param[at] = 0 if row is None else old.get_parameter(key)[row]
+    model.set_submodule(name, new)
+    for module in model.modules():
+        if "num_labels" in vars(module):
+            module.num_labels = len(outputs)
+
+
+def _name_outputs(architecture: Any, labels: Sequence[str]) -> None:
+    architecture.id2label, architecture.label2id = (
+        dict(enumerate(labels)),
+        {n: at for at, n in enumerate(labels)},
+    )
+
+
+def _kept_outputs(own: Sequence[str], config: LabellingConfig, problem: str) -> list[int | None]:
+    """For each label, the output of the model's trained head that has its name."""
+    labels, renamed = config.label_names, config.label_origin in (names.OPTION, names.FILE)
+    renamed &= names.are_placeholders(own) or not config.trains
+    outputs = names.Names(own, problem).outputs_for(labels, renamed)
+    if own and config.trains and not (config.adapter or config.random_init) and tuple(own) != labels:
+        new = [label for label, row in zip(labels, outputs, strict=True) if row is None]
+        gone = [label for row, label in enumerate(own) if row not in outputs]
+        said = [f"The head of {config.model} keeps what it has learnt of {len(labels) - len(new):,} labels."]
+        said += [
+            f"{what}: {console.some(some, 10)}." for what, some in (("New", new), ("Dropped", gone)) if some
+        ]
+        console.notice(" ".join(said))
+    return outputs
+
+
+def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype: torch.dtype) -> Any:
     head = "TokenClassification" if problem == "tags" else "SequenceClassification"
     auto = getattr(transformers, f"AutoModelFor{head}")
     architecture = loading.architecture_of(config, tokenizer)
@@ -44,12 +89,12 @@ def load_classifier(
         raise InputError(
             f"transformers has no {head} head for {architecture.model_type}. Choose another --model."
         )
-    fresh = own_labels(architecture, problem) != tuple(labels)
-    architecture.id2label, architecture.label2id = (
-        dict(enumerate(labels)),
-        {n: at for at, n in enumerate(labels)},
-    )
-    architecture.problem_type = PROBLEM_TYPES[problem]
+    own = own_labels(architecture, problem)
+    outputs = _kept_outputs(own, config, problem)
+    fresh = own != config.label_names and (config.random_init or not own)
+    if fresh:
+        _name_outputs(architecture, config.label_names)
+    architecture.problem_type = PROBLEM_TYPES[problem] if fresh else architecture.problem_type
     architecture.get_text_config().pad_token_id = (
         tokenizer.pad_token_id
     )  # a decoder looks for the last other one
@@ -59,4 +104,9 @@ def load_classifier(
         and architecture.local_attention < 64
     ):
         architecture.classifier_pooling = "mean"  # with so narrow a window, the first token sees little
-    return loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)
+    model = loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)
+    if not fresh and own != config.label_names:
+        _relabel(model, outputs)
+    _name_outputs(model.config, config.label_names)
+    model.config.problem_type = PROBLEM_TYPES[problem]
+    return model

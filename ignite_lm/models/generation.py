@@ -94,7 +94,7 @@ class Generated(NamedTuple):
     at_limit: bool
 
 
-def _listed(ids: int | list[int] | None) -> list[int]:
+def listed(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or [])
 
 
@@ -111,8 +111,8 @@ def set_decoding(
     _checked(GenerationConfig(), own)
     ends = [
         codec.end_id,
-        *_listed(end_of_turn),
-        *(_listed(old.eos_token_id) if codec.tokenizer.chat_template else []),
+        *listed(end_of_turn),
+        *(listed(old.eos_token_id) if codec.tokenizer.chat_template else []),
     ]
     if model.config.is_encoder_decoder and decoder_start is None:
         decoder_start = _declared_start(model)
@@ -185,7 +185,7 @@ def _generate_batch(
         # A model that continues its input needs the padding on the left.
         place = slice(width - len(prompt), width) if continues else slice(len(prompt))
         ids[row, place], mask[row, place] = torch.tensor(prompt), 1
-    ends, generated = _listed(overrides.get("eos_token_id", settings.eos_token_id)), []
+    ends, generated = listed(overrides.get("eos_token_id", settings.eos_token_id)), []
     by_beams = (overrides.get("num_beams", settings.num_beams) or 1) > 1
     with (
         _locks.setdefault(model, threading.RLock()),

@@ -170,7 +170,10 @@ def load_pretrained(
         for name in report["missing_keys"]
         if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name
     )
-    if missing := sorted(in_body if new_head else report["missing_keys"]):
+    # A bare model's pooler was never trained where a masked model is loaded as one.
+    if missing := sorted(
+        n for n in (in_body if new_head else report["missing_keys"]) if not n.startswith("pooler.")
+    ):
         console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
     return model
 
@@ -185,6 +188,8 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
         architecture = weights.gpt2_architecture(state, config, tokenizer)
     else:
         architecture = scratch.architecture(config, lm_type, tokenizer)
+        if state is not None and config.induction_init:
+            architecture.conv_bias = any(name.endswith("conv.bias") for name in state)
     if (found := lm_type_of(architecture)) != lm_type:
         use = f"Use it with {_COMMANDS[found]}, or choose" if found else "Choose"
         raise InputError(

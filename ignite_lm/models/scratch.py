@@ -1,6 +1,5 @@
 """Stock architectures at a chosen size, newly initialised."""
 
-import copy
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 from ignite_lm.models import induction_init
 from ignite_lm.patches.hardware import memory_bytes
 
@@ -88,7 +88,9 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         sizes["layer_types"] = ["full_attention" if n % 2 or layers == 1 else "conv" for n in range(layers)]
         sizes |= {"num_key_value_heads": heads, "block_auto_adjust_ff_dim": False}
         sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0}
-        sizes |= copy.deepcopy(induction_init.ARCHITECTURE) if config.induction_init else {}
+        if config.induction_init:
+            sizes["rope_parameters"] = dict(induction_init.ROTATIONS)
+            sizes["conv_bias"] = rules.BIASED_INDUCTION(config) or width < 16  # no room for a constant
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":

@@ -1,6 +1,7 @@
 """Bare state dicts, which come with no config."""
 
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,13 @@ def load_weights(model: Any, state: State, name: str) -> None:
         console.notice(f"The model has no place for these tensors of {name}: {console.some(unused)}.")
     if missing := [key for key, tensor in own.items() if id(tensor) not in loaded]:
         console.notice(f"{name} lacks {console.some(missing)}, which stay as they were.")
+
+
+def signature(model: Any) -> int:
+    """A checksum of the start of each weight, without adapters, in bf16, which a model may be loaded in."""
+    starts = (
+        param.detach().flatten()[:256] for name, param in model.named_parameters() if "lora_" not in name
+    )
+    return zlib.crc32(
+        torch.cat([each.to("cpu", torch.bfloat16) for each in starts]).view(torch.int16).numpy().data
+    )

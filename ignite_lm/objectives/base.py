@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -83,6 +84,12 @@ class Objective(nn.Module):
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""
+        return {}
+
+    def inputs_of_update(
+        self, batch: Batch, gather: Callable[[Any], list[Any]], rng: np.random.Generator
+    ) -> Batch:
+        """Inputs that all of an update's passes share. `rng` is the same on every rank."""
         return {}
 
     def prepare(self, batch: Batch) -> Batch:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, to_device
-from ignite_lm.models.scratch import position_tables
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.distillation import divergence
@@ -23,6 +22,7 @@ from ignite_lm.patches.scored_only import ScoredOnly
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _TEACHER = "teacher/"
+UNKNOWN = -1  # among `labels`: a word that is tagged, and has no right tag among the model's
 
 
 class Labelling(Objective):
@@ -41,16 +41,14 @@ class Labelling(Objective):
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
         self.register_buffer("weights", weights, persistent=False)
         self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
-        # RoBERTa numbers its positions from after the padding index.
-        padded = (table.padding_idx + 1 for table in position_tables(model) if table.padding_idx is not None)
-        self._first_position, self._causal, self.packs = max(padded, default=0), False, False
+        self._first_position, self._causal, self.packs = packing.first_position(model), False, False
         for causal in () if packing.window_within(model, length) else (False, True):
             if not self.packs:
                 self._causal = causal
                 self.packs = self._packs_exactly()
 
     def learn_from(self, teacher: Self, weight: float, temperature: float, order: list[int]) -> None:
-        """`order` has the teacher's output for each of ours."""
+        """`order` has the teacher's output for each of ours. One past its last stands for none."""
         self.teacher, self._temperature = self.hold_frozen(teacher), temperature
         self.register_buffer("teacher_order", torch.tensor(order), persistent=False)
         per = self.terms["loss"][1]
@@ -76,7 +74,11 @@ class Labelling(Objective):
         self._first_only = self._first_only if same else None
 
     def count(self, batch: Batch) -> dict[str, int]:
-        return {"words": int((batch["labels"].numpy() != IGNORE).sum())} if self.problem == "tags" else {}
+        """What has no label, or one that the model lacks, is no part of the loss."""
+        if self.problem == "tags":
+            return {"words": int((batch["labels"].numpy() >= 0).sum())}
+        targets = np.asarray(batch["target"]).reshape(len(batch["input_ids"]), -1)[:, 0]
+        return {"examples": int((targets >= 0 if self.problem == "single" else ~np.isnan(targets)).sum())}
 
     def prepare(self, batch: Batch) -> Batch:
         theirs = self.teacher.prepare(batch) if self.teacher else {}  # it may number its positions otherwise
@@ -88,8 +90,9 @@ class Labelling(Objective):
         inputs = {key: batch[key] for key in _INPUTS if key in batch}
         if self.problem == "tags":
             inputs |= scored_positions(batch["labels"])
+            inputs["targets"] = inputs["targets"].masked_fill(inputs["targets"] == UNKNOWN, IGNORE)
         else:
-            targets = torch.as_tensor(batch["target"])
+            targets = torch.as_tensor(np.asarray(batch["target"]))
             inputs["targets"] = targets.float() if targets.is_floating_point() else targets
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
@@ -152,15 +155,21 @@ class Labelling(Objective):
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         logits, targets = self.logits(inputs), inputs["targets"]
         weights: Any = self.weights if self.training else None
-        if self.problem == "regression":
-            loss = functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")
-        elif self.problem == "multi":
-            losses = functional.binary_cross_entropy_with_logits(
-                logits, targets.float(), reduction="none", pos_weight=weights
-            )
-            loss = losses.mean(1).sum()
-        else:
+        if self.problem in ("single", "tags"):
             loss = functional.cross_entropy(logits, targets, weights, reduction="sum")
+        else:
+            if self.problem == "regression":
+                losses = functional.mse_loss(logits[:, 0], targets.float(), reduction="none")
+            else:
+                losses = functional.binary_cross_entropy_with_logits(
+                    logits, targets.float(), reduction="none", pos_weight=weights
+                ).mean(1)
+            # In evaluation, a row that has no label has NaN for a target.
+            loss = (
+                losses
+                if self.training
+                else losses.masked_fill(targets.view(len(losses), -1)[:, 0].isnan(), 0)
+            ).sum()
         taught = (
             {"kl": self._divergence(self.teacher, logits, inputs)} if self.teacher and self.training else {}
         )
@@ -169,7 +178,8 @@ class Labelling(Objective):
     def _divergence(self, teacher: "Labelling", logits: Tensor, inputs: Batch) -> Tensor:
         with torch.no_grad():
             own = {key.removeprefix(_TEACHER): v for key, v in inputs.items() if key.startswith(_TEACHER)}
-            theirs = teacher.logits(own).index_select(1, self.get_buffer("teacher_order"))
+            theirs = functional.pad(teacher.logits(own), (0, 1), value=-1e4)
+            theirs = theirs.index_select(1, self.get_buffer("teacher_order"))
         if self.problem == "regression":
             return functional.mse_loss(logits, theirs, reduction="sum")
         if self.problem == "multi":  # each label is a choice between itself and nothing

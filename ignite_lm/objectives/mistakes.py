@@ -17,8 +17,14 @@ def check_declarations(objective: Objective) -> None:
         isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], str) for pair in pairs
     ):
         raise InputError('`terms` gives each term a weight and a count, as in {"loss": (1.0, "examples")}.')
-    if not isinstance(objective.logged, Mapping):
+    if isinstance(declared := type(objective).logged, list | tuple) and declared:
         raise InputError('`logged` gives each sum a count, as in {"correct": "examples"}.')
+
+
+def logged_sums(objective: Objective) -> dict[str, str]:
+    """An Objective that is older than `logged` may use that name for something of its own."""
+    own = objective.logged
+    return dict(own) if isinstance(own, Mapping) and all(isinstance(per, str) for per in own.values()) else {}
 
 
 def named_sums(output: Any) -> Any:
@@ -27,6 +33,12 @@ def named_sums(output: Any) -> Any:
             f'forward() returns a {type(output).__name__}. Return a dict, as in {{"loss": total}}.'
         )
     return output
+
+
+def encoded_rows(output: Mapping[str, Any]) -> Tensor:
+    if not (isinstance(rows := output.get("encoded"), Tensor) and rows.ndim == 2):
+        raise InputError('A GlobalObjective\'s forward() returns {"encoded": a tensor of [rows, width]}.')
+    return rows.float()
 
 
 def check_terms(objective: Objective, output: Mapping[str, Any], counts: Mapping[str, int]) -> None:

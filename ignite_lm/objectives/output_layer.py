@@ -12,6 +12,7 @@ from ignite_lm import console
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.distillation import Logits
+from ignite_lm.objectives.log_probs import chunked_log_probs
 from ignite_lm.objectives.shapes import row_multiple
 from ignite_lm.objectives.tying import Relay
 from ignite_lm.patches.autocast import autocast_dtype
@@ -57,6 +58,10 @@ class OutputLayer:
             console.notice(
                 "This model computes its logits in its own way, so its loss is not chunked, and is slower."
             )
+
+    @property
+    def can_sample(self) -> bool:
+        return self.chunked and not self._cap
 
     def configure_step(self, settings: StepSettings) -> None:
         self._aligned = settings.shapes is not None
@@ -154,6 +159,20 @@ class OutputLayer:
                 on_chunk(slice(None), log_probs.detach().exp())
             return functional.nll_loss(log_probs, targets, reduction="sum")
         return chunked_nll(features.hidden, *self._parameters(), targets, self._cap, on_chunk, self._aligned)
+
+    def sampled_nll(self, features: Features, targets: Tensor, drawn: dict[str, Tensor]) -> Tensor:
+        """An estimate of `nll`, from what `Candidates` has drawn."""
+        (weight, bias), ids, offsets = self._parameters(), drawn["candidates"], drawn["offsets"]
+        offsets = offsets if bias is None else offsets + bias.index_select(0, ids)
+        places = drawn["candidate_places"].index_select(0, targets)
+        return chunked_nll(
+            features.hidden, weight.index_select(0, ids), offsets, places, aligned=self._aligned
+        )
+
+    def log_probs(self, features: Features, targets: Tensor) -> Tensor:
+        if features.logits is not None:
+            return -functional.cross_entropy(features.logits.float(), targets, reduction="none")
+        return chunked_log_probs(features.hidden, *self._parameters(), targets, self._cap)
 
     def logits(self, features: Features) -> Logits:
         if features.logits is not None:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ignite_lm.data.batches import IGNORE, Batch, lengths, sides
+from ignite_lm.models.scratch import position_tables
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches.varlen import BOUNDARIES
 
@@ -75,16 +77,29 @@ def boundaries(segments: Tensor) -> Tensor:
     return torch.from_numpy(np.append(np.flatnonzero(starts), starts.size).astype(np.int32))
 
 
+def sums(values: Tensor, sizes: Tensor) -> Tensor:
+    """Of runs of rows with these sizes. Unlike index_add's, they are the same each time on a GPU."""
+    return torch.segment_reduce(values, "sum", offsets=functional.pad(sizes.cumsum(0), (1, 0)), unsafe=True)
+
+
 def attention_mask(queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
     """[rows, 1, queries, keys]. Padding may look anywhere, so that no softmax is over nothing."""
     allowed = (queries[:, :, None] == keys[:, None, :]) | (queries < 0)[:, :, None]
     return (allowed.tril() if causal else allowed)[:, None]
 
 
+def _causal_mask(segments: Tensor, branches: Tensor | None) -> Tensor:
+    """An example may have `branches`, which see its branch 0 and not each other."""
+    mask = attention_mask(segments, segments, causal=True)
+    if branches is None:
+        return mask
+    return mask & ((branches[:, :, None] == branches[:, None, :]) | (branches == 0)[:, None, :])[:, None]
+
+
 def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
     segments = packed["segments"]
     if "decoder_segments" not in packed:
-        mask = attention_mask(segments, segments, causal=True)
+        mask = _causal_mask(segments, packed.get("branches"))
         return {
             "input_ids": packed["input_ids"],
             "position_ids": packed["position_ids"],
@@ -99,8 +114,14 @@ def model_inputs(model: Any, packed: Batch) -> dict[str, Any]:
         "encoder_outputs": encoded,
         "attention_mask": attention_mask(decoder, segments),
         "decoder_input_ids": packed["decoder_input_ids"],
-        "decoder_attention_mask": attention_mask(decoder, decoder, causal=True),
+        "decoder_attention_mask": _causal_mask(decoder, packed.get("branches")),
     }
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa numbers its positions from after the padding index."""
+    tables = position_tables(model)
+    return max((table.padding_idx + 1 for table in tables if table.padding_idx is not None), default=0)
 
 
 def _windows(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
@@ -132,6 +153,9 @@ def no_zero_matrices(model: Any) -> Iterator[None]:
 
 def is_exact(error: Tensor, leak: Tensor, scale: Tensor, model: Any) -> bool:
     """Whether packing changed an output by rounding alone, and far less than letting examples mix did."""
+    # A convolution reaches into the example before, by too little to see while its weights are small.
+    if any(isinstance(layer, torch.nn.Conv1d) and layer.kernel_size[0] > 1 for layer in model.modules()):
+        return False
     in_fp32 = all(param.dtype == torch.float32 for param in model.parameters())
     rounding, margin = (1e-4, 10) if in_fp32 else (0.05, 3)
     return bool(error <= rounding * scale and leak > margin * error)

@@ -1,7 +1,9 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, widened
 from ignite_lm.objectives import distillation, packing
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
+from ignite_lm.objectives.sampled_softmax import Candidates
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.patches import varlen
 from ignite_lm.patches.attention import known_padding, mask_of_no_padding
@@ -48,6 +51,7 @@ class TokenPrediction(Objective):
         self._shapes: Shapes | None = None
         self._token_multiple = 1
         self.teacher: TokenPrediction | None = None
+        self.candidates: Candidates | None = None
         config = model.config.get_text_config()
         routes = getattr(config, "output_router_logits", False)
         if routes and balancing and lm_type == "causal":
@@ -86,6 +90,15 @@ class TokenPrediction(Objective):
 
     def count(self, batch: Batch) -> dict[str, int]:
         return {"tokens": int((batch["labels"].numpy() != IGNORE).sum())}
+
+    def inputs_of_update(
+        self, batch: Batch, gather: Callable[[Any], list[Any]], rng: np.random.Generator
+    ) -> Batch:
+        if not self.candidates:
+            return {}
+        labels = batch["labels"].numpy()
+        each = gather(np.unique(labels[labels != IGNORE]).tolist())
+        return self.candidates.draw(np.concatenate(each).astype(np.int64), rng)
 
     def prepare(self, batch: Batch) -> Batch:
         shapes, examples = self._shapes, len(batch["input_ids"])
@@ -135,6 +148,8 @@ class TokenPrediction(Objective):
                 output["nll"], output["kl"] = distillation.chunked_losses(
                     self.output_layer.logits(features), theirs, targets, self._vocabulary, self._temperature
                 )
+            elif "candidates" in inputs:
+                output["nll"] = self.output_layer.sampled_nll(features, targets, inputs)
             else:
                 output["nll"] = self.output_layer.nll(features, targets, guess if guessing else None)
         if "aux_loss" in self.terms:  # a mean over the micro-batch, so it counts once for each example

@@ -10,6 +10,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
+from ignite_lm.models.induction_init import hold_constant
 from ignite_lm.models.scratch import output_projections
 from ignite_lm.objectives.base import Objective
 from ignite_lm.optim.muon import Muon
@@ -59,6 +60,12 @@ def build_optimizer(objective: Objective, config: Config, dtype: torch.dtype) ->
         "fused": has_fused_step(objective.model.device),
     }
     settings["betas"] = (config.adam_beta1, config.adam_beta2)
-    if config.optimizer == "muon":
-        return Muon(groups, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, **settings)
-    return torch.optim.AdamW(groups, **settings)
+    optimizer = (
+        Muon(groups, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, **settings)
+        if config.optimizer == "muon"
+        else torch.optim.AdamW(groups, **settings)
+    )
+    if config.induction_init and not objective.model.config.conv_bias:
+        embeddings = objective.model.get_input_embeddings().weight
+        optimizer.register_step_post_hook(lambda *_: hold_constant(embeddings))
+    return optimizer

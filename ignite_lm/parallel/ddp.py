@@ -33,6 +33,6 @@ class DataParallel(SingleProcess):
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext() if enabled else self._wrapped.no_sync()
 
-    def sum_losses(self, losses: Tensor) -> Tensor:
-        dist.all_reduce(losses)
-        return losses
+    def summed(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values)
+        return values

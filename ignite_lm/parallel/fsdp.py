@@ -135,9 +135,9 @@ class FullySharded(SingleProcess):
         finally:
             self._gathering.in_step = False
 
-    def sum_losses(self, losses: Tensor) -> Tensor:
-        dist.all_reduce(losses)
-        return losses
+    def summed(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values)
+        return values
 
     @torch.no_grad()
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:

@@ -215,6 +215,15 @@ class Ranks:
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=_joined["control"])
         return json.loads(data)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which is sent as JSON."""
+        sent = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(sent)]
+        own = torch.frombuffer(bytearray(sent.ljust(self.max([len(sent)])[0])), dtype=torch.uint8)
+        dist.all_gather(each := [torch.empty_like(own) for _ in range(self.size)], own, _joined["control"])
+        return [json.loads(data.numpy().tobytes()) for data in each]
+
     @contextlib.contextmanager
     def main_first(self) -> Iterator[None]:
         """Rank 0 fills the caches, and the others then find them full."""

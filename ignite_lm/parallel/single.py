@@ -62,8 +62,9 @@ class SingleProcess:
         """Around a forward and backward pass. It is enabled for the last micro-batch of an update."""
         return contextlib.nullcontext()
 
-    def sum_losses(self, losses: Tensor) -> Tensor:
-        return losses
+    def summed(self, values: Tensor) -> Tensor:
+        """Over the ranks, in place and on the device."""
+        return values
 
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return total_norm(gradients)

@@ -8,6 +8,7 @@ from ignite_lm.config.groups import TeacherOptions
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.handlers.evaluation import examples_of
 from ignite_lm.handlers.progress import show_scores
+from ignite_lm.metrics.directions import BM25
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -44,6 +45,7 @@ def describe_data(
         "cut": "of them cut",
         "too_long": "too long to score",
         "skipped": "skipped as empty",
+        "unusable": "skipped with nothing to compare",
     }
     totals = {fate: sum(account.get(key, 0) for account in accounts.values()) for key, fate in fates.items()}
     rows["Rows"] = ", ".join(f"{count:,} {fate}" for fate, count in totals.items() if count)
@@ -67,18 +69,55 @@ def describe_training(workload: Workload, updates: int, per_epoch: int) -> dict[
     return rows
 
 
+def show_thresholds(metrics: Mapping[str, Any]) -> None:
+    best = metrics.get("best_threshold")
+    rows = [
+        row
+        for row in metrics.get("thresholds", ())
+        if best is None or row["threshold"] == best or round(row["threshold"] * 20) % 4 == 2
+    ]
+    if rows:
+        console.say(
+            f"\nOn the {metrics['valid']['examples']:,} validation rows, `predict --threshold` gives:"
+        )
+        cells = {
+            name: "".join(f"{row[name]:<7.{2 if name == 'threshold' else 3}f}" for row in rows).rstrip()
+            for name in rows[0]
+        }
+        console.table(
+            {f"  {name}": text for name, text in cells.items()} | ({"  best": f"{best:g}"} if best else {})
+        )
+
+
+def bm25_line(label: str, scores: Mapping[str, Any]) -> dict[str, str]:
+    own = {name.removeprefix(BM25): value for name, value in scores.items() if name.startswith(BM25)}
+    sizes = "  ({queries:,} queries, {passages:,} passages)"
+    return (
+        {label: show_scores(own) + sizes.format_map(scores)}
+        if own and {"queries", "passages"} <= scores.keys()
+        else {}
+    )
+
+
 def summarize(metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]]) -> None:
     if predictions:
         console.say(f"\n{examples_of(predictions)}")
+    show_thresholds(metrics)
     best = f"; the best model is from step {metrics['best_step']}" if metrics["best_step"] else ""
     rows = {"Status": f"{metrics['status'].replace('_', ' ')} at step {metrics['step']}{best}"}
     labels = {"baseline": "Untrained", "train": "Train", "valid": "Valid", "test": "Test"}
-    rows |= {label: show_scores(metrics[key]) for key, label in labels.items() if metrics.get(key)}
+    rows |= {
+        label: show_scores(metrics[key]) or "no row has a label"
+        for key, label in labels.items()
+        if metrics.get(key)
+    }
+    for split in ("valid", "test"):
+        rows |= bm25_line(f"BM25, {split}", metrics.get(split, {}))
     if (speed := metrics["speed"])["train_seconds"]:
         rows["Speed"] = (
             f"{speed['examples_per_second']:,.1f} examples/s, {speed['tokens_per_second']:,.0f} tokens/s, "
             f"{speed['train_seconds']:,.0f} s of training"
-        )
+        ) + (f", {console.flops(amount)} FLOPs" if (amount := speed.get("train_flops")) else "")
     if metrics["status"] == "interrupted":
         rows["Resume"] = f"the same command with --run-dir {folder.path}"
     else:

@@ -5,8 +5,18 @@ from typing import Any
 
 from ignite_lm.config.option import Trait, Values, named, values_of
 from ignite_lm.legacy import records
+from ignite_lm.models.merging import ADAPTER
 from ignite_lm.store import atomic, exports
 from ignite_lm.workloads.base import Workload
+
+
+def source_columns(data: dict[str, Any]) -> list[list[str]]:
+    """What a run read as its input, from the `data` of its config.json."""
+    account: Any = next(
+        (own for own in data.get("splits", {}).values() if "source" in own.get("columns", {})), {}
+    )
+    shown = account["columns"]["source"].split(" or ") if account else []
+    return account.get("inputs") or [own.split(" + ", 1) for own in shown]
 
 
 def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
@@ -16,9 +26,26 @@ def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
         "settings": values_of(workload.config, Trait.FORMAT | Trait.SPLITTING),
         "rules": workload.config.rules,
         "remembered": workload.config.remembered,
+        "inferred": values_of(workload.config, Trait.INFERRED),
+        "label_origin": workload.label_account().get("origin"),
+        "source_columns": source_columns(data),
         "data": {"train": data.get("contents", {}).get("train", []), "splits": list(data.get("files", ()))},
     }
     atomic.write_json(folder / exports.FORMAT_RECORD, record)
+
+
+def write_for_adapter(folder: Path, best: Path, stored: dict[str, Any]) -> None:
+    """From the record of the model that the adapter was merged into, and its run's config.json."""
+    labels = {"label_names": stored["label_names"]} if stored.get("label_names") else {}
+    if record := read(str(best)):
+        atomic.write_json(folder / exports.FORMAT_RECORD, {"inferred": labels} | record)
+
+
+def of_adapter(folder: Path) -> dict[str, Any]:
+    """The record of an adapter that was exported alone, or that lies in its merged model's folder."""
+    if (folder / exports.FORMAT_RECORD).is_file():
+        return read(str(folder))
+    return read(str(folder.parent)) if folder.name == ADAPTER else {}
 
 
 def read(model: str | None) -> dict[str, Any]:
@@ -26,10 +53,7 @@ def read(model: str | None) -> dict[str, Any]:
     folder = Path(model or "").expanduser()
     if not (model and folder.is_dir()):
         return {}
-    try:
-        return atomic.read_json(folder / exports.FORMAT_RECORD)
-    except (OSError, ValueError):
-        return records.export_record(folder)
+    return exports.format_record(folder) or records.export_record(folder)
 
 
 def settings(record: dict[str, Any], schema: Any, traits: Trait) -> Values:

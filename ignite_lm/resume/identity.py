@@ -94,6 +94,7 @@ def data_record(config: Config, source: Source, accounts: dict[str, Any]) -> dic
 
 def record(workload: Workload, config: Config, data: dict[str, Any], plan: Plan) -> dict[str, Any]:
     decided: dict[str, Any] = {"token_rows": [], "label_names": [], "budget_flops": None}
+    decided |= values_of(config, Trait.INFERRED)
     decided |= {name: value for name in undecided(config) if (value := getattr(config, name))}
     return {
         "format": FORMAT,

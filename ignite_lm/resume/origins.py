@@ -38,9 +38,16 @@ def fingerprints(config: Config, cache: Cache, stored: Mapping[str, Any] | None)
     return {name: value for name, value in found.items() if value}
 
 
+def has_changed(option: str, name: str | None, stored: Mapping[str, Any], cache: Cache) -> bool:
+    """Whether `name` is not what that option named when the run started, as far as can be known."""
+    return bool(
+        name and (known := stored.get("origins", {}).get(option)) and known != _fingerprint(name, cache)
+    )
+
+
 def check_teacher(name: str | None, stored: Mapping[str, Any], cache: Cache) -> None:
     """Checkpoints leave the teacher out, so a resume needs it as it was."""
-    if name and (known := stored.get("origins", {}).get("teacher")) and known != _fingerprint(name, cache):
+    if has_changed("teacher", name, stored, cache):
         raise InputError(
             f"The run's teacher, {name}, is gone or has changed. "
             "Restore it, or name its new place with --teacher."

@@ -31,7 +31,9 @@ def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """The settings in a run's config.json. One that was added since has its default."""
     names = declared(schema)
-    known = {name: value for name, value in (stored["settings"] | changes).items() if name in names}
+    known = {
+        name: value for name, value in (records.settings_of(stored) | dict(changes)).items() if name in names
+    }
     return schema(**typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(schema, stored))
 
 

@@ -1,8 +1,10 @@
 """Keeping the rows that --model was trained on out of the held-out splits."""
 
+from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
@@ -12,7 +14,8 @@ from ignite_lm.resume import exported
 
 def holding_out(config: Any, splits: Splits) -> tuple[Splits, Values]:
     """The splits and settings under which no row that --model was trained on is called held out."""
-    record, cache = exported.read(config.model), Cache(config.cache_dir)
+    adapter, cache = AdapterOptions.of(config).adapter, Cache(config.cache_dir)
+    record = (adapter and exported.of_adapter(Path(adapter))) or exported.read(config.model)
     # Data with no splits is scored whole if nothing trains, and so has become the validation split.
     pooled = "valid" if list(splits.files) == ["valid"] and config.data and not config.valid else "train"
     if not record or pooled not in splits.files or config.random_init:
@@ -30,7 +33,8 @@ def holding_out(config: Any, splits: Splits) -> tuple[Splits, Values]:
     drawn = _drawn(asked, list(as_trained.files))
     if not drawn or (contents == then["train"] and asked == own and drawn == _drawn(own, then["splits"])):
         return as_trained, asked
-    said = f"{config.model} was trained on this data, and the rows that would be held out now were among it."
+    name = adapter or config.model
+    said = f"{name} was trained on this data, and the rows that would be held out now were among it."
     if not config.trains:
         raise InputError(
             f"{said} Score its own held-out rows with `evaluate RUN`, or name other data with --test."

@@ -1,9 +1,11 @@
 """The settings that come with --model: an adapter's, a bare config's, and those of a run's own export."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from ignite_lm import console
-from ignite_lm.config.option import Values, declared, flag
+from ignite_lm.config.option import Trait, Values, declared, flag
+from ignite_lm.config.option import named as named_options
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import records
 from ignite_lm.models import loading
@@ -12,6 +14,8 @@ from ignite_lm.store import atomic
 from ignite_lm.workloads.base import Workload
 
 _OBJECTIVE = ("mlm_probability", "d_loss_weight", "correction_weight")
+_INHERITED = ("max_length", "source_lang", "target_lang", "pooling")
+_RULED_OUT_BY = {"system": ("separator",), "separator": ("system", "chat_template")}
 _OTHER_LORAS = (
     "use_dora",
     "use_rslora",
@@ -51,8 +55,11 @@ def _adapter(given: Values, folder: Path) -> Values:
     return tokenizer | dropout | given | own | {"model": base, "adapter": str(folder)}
 
 
-def _as_before(given: Values, before: Values) -> Values | None:
-    """What the same adapter or bare config gave the run's first start. It may be gone by now."""
+def _as_before(given: Values, before: Values, carried: Iterable[str]) -> Values | None:
+    """What the same adapter or bare config gave the run's first start. It may be gone by now.
+
+    `carried` are the settings that may have come with an adapter's record of its run.
+    """
     named = {Path(given[name]).expanduser() for name in ("adapter", "model") if name in given}
     if before.get("adapter") and Path(before["adapter"]).expanduser() in named:
         base = given["model"] if len(named) == 2 else before["model"]
@@ -62,6 +69,9 @@ def _as_before(given: Values, before: Values) -> Values | None:
             if before[name]
         }
         own["lora_target"] = tuple(before["lora_target"])
+        own |= {
+            name: tuple(before[name]) if isinstance(before[name], list) else before[name] for name in carried
+        }
         return own | given | {"model": base, "adapter": before["adapter"]}
     if (
         before.get("random_init")
@@ -74,11 +84,58 @@ def _as_before(given: Values, before: Values) -> Values | None:
     return None
 
 
+def _scores_only(given: Values) -> bool:
+    return bool(given.get("eval_only") or 0 in (given.get("epochs"), given.get("max_steps")))
+
+
+def _inherited(workload_class: type[Workload]) -> list[str]:
+    """The settings that say how a model is prompted and how it replies, if the workload takes them over."""
+    schema = workload_class.schema
+    own = [*named_options(schema, Trait.PROMPT | Trait.DECODING), *_INHERITED]
+    return own if schema.inherits_from else []
+
+
+def _with_its_format(workload_class: type[Workload], record: Values, given: Values) -> Values:
+    """A run's export is scored as that run scored it, and some workloads go on in its format."""
+    if _scores_only(given) and record.get("workload") == workload_class.name:
+        own = exported.format_of(record, workload_class.schema)
+    elif record.get("workload") in workload_class.schema.inherits_from:
+        inherited = _inherited(workload_class)
+        own = {n: v for n, v in exported.format_of(record, workload_class.schema).items() if n in inherited}
+        # An option of one format sets aside what the run said of the other.
+        own = {n: v for n, v in own.items() if given.keys().isdisjoint(_RULED_OUT_BY.get(n, ()))}
+    else:
+        return given
+    own = {n: v for n, v in own.items() if n != "length_penalty" or given.get("beam_size") != 1}
+    if "max_length" in given:
+        own.pop("stride", None)
+    return own | given
+
+
+def _with_its_labels(workload_class: type[Workload], record: Values, given: Values) -> Values:
+    """An adapter holds a classifier's head, and no config that names its outputs."""
+    own = record.get("inferred", {}) if record.get("workload") == workload_class.name else {}
+    own = {name: tuple(value) for name, value in own.items()}
+    if differing := [name for name in own if given.get(name, own[name]) != own[name]]:
+        raise InputError(
+            f"{flag(differing[0])} differs from the adapter's. "
+            "Drop it, or give --model the merged best/ of its run."
+        )
+    return own | given
+
+
 def settings_of_model(workload_class: type[Workload], given: Values, stored: Values | None) -> Values:
     """`given`, with what --model says where the user is silent. `stored` is of a run that is resumed."""
     if stored and not records.took_settings_from_its_model(stored):
         return given
-    if stored and (again := _as_before(given, stored["settings"])):
+    traits = Trait.INFERRED | (Trait.FORMAT if _scores_only(given) else Trait(0))
+    carried = set(named_options(workload_class.schema, traits)).intersection(
+        stored["chosen"] if stored else ()
+    )
+    if stored and not given.keys().isdisjoint(("model", "adapter")):  # which may be gone by now
+        inherited = set(_inherited(workload_class)).intersection(stored["chosen"])
+        given = {name: stored["settings"][name] for name in inherited} | given
+    if stored and (again := _as_before(given, stored["settings"], carried)):
         return again
     folder, names = (
         Path(given.get("adapter") or given.get("model") or "").expanduser(),
@@ -86,12 +143,14 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
     )
     holds_adapter = "model" in given and (folder / "adapter_config.json").is_file()
     if "adapter" in given or (holds_adapter and "adapter" in names and not (folder / "config.json").exists()):
-        return _adapter(given, folder)
+        record = exported.of_adapter(folder)
+        return _with_its_format(
+            workload_class, record, _with_its_labels(workload_class, record, _adapter(given, folder))
+        )
     if "model" not in given:
         return given
-    scores_only = given.get("eval_only") or 0 in (given.get("epochs"), given.get("max_steps"))
     if loading.has_no_weights(given["model"]) and "weights" not in given:
-        if scores_only and not given.get("random_init"):
+        if _scores_only(given) and not given.get("random_init"):
             raise InputError(
                 f"{folder} has a config and no weights, so there is nothing to score. Name another."
             )
@@ -99,13 +158,11 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
         has_tokenizer = "tokenizer" in given or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
         return ({} if has_tokenizer else {"tokenizer": "train"}) | given | {"random_init": True}
     record = exported.read(given["model"])
-    if scores_only and record.get("workload") == workload_class.name:
-        own = exported.format_of(record, workload_class.schema)
-        own = {n: v for n, v in own.items() if n != "length_penalty" or given.get("beam_size") != 1}
-        if "max_length" in given:
-            own.pop("stride", None)
-        return own | given
-    if "correction_weight" in names and record.get("settings", {}).get("correction_weight"):
+    if (
+        "correction_weight" in names
+        and not _scores_only(given)
+        and record.get("settings", {}).get("correction_weight")
+    ):
         # The paper's objective would collapse the pair that needed this one.
         return {name: record["settings"][name] for name in _OBJECTIVE} | given
-    return given
+    return _with_its_format(workload_class, record, given)

@@ -30,13 +30,13 @@ def _is(value: Any, library: str, name: str) -> bool:
     return any(c.__name__ == name and c.__module__.split(".")[0] == library for c in type(value).__mro__)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):  # numpy's and torch's
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, str | int | float | datetime.date | None):
@@ -44,7 +44,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(type(value).__name__)
 
 
-def _rows(data: Any, option: str) -> Iterable[Any]:
+def rows_of(data: Any, option: str) -> Iterable[Any]:
     if _is(data, "pandas", "DataFrame"):
         if not data.columns.is_unique:
             raise InputError(f"{option} has two columns of one name. Rename one.")
@@ -73,11 +73,11 @@ def _rows(data: Any, option: str) -> Iterable[Any]:
 
 def _write_rows(data: Any, option: str, folder: Path) -> None:
     with (folder / "rows.jsonl").open("w", encoding="ascii") as file:
-        for number, row in enumerate(_rows(data, option)):
+        for number, row in enumerate(rows_of(data, option)):
             try:
                 if not isinstance(row, Mapping | str):
                     raise TypeError(type(row).__name__)
-                file.write(json.dumps({"text": row} if isinstance(row, str) else _plain(row)) + "\n")
+                file.write(json.dumps({"text": row} if isinstance(row, str) else plain(row)) + "\n")
             except TypeError as error:
                 raise InputError(
                     f"{option}[{number}] is or holds a {error}. "

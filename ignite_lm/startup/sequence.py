@@ -14,7 +14,8 @@ from ignite_lm.budget import settings as budget
 from ignite_lm.budget import timing
 from ignite_lm.config import resolve
 from ignite_lm.config.amounts import parse_budget
-from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.groups import ChoicesOptions
+from ignite_lm.config.option import Trait, Values, defaults_of, undecided, values_of
 from ignite_lm.config.schema import RULES
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.mixture import Mixture
@@ -26,13 +27,16 @@ from ignite_lm.handlers import trackers
 from ignite_lm.legacy import rules
 from ignite_lm.metrics.directions import check_metric
 from ignite_lm.models import scratch
+from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.parallel.ranks import Ranks, world_size
 from ignite_lm.plugins import Plugin, load_handler
 from ignite_lm.reporting import summary
 from ignite_lm.resume import identity, origins
 from ignite_lm.resume.plan import Plan
 from ignite_lm.resume.settings import resumed
+from ignite_lm.startup import choices as choosing
 from ignite_lm.startup import teacher as teaching
+from ignite_lm.startup.choices import Choices
 from ignite_lm.startup.datasets import Data, build_datasets, dataset
 from ignite_lm.startup.held_out import holding_out
 from ignite_lm.startup.model import assemble, without_model
@@ -61,16 +65,18 @@ class Setup:
     plugins: list[Plugin]
     record: dict[str, Any]  # for config.json
     resumes: bool
+    choices: Choices | None = None
 
     def decided(self) -> Values:
         return {name: v for name, v in values_of(self.config).items() if v != getattr(self.asked, name)}
 
     def evaluated(self) -> dict[str, Dataset]:
         """`valid` is scored as training goes, and the others once, at the end."""
+        skipped = ("train", "test") if self.config.skip_test and self.config.trains else ("train",)
         more = {
             name: dataset(self.workload, rows) for name, rows in self.workload.final_evaluations().items()
         }
-        return {split: own for split, own in self.datasets.items() if split != "train"} | more
+        return {split: own for split, own in self.datasets.items() if split not in skipped} | more
 
     def describe(self) -> dict[str, str]:
         examples = {split: len(own.examples) for split, own in self.datasets.items()}
@@ -81,9 +87,11 @@ class Setup:
             self.record["data"]["splits"],
             train.describe() if isinstance(train, Mixture) else "",
         )
+        rows |= self.workload.opening_lines(self.record["data"]["splits"])
         rows |= summary.describe_training(self.workload, self.plan.updates, self.plan.updates_per_epoch)
-        if train is not None and budget.budget_of(self.config):
-            del rows["Preset"]
+        if train is not None and budget.is_planned(self.config):
+            if budget.budget_of(self.config):
+                del rows["Preset"]
             rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
         return rows
 
@@ -96,7 +104,7 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
     plugins = [load_handler(spec) for spec in asked.handler]
     trackers.check_installed(asked)
     amount = None if earlier else budget.budget_of(asked)
-    if budget.from_scratch(asked) and not amount:
+    if budget.from_scratch(asked) and (earlier or not budget.is_planned(asked)):
         scratch.check_sizes(asked)
     config = asked if earlier else replace(asked, **teaching.tokenizer_settings(asked))
 
@@ -113,22 +121,34 @@ def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final:
         # 4. Tokenizer and model. 5. Data sets, and with them the number of updates.
         with ranks.main_first():
             workload = _with_model(workload_class, config, source, earlier, ranks)
+            own = ChoicesOptions.of(config)
+            choices = (
+                choosing.prepare(own, config, workload.objective, workload.codec) if own.choices else None
+            )
             if final and not (plugins or source.parts):
-                check_metric(workload.config.best_metric, workload.build_metrics(), workload.better)
+                scores = [*workload.build_metrics(), *[choosing.SCORE] * bool(choices)]
+                check_metric(workload.config.best_metric, scores, workload.better)
             data = build_datasets(workload, source)
             config = _with_length(workload, data, earlier, ranks)
-            if rules.MAY_MISREAD(config) and ranks.is_main:
+            if workload.may_misread(config) and ranks.is_main:
                 _compare_with_todays_rules(workload)
     plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
     if earlier:
         identity.check_plan(earlier.record, plan, earlier.folder)
     else:
         resolve.name_unused(workload_class, given, config, _ruled_out(source))
-    if amount and plan.updates:
+    if budget.is_planned(config) and plan.updates and not earlier:
         budget.warn(workload, plan, data.datasets["train"])
     record = identity.record(workload, config, identity.data_record(config, source, data.accounts), plan)
     record["origins"] = origins.fingerprints(config, source.cache, earlier and earlier.record)
-    return Setup(asked, config, workload, data.datasets, plan, plugins, record, resumes=bool(earlier))
+    record |= {"tokenizer": workload.codec.identity} | ({"choices": choices.identity()} if choices else {})
+    if earlier and earlier.record.get("choices") != record.get("choices"):
+        raise InputError(
+            f"The questions in {own.choices} are not those that the run in {earlier.folder.path} "
+            "started with. "
+            "Restore them, or choose another --run-dir."
+        )
+    return Setup(asked, config, workload, data.datasets, plan, plugins, record, bool(earlier), choices)
 
 
 def _earlier_run(workload_class: type[Workload], given: Values) -> _Earlier | None:
@@ -178,8 +198,8 @@ def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: R
 def _with_model(
     workload_class: type[Workload], config: Any, source: Source, earlier: _Earlier | None, ranks: Ranks
 ) -> Workload:
-    plans, lm_type = not earlier and budget.budget_of(config), workload_class.lm_type_for(config)
-    if plans:
+    if plans := not earlier and budget.is_planned(config):
+        lm_type = workload_class.lm_type_for(config)
         config = replace(config, **budget.tokenizer_settings(config, lm_type, source))
     codec, teacher = find_codec(workload_class, config, source, earlier and earlier.folder), None
     if teaching.teacher_of(config) and not (
@@ -203,13 +223,21 @@ def _with_model(
 
 
 def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks: Ranks) -> Any:
-    """The workload's settings, with the updates that a budget pays for and the passes that they take."""
+    """The workload's settings, with the updates that a budget pays for, and passes that fit the memory."""
     config = workload.config
-    if not (budget.budget_of(config) and "train" in data.datasets):
+    if "train" not in data.datasets:
         return config
-    config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
+    if budget.is_planned(config):
+        config, length = (
+            config if earlier else replace(config, **budget.length_settings(workload, data.datasets)),
+            None,
+        )
+    elif isinstance(workload.objective, GlobalObjective) and config.trains:  # whose batch should be large
+        length = round(2 * capacity.mean_length(data.datasets["train"]))
+    else:
+        return config
     # A run does not keep this setting, so each start finds it.
-    size = config.micro_batch_size or capacity.micro_batch_size(workload.objective, config, ranks)
+    size = config.micro_batch_size or capacity.micro_batch_size(workload.objective, config, ranks, length)
     return replace(config, micro_batch_size=size)
 
 
@@ -222,12 +250,19 @@ def _ruled_out(source: Source) -> dict[str, str]:
 
 def _compare_with_todays_rules(workload: Workload) -> None:
     """A run keeps the rules that it started under. Say so if they gave it other data than today's would."""
-    config = replace(workload.config, rules=RULES)
+    config = replace(
+        workload.config,
+        rules=RULES,
+        **undecided(workload.config) | defaults_of(workload.config, Trait.INFERRED),
+    )
     source = Source(config, lambda: workload.find_data(config))
-    today = without_model(type(workload), config, source, workload.codec)
-    today.objective = workload.objective
     try:
         with contextlib.redirect_stderr(io.StringIO()):
+            # The model may be gone by now.
+            alone = replace(config, model=None) if config.trains else config
+            config = replace(config, **workload.settings_from_data(alone, source))
+            today = without_model(type(workload), config, source, workload.codec)
+            today.objective = workload.objective
             differs = today.data_as_read() != workload.data_as_read()
     except InputError:
         differs = True

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ignite_lm.config.groups import TeacherOptions
-from ignite_lm.config.option import Values, undecided
+from ignite_lm.config.option import Trait, Values, defaults_of, undecided
 from ignite_lm.config.schema import Config
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec
@@ -27,24 +27,37 @@ def tokenizer_settings(config: Config) -> Values:
     return {"tokenizer": loading.locate(teacher), "vocab_size": None} if teacher and not has_own else {}
 
 
-def _check_tokens(name: str, ours: dict[str, int]) -> None:
+def _check_tokens(name: str, ours: dict[str, int], remedy: str) -> None:
     theirs = load_tokenizer(loading.locate(name), "--model").get_vocab()
     if other := [token for token, id_ in ours.items() if theirs.get(token) != id_]:
         raise InputError(
-            f"Its tokenizer lacks {len(other):,} of the student's {len(ours):,} tokens, or numbers them "
-            f"otherwise, such as {min(other, key=ours.__getitem__)!r}. Give a student from scratch no "
-            "--tokenizer, --vocab-size or --add-token, or choose a teacher that was trained with the same."
+            f"Its tokenizer lacks {len(other):,} of the run's {len(ours):,} tokens, or numbers them "
+            f"otherwise, such as {min(other, key=ours.__getitem__)!r}. {remedy}"
         )
+
+
+def open_other(
+    workload_class: type[Workload], config: Any, source: Source, codec: Codec, name: str, remedy: str
+) -> Workload:
+    """The workload with another model, for scoring. `remedy` is for one with another tokenizer."""
+    own = dataclasses.replace(
+        config,
+        **undecided(config) | defaults_of(config, Trait.INFERRED) | as_trained(config, name),
+        eval_only=True,
+        dropout=None,
+    )
+    _check_tokens(name, codec.tokenizer.get_vocab(), remedy)
+    return assemble(workload_class, own, source, codec)
 
 
 def open_teacher(workload_class: type[Workload], config: Any, source: Source, codec: Codec) -> Workload:
     """Its --max-length is the student's, or less if it has fewer positions."""
-    own = dataclasses.replace(
-        config, **undecided(config) | as_trained(config, config.teacher), eval_only=True, dropout=None
+    remedy = (
+        "Give a student from scratch no --tokenizer, --vocab-size or --add-token, or choose a teacher that "
+        "was trained with the same."
     )
     try:
-        _check_tokens(config.teacher, codec.tokenizer.get_vocab())
-        return assemble(workload_class, own, source, codec)
+        return open_other(workload_class, config, source, codec, config.teacher, remedy)
     except InputError as error:
         raise InputError(f"--teacher {config.teacher}: {error}") from None
 

@@ -5,13 +5,17 @@ import ctypes
 import json
 import math
 import os
+import re
 import shutil
 import sys
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from ignite_lm.errors import InputError
 
 _ASIDE, _REPLACED = ".partial-", ".replaced-"
 
@@ -39,6 +43,16 @@ def _exchange(one: Path, other: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     at_cwd, exchange = -100, 2
     return bool(rename and rename(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0)
+
+
+def check_writable(path: Path) -> None:
+    """Before the work whose result goes there."""
+    try:
+        tempfile.TemporaryFile(
+            dir=next(parent for parent in path.resolve().parents if parent.exists())
+        ).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
 
 
 @contextlib.contextmanager
@@ -135,9 +149,11 @@ def strict(value: Any) -> Any:
 
 
 def json_line(value: Any) -> str:
-    line = json.dumps(strict(value), ensure_ascii=False)
-    # Some readers would end the line at these.
-    return line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}) + "\n"
+    line = json.dumps(strict(value), ensure_ascii=False, default=str)
+    # Some readers would end the line at these, a terminal would act on them, or UTF-8 has no bytes for them.
+    return (
+        re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
+    )
 
 
 def write_text(path: Path, text: str) -> None:

@@ -25,6 +25,14 @@ def record(folder: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) and {"step", "valid"} <= found.keys() else {}
 
 
+def format_record(folder: Path) -> dict[str, Any]:
+    """What an export says of its run. Any other model says nothing."""
+    try:
+        return atomic.read_json(folder / FORMAT_RECORD)
+    except (OSError, ValueError):
+        return {}
+
+
 def damaged_file(folder: Path, but: str = "") -> Path | None:
     """`but` names a folder inside it that is not needed."""
     sums = {folder / name: sum_ for name, sum_ in record(folder).get("crc32", {}).items()}

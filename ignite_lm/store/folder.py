@@ -19,7 +19,8 @@ from ignite_lm.store import atomic
 FORMAT = 1
 _SPARE = ".config.json"
 # The sums and counts among a split's scores, which summaries and charts leave out.
-TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples")
+SWEEP = "sweep.json"  # in a sweep's folder, beside its runs
+TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples", "queries", "passages")
 
 
 def check_format(found: Any, path: Path, newest: int = FORMAT) -> None:
@@ -69,6 +70,10 @@ class RunFolder:
     @property
     def architecture(self) -> Path:
         return self.path / "architecture"
+
+    @property
+    def reference(self) -> Path:
+        return self.path / "reference.safetensors"
 
     @property
     def report(self) -> Path:

@@ -8,15 +8,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 from ignite_lm.cli import dry_run
+from ignite_lm.cli.files import Asked
 from ignite_lm.cli.generate import generate
 from ignite_lm.config.given import hint
 from ignite_lm.config.groups import AdapterOptions, TeacherOptions
 from ignite_lm.config.option import values_of
+from ignite_lm.data.files.columns import Input
 from ignite_lm.diagnostics.trials import Enough, at_update
 from ignite_lm.export.runs import export_run
 from ignite_lm.inference import scoring
@@ -170,15 +173,22 @@ def teacher(subject: Subject) -> str | None:
     return None
 
 
+def _inherits(subject: Subject, *methods: str) -> bool:
+    return all(getattr(subject.workload, name) is getattr(Workload, name) for name in methods)
+
+
 def generating(subject: Subject) -> str | None:
     model, file = load(subject.plain.dir, subject.workload, "cpu"), subject.file("joined", "test")
     if subject.texts:
         (file := subject.folder / "texts.txt").write_text("\n".join(subject.texts), encoding="utf-8")
-    if not subject.workload.is_built_in() and subject.workload.respond is Workload.respond:
+    if _inherits(subject, "respond", "answer_queries"):
         return subject.workload.generates_nothing()
-    generate(model, Decoding(), (), file, None, None, output := subject.folder / "generated.jsonl", 0)
+    generate(model, Decoding(), Asked(table=file, output=(output := subject.folder / "generated.jsonl")))
     found = [json.loads(line)["prediction"] for line in output.read_text(encoding="utf-8").splitlines()]
-    alone = [model.answer([query], Decoding())[0].outputs[0] for query in model.read(file, None, None)]
+    alone = [
+        next(model.answer([query], Decoding())).outputs[0]
+        for query in model.read(Input(file, model.reading()))
+    ]
     _expect(len(found) == len(subject.texts or subject.rows["test"]), "A row has no output, or several.")
     _expect(found == alone, f"From a file it generates {found}, and one at a time {alone}.")
     if (written := RunFolder(subject.plain.dir).predictions("test")).is_file() and not subject.texts:
@@ -186,6 +196,26 @@ def generating(subject: Subject) -> str | None:
             json.loads(line)["prediction"] for line in written.read_text(encoding="utf-8").splitlines()
         }
         _expect(set(found) == evaluated, f"It generates {found}, and evaluation gave {evaluated}.")
+    return None
+
+
+def predicting(subject: Subject) -> str | None:
+    if _inherits(subject, "respond", "answer_queries", "predict_queries"):
+        return subject.workload.generates_nothing()
+    model, rows = load(subject.plain.dir, subject.workload, "cpu"), subject.texts or subject.rows["test"]
+    found = model.predict(rows)
+    _expect(len(found) == len(rows), "A row has no prediction, or several.")
+    for row, own in zip(rows, found, strict=True):
+        fields = row if isinstance(row, Mapping) else {"text": row}
+        kept = all(value in (own.get(name), own.get(f"input_{name}")) for name, value in fields.items())
+        _expect(kept, f"The prediction {own} has lost a field of {row}.")
+        alone = model.predict([row])[0]["prediction"]
+        same = (
+            np.allclose(alone, own["prediction"], atol=1e-4)
+            if np.asarray(alone).dtype == float
+            else alone == own["prediction"]
+        )
+        _expect(same, f"Among others {row} gets {own['prediction']}, and alone {alone}.")
     return None
 
 
@@ -226,6 +256,7 @@ CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "LoRA": lora,
     "teacher": teacher,
     "generate": generating,
+    "predict": predicting,
     "Python objects": python_objects,
     "dry run": dry_running,
     "report": report,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.budget import flops
 from ignite_lm.data.loaders import TrainingLoader
 from ignite_lm.engines import capacity
 from ignite_lm.engines.precision import Precision
@@ -17,10 +18,11 @@ from ignite_lm.handlers.evaluation import Result
 from ignite_lm.handlers.losses import Diverged
 from ignite_lm.handlers.order import Handlers
 from ignite_lm.handlers.stopping import Interrupted
+from ignite_lm.metrics.calibration import threshold_record
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import allocator, global_state
 from ignite_lm.plugins import blame
-from ignite_lm.reporting import report, summary
+from ignite_lm.reporting import report, stored, summary
 from ignite_lm.resume import origins
 from ignite_lm.startup.sequence import Setup
 from ignite_lm.store import atomic
@@ -85,6 +87,8 @@ class Fitting:
             raise
         try:
             start = self._place()
+            if self._trainer.total:  # now, since loading the best model merges its adapters
+                handlers.speed.flops_of = flops.counter(self._setup.workload, self._loader.dataset)
             self._train()
             with contextlib.suppress(Interrupted):
                 results = self._score_best()
@@ -190,12 +194,14 @@ class Fitting:
             "status": status,
             "step": self._trainer.update.completed,
             "best_step": handlers.best.step,
+            "better": "lower" if handlers.best.lower_is_better else "higher",
             "valid": handlers.best.result.scores,
             "test": {},
             **{split: result.scores for split, result in results.items()},
+            **threshold_record(results.get("valid", handlers.best.result).thresholds),
             "baseline": handlers.evaluation.baseline,
             "scoring": self._setup.workload.scoring() | {"precision": self._precision.name},
-            "speed": handlers.speed.summary(),
+            "speed": handlers.speed.summary(self._trainer.update.completed),
         }
 
     def _close(self, status: str, results: Mapping[str, Result]) -> dict[str, Any]:
@@ -215,7 +221,7 @@ class Fitting:
                         metrics,
                     )
                 self._handlers.best.keep_only(set())
-                atomic.write_text(self._folder.report, report.page([report.read(self._folder, metrics)]))
+                atomic.write_text(self._folder.report, report.page([stored.read(self._folder, metrics)]))
             # Last, since this is what says that the run is over.
             atomic.write_json(self._folder.metrics, metrics)
         shown = results.get("test") or results.get("valid") or Result({}, [])

@@ -15,8 +15,8 @@ from ignite_lm.data.batches import Batch
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.engines.assembly import build_update
 from ignite_lm.engines.evaluator import Evaluator
+from ignite_lm.engines.loss import ExtraLoss
 from ignite_lm.engines.trainer import Trainer
-from ignite_lm.engines.update import ExtraLoss
 from ignite_lm.errors import InputError
 from ignite_lm.export.folder import write_folder
 from ignite_lm.handlers.best import BestModel
@@ -28,11 +28,22 @@ from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import global_state
+from ignite_lm.resume.exported import source_columns
+from ignite_lm.startup import choices, reference
 from ignite_lm.startup.sequence import Setup
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training.fit import Fitting
 
-_NEWER_SCORES = ("chrf", "distinct_1", "distinct_2", "source_overlap", "mean_length", "effective_rank")
+_NEWER_SCORES = (
+    "chrf",
+    "distinct_1",
+    "distinct_2",
+    "source_overlap",
+    "mean_length",
+    "effective_rank",
+    "calibration_error",
+    "thresholds",
+)
 
 
 class Run:
@@ -42,6 +53,7 @@ class Run:
         self._setup, self._workload = setup, setup.workload
         workload, plan = setup.workload, setup.plan
         self.config = workload.config = config = setup.config
+        workload.source_columns = source_columns(setup.record["data"])
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
         self.objective = objective = workload.objective
         self.model, self.tokenizer = objective.model, workload.tokenizer
@@ -54,10 +66,13 @@ class Run:
         self.trainer = Trainer(update, plan.updates_per_epoch, plan.updates)
         self.evaluator = Evaluator(strategy, workload.infer_from, precision)
 
+        evaluated = setup.evaluated()
         loaders = {
             split: EvaluationLoader(dataset, config.eval_batch_size, ranks.rank, ranks.size)
-            for split, dataset in setup.evaluated().items()
+            for split, dataset in evaluated.items()
         }
+        trained = {"train": dataset} if config.trains else {}
+        reference.provide(workload, trained | evaluated, strategy, precision, folder, is_run=True)
         best = BestModel(
             folder,
             functools.partial(write_folder, workload, setup.record["data"]),
@@ -76,6 +91,7 @@ class Run:
             ranks,
             config,
             deadline,
+            workload.review_validation,
         )
         self._handlers.attach_first(loader)
         self._fitting: Fitting | None = Fitting(
@@ -88,8 +104,17 @@ class Run:
             self.add_metric(key, metric)
         attach_for_sources(workload.all_metrics, self.evaluator, workload.data_source.parts)
         self._replaceable = set(_NEWER_SCORES)
+        if setup.choices:
+            self.add_metric(
+                choices.SCORE, choices.ChoicesAccuracy(setup.choices, strategy, precision, config)
+            )
         if workload.is_built_in():
             self._untried.clear()
+
+    @property
+    def lower_is_better(self) -> bool:
+        """Of --best-metric, once the metrics have been checked."""
+        return self._handlers.best.lower_is_better
 
     @property
     def optimizer(self) -> Any:

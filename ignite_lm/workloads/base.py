@@ -4,24 +4,22 @@ import copy
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from ignite.metrics import Metric
+from ignite.metrics import Metric, MetricsLambda
 
 from ignite_lm.config.groups import AdapterOptions
-from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.option import Trait, Values, flag, values_of
 from ignite_lm.config.recipes import Recipe
-from ignite_lm.config.schema import RULES, FinetuningConfig
+from ignite_lm.config.schema import RULES, PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
-from ignite_lm.data.files import records
-from ignite_lm.data.files.columns import Account, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.columns import Account, Columns, Input
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.paired.conversation import Conversation
@@ -31,10 +29,13 @@ from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
-from ignite_lm.metrics.sums import count, mean
+from ignite_lm.metrics.sums import Sum, count, mean
+from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import adapting, loading
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
+from ignite_lm.objectives.global_batch import GlobalObjective
+from ignite_lm.objectives.mistakes import logged_sums
 
 Examples = Mapping[str, Sequence[Example]]
 
@@ -52,6 +53,23 @@ class Query(NamedTuple):
     text: str
     content: Any  # in the workload's own form, such as a conversation or a pair of texts
     fields: Mapping[str, Any] = {}  # the columns of the row that it came from
+    form: Mapping[str, Any] = {}  # the fields in which its prediction has another type than the workload's
+
+
+class Wanted(NamedTuple):
+    """The options of `predict` that only some workloads have."""
+
+    threshold: float | None = None
+    prompt_name: str | None = None
+    dims: int | None = None
+
+    def refuse_but(self, workload: str, *taken: str) -> None:
+        for name, value in self._asdict().items():
+            if value is not None and name not in taken:
+                purpose = "probabilities" if name == "threshold" else "vectors"
+                raise InputError(
+                    f"{flag(name)} is for {purpose}, and this {workload} model gives none. Drop it."
+                )
 
 
 class Workload(Recipe, ABC):
@@ -72,6 +90,8 @@ class Workload(Recipe, ABC):
     codec: Codec
     in_bf16: bool  # whether the step will compute in bf16
     objective: Objective
+    source_columns: Columns = ()  # what the run read as its input, for a model in use
+    may_misread = rules.MAY_MISREAD  # the earlier rules that gave some files other examples
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -216,6 +236,18 @@ class Workload(Recipe, ABC):
         """More for --dry-run to show, by split."""
         return {}
 
+    def label_account(self) -> dict[str, Any]:
+        """For --dry-run, in a workload that has labels."""
+        return {}
+
+    def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
+        """More to say of the data before a run starts."""
+        return {}
+
+    def shown_parts(self, example: Example) -> list[tuple[str, Example]]:
+        """For --dry-run: an example's rows, each with what it is."""
+        return [("", example)]
+
     def shown_target(self, example: Example) -> str | None:
         """For --dry-run, where the target is no tokens."""
         return None
@@ -229,7 +261,10 @@ class Workload(Recipe, ABC):
     def build_metrics(self) -> dict[str, Metric]:
         """ignite metrics over the evaluator's output. By default, the mean of each term and logged sum."""
         objective = self.objective
-        counts = {name: per for name, (_, per) in objective.terms.items()} | objective.logged
+        counts = {name: per for name, (_, per) in objective.terms.items()} | logged_sums(objective)
+        if isinstance(objective, GlobalObjective):
+            sums = whole_split_scores(objective.compare, counts)
+            return {name: MetricsLambda(float, sums[name]) / Sum(per) for name, per in counts.items()}
         return {name: mean(name, per) for name, per in counts.items() if name not in objective.training_only}
 
     def all_metrics(self) -> dict[str, Metric]:
@@ -241,7 +276,12 @@ class Workload(Recipe, ABC):
 
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
         """The same, for a workload that needs the objective's `output` for it."""
-        return self.infer(batch)
+        objective = self.objective
+        described = {"described": objective.describe(batch)} if isinstance(objective, GlobalObjective) else {}
+        return described | self.infer(batch)
+
+    def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:  # noqa: B027
+        """Give notice of what a validation's scores show to be going wrong."""
 
     def scoring(self) -> dict[str, Any]:
         """The settings that the scores depend on, for metrics.json."""
@@ -261,19 +301,55 @@ class Workload(Recipe, ABC):
         """On a terminal, the one that follows a query and its reply."""
         return self.to_query(line)
 
-    def _pair_settings(self) -> FinetuningConfig:
-        return FinetuningConfig(no_header=self.config.no_header)
+    def _pair_settings(self) -> PairedConfig:
+        return PairedConfig(source=self.config.source)
 
-    def table_queries(self, path: Path, column: str | None, encoding: str | None) -> list[Query]:
-        """One for each row of a table, from `column` or else from the run's own."""
-        config = dataclasses.replace(self._pair_settings(), encoding=encoding, rules=RULES)
-        if (trained_on := self.config.source) and not column:
-            # A template's text is part of the run's format, so its columns must be there.
-            table = Table(path, records.Reading.of(config))
-            if Field(trained_on, "--source").is_template or table.find(trained_on, "translation"):
-                column = trained_on
-        rows = read_inputs(path, dataclasses.replace(config, source=column))
-        return [Query(asked.source, asked, fields) for fields, asked in rows]
+    def file_queries(self, given: Input) -> Iterator[Query]:
+        """One for each row of a table, or for each line of a text file."""
+        if not given.has_columns(self.source_columns):
+            return map(self.to_query, given.lines())
+        if given.second_source:
+            raise InputError(
+                f"A {self.name} run has no --second-source. Join columns with a template in --source."
+            )
+        config = dataclasses.replace(self._pair_settings(), rules=RULES)
+        return (
+            Query(asked.source, asked, fields)
+            for fields, asked in read_inputs(given, config, self.source_columns)
+        )
+
+    def cuts(self, query: Query, decoding: Decoding) -> bool:
+        """Whether the model sees only a part of it."""
+        return False
+
+    def prediction_form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
+        """A made-up prediction, for the types of its fields. It refuses options that do not apply."""
+        wanted.refuse_but(self.name)
+        return {"prediction": [""] if (decoding.num_return_sequences or 1) > 1 else ""}
+
+    def predict_queries(
+        self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
+    ) -> list[dict[str, Any]]:
+        """The fields of each one's prediction."""
+        texts = self.answer_queries(queries, decoding)
+        each = len(texts) // len(queries)
+        return [
+            {"prediction": texts[at : at + each] if each > 1 else texts[at]}
+            for at in range(0, len(texts), each)
+        ]
+
+    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
+        """What these examples of the validation split were made from, for trying an export's tokenizer."""
+        return (self.codec.decode(example["input_ids"]) for example in examples)
+
+    def chat_format(self, literal: Callable[[str], str]) -> str | None:
+        """A Jinja template that writes messages as the run did. `literal` quotes a text for it."""
+        return self.tokenizer.chat_template and self.tokenizer.get_chat_template()
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """What that template should give for one question."""
+        messages = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
     def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
         """The outputs of each query, one after another."""

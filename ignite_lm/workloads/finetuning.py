@@ -1,20 +1,22 @@
-"""What the three fine-tuning workloads share: one path for paired data, and one for generation."""
+"""What the fine-tuning workloads share: one path for paired data, and one for generation."""
 
+import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
 from ignite.metrics import Metric
 
 from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, values_of
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
-from ignite_lm.data.batches import Batch
-from ignite_lm.data.paired.conversation import Conversation, by_source, trimmed
+from ignite_lm.data.batches import Batch, Example
+from ignite_lm.data.paired.chat_template import Refusal
+from ignite_lm.data.paired.conversation import Conversation, Layouts, by_source, trimmed
 from ignite_lm.data.paired.encoded import Encoded, EncodedConversations, training_examples
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.data.paired.reading import PairedData, read_splits
+from ignite_lm.data.paired.reading import PairedData, own_fields, read_file, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.lost_text import report_lost
 from ignite_lm.errors import InputError
@@ -24,30 +26,33 @@ from ignite_lm.metrics.sums import token_scores
 from ignite_lm.models import adapting, generation, loading
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.base import Prepared, Query, Workload
+from ignite_lm.workloads.framings import Framing
 
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
 _TRIED = 5000  # rows that a tokenizer is tried on
 
 
 class Finetuning(Workload):
-    config: FinetuningConfig
+    config: PairedConfig
     lm_type = "causal"
     scores_by_training_data = continues_text = False
     _sample = "summaries"
+    _layouts: ClassVar[Layouts | None] = None  # for rows that are no source with its target
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        rows = source.read(read_splits).conversations["train"]
+        rows = source.read(read_splits, cls._layouts).conversations["train"]
         return (text[:_LONGEST_TEXT] for each in rows for text in (each.source, *each.references))
 
+    @property
     @abstractmethod
-    def _format(self, prompt_length: int) -> Format: ...
+    def _framing(self) -> Framing: ...
 
     @property
     def _generates(self) -> bool:
         return True
 
-    def build_objective(self) -> TokenPrediction:
+    def _load_model(self) -> Any:
         config = self.config
         model = loading.load_model(
             config, self.lm_type, self.tokenizer, adapting.base_dtype(config, self.in_bf16)
@@ -57,25 +62,28 @@ class Finetuning(Workload):
             new_tokens = positions // 2
         decoding = values_of(config, Trait.DECODING) | {"max_new_tokens": new_tokens}
         generation.set_decoding(
-            model, self.codec, generation.Decoding(**decoding), **self._generation_tokens(model)
+            model, self.codec, generation.Decoding(**decoding), **self._framing.generation_tokens(model)
         )
-        balancing = not rules.NO_BALANCING_LOSS(config)
-        return TokenPrediction(model, self.lm_type, config.max_length, balancing)
+        return model
 
-    def _generation_tokens(self, model: Any) -> dict[str, Any]:
-        """More arguments for `set_decoding`."""
-        return {}
+    def build_objective(self) -> TokenPrediction:
+        balancing = not rules.NO_BALANCING_LOSS(self.config)
+        return TokenPrediction(self._load_model(), self.lm_type, self.config.max_length, balancing)
+
+    def _new_rows(self) -> tuple[int, ...]:
+        return (*super()._new_rows(), *self._framing.unlearnt_tokens(self.objective.model, self.max_length))
 
     def settings_from_model(self) -> Values:
         new_tokens = self.objective.model.generation_config.max_new_tokens
         return super().settings_from_model() | {"max_new_tokens": new_tokens}
 
     def _format_for(self, new_tokens: int | None = None) -> Format:
-        return self._format(generation.prompt_room(self.objective.model, self.max_length, new_tokens))
+        model, length = self.objective.model, self.max_length
+        return self._framing.format(model, length, generation.prompt_room(model, length, new_tokens))
 
     @property
     def _data(self) -> PairedData:
-        return self.data_source.read(read_splits)
+        return self.data_source.read(read_splits, self._layouts)
 
     def _evaluated(self, rows: Sequence[Conversation], format_: Format) -> EncodedConversations:
         rows = list(sampling.limited(by_source(rows), self.config.eval_limit))
@@ -88,25 +96,45 @@ class Finetuning(Workload):
             (text for each in rows for text in each.references), codec.encode_target, codec, "targets"
         )
 
-    def _encoded(self, split: str, rows: Any, format_: Format) -> Encoded:
+    def _encoded(self, split: str, rows: Any, format_: Format) -> Any:
+        examples: Encoded
         if split == "train":
             examples = training_examples(rows, self.config.train_limit, format_, self.data_source.cache)
         else:
             examples = self._evaluated(rows, format_)
+        self._report_cuts(split, examples, "sources", "targets are left out of the loss")
+        return examples
+
+    def _report_cuts(self, split: str, examples: Any, inputs: str, left_out: str) -> None:
         if examples.too_long == examples.rows:
             raise InputError(f"No target of the {split} split fits --max-length {self.max_length}. Raise it.")
         if examples.cut or examples.too_long:
-            left_out = f" and {examples.too_long:,} targets are left out of the loss"
             console.notice(
                 f"{split}: to fit --max-length {self.max_length}, {examples.cut:,} of {examples.rows:,} "
-                f"sources are cut{left_out if examples.too_long else ''}."
+                f"{inputs} are cut{f' and {examples.too_long:,} {left_out}' if examples.too_long else ''}."
             )
-        return examples
 
     def prepare_source(self, source: Source) -> Prepared:
-        data, format_ = source.read(read_splits), self._format_for()
+        try:
+            return self._prepared(source)
+        except Refusal:  # the cache keeps no lines, so the files are read again to find it
+            format_ = self._format_for()
+            for path in (path for paths in source.splits.files.values() for path in paths):
+                for record, each in read_file(path, source.config, {}, self._layouts):
+                    try:
+                        format_.examples(each)
+                    except Refusal as error:
+                        raise InputError(f"{record.place}: {error}") from None
+            raise
+
+    def _prepared(self, source: Source) -> Prepared:
+        data, format_ = source.read(read_splits, self._layouts), self._format_for()
         self._try_tokenizer(data)
         found = {split: self._encoded(split, rows, format_) for split, rows in data.conversations.items()}
+        for split, examples in found.items():
+            if self._generates and split != "train":
+                wanted = {each.source for each in examples.conversations}
+                examples.fields = own_fields(source, split, wanted, self._layouts)
         held_out = {"columns": next(iter(data.accounts.values()))["columns"], "skipped": 0}
         accounts = {
             split: data.accounts.get(split, held_out)
@@ -128,6 +156,7 @@ class Finetuning(Workload):
                     "source": batch["source"][row],
                     "prediction": trimmed(self.codec.decode(ids)),
                     "references": list(batch["references"][row]),
+                    "fields": batch["fields"][row],
                     "at_limit": at_limit,
                 }
                 for row, (ids, at_limit) in zip(rows, generated, strict=True)
@@ -152,8 +181,30 @@ class Finetuning(Workload):
     def to_query(self, value: str | Sequence[str]) -> Query:
         return super().to_query(trimmed(value) if isinstance(value, str) else value)
 
-    def _pair_settings(self) -> FinetuningConfig:
+    def next_query(self, asked: Query, reply: str, line: str) -> Query:
+        turns = self._framing.following(asked.content.context, reply, self.to_query(line).content.context)
+        return Query(Conversation(turns).source, Conversation(turns))
+
+    def chat_format(self, literal: Callable[[str], str]) -> str | None:
+        return self._framing.as_template(super().chat_format(literal), literal)
+
+    def _pair_settings(self) -> PairedConfig:
         return self.config
+
+    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
+        rows = sampling.limited(self._data.conversations["valid"], _TRIED)
+        return ("\n".join((each.source, *each.references[:1])) for each in rows)
+
+    def prompt_ids(self, text: str) -> list[int]:
+        roomy = dataclasses.replace(self._format_for(), prompt_length=1 << 16)
+        return roomy.prompt(self.to_query(text).content)
+
+    def cuts(self, query: Query, decoding: generation.Decoding) -> bool:
+        format_ = self._format_for(decoding.max_new_tokens)
+        roomy = dataclasses.replace(
+            format_, max_length=64 * self.max_length, prompt_length=64 * self.max_length
+        )
+        return len(roomy.prompt(query.content)) > len(format_.prompt(query.content))
 
     def answer_queries(self, queries: Sequence[Query], decoding: generation.Decoding) -> list[str]:
         format_ = self._format_for(decoding.max_new_tokens)

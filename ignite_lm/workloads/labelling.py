@@ -1,191 +1,283 @@
 """What `classify` and `tag` share: labels from the data, a model with a head for them, and predictions."""
 
-import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from ignite.metrics import Metric
+from ignite.metrics import Metric, MetricsLambda
 from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
-from ignite_lm.config.schema import LabellingConfig
+from ignite_lm.config.schema import RULES, LabellingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example, collate, to_device
-from ignite_lm.data.files.columns import Account
-from ignite_lm.data.labelled import rows as labelled
-from ignite_lm.data.labelled.rows import Labelled
-from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.files.columns import Account, Columns, Input
+from ignite_lm.data.files.writing import beside
+from ignite_lm.data.labelled import deciding, names
+from ignite_lm.data.labelled.examples import Examples
+from ignite_lm.data.labelled.layout import Labelled, Layout
+from ignite_lm.data.labelled.rows import Rows, read_files
+from ignite_lm.data.labelled.splits import LabelledData, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.models import adapting, classifier, loading
-from ignite_lm.models.generation import Decoding
+from ignite_lm.legacy import rules
+from ignite_lm.metrics import labels as scores
+from ignite_lm.metrics.sums import Sum
+from ignite_lm.models import adapting, classifier
 from ignite_lm.objectives.labelling import Labelling
-from ignite_lm.workloads.base import Prepared, Query, Workload
+from ignite_lm.workloads import label_account
+from ignite_lm.workloads.base import Prepared, Workload
+
+# Of an example: the `predicted` labels, their `scores`, and `doubts` about the actual ones.
+Guess = dict[str, Any]
 
 
 class LabellingWorkload(Workload):
     config: LabellingConfig
     objective: Labelling
     scores_by_training_data = continues_text = False
+    may_misread = rules.MAY_MISREAD_LABELS
     _separator = "\n"  # between a row's texts
 
     @staticmethod
     @abstractmethod
-    def _read(path: Path, config: Any) -> tuple[list[Labelled], Account]: ...
+    def _read(given: Input, config: Any, labelled: bool, trained_on: Columns) -> Layout: ...
 
     @staticmethod
     @abstractmethod
     def _problem_of(config: Any) -> str:
         """single, multi, regression or tags."""
 
-    @property
-    def _problem(self) -> str:
-        return self._problem_of(self.config)
+    @abstractmethod
+    def _examples(self, row: Labelled) -> list[Example]:
+        """As JSON can hold them. Each has `cut`, and the `actual` labels as text."""
+
+    def _expanded(self, example: Example) -> Example:
+        return example
 
     @abstractmethod
-    def _examples(self, texts: tuple[str, ...], labels: tuple[str, ...] | None) -> list[Example]:
-        """Each has `cut`, and the `actual` labels as text. Without `labels` they are made up."""
+    def _guesses(
+        self, logits: Tensor, batch: Batch, top_k: int | None, threshold: float | None
+    ) -> list[Guess]: ...
 
     @abstractmethod
-    def _predicted(self, logits: Tensor, batch: Batch) -> list[list[str]]: ...
+    def prediction_of(self, guess: Guess, row: Labelled, threshold: float | None = None) -> dict[str, Any]:
+        """The fields that `predict` gives."""
+
+    def judgement(self, guess: Guess, row: Labelled) -> dict[str, Any]:
+        """The fields that `audit` gives."""
+        return self.prediction_of(guess, row) | {"doubt": max(guess["doubts"])}
 
     @abstractmethod
-    def _split(self, text: str) -> tuple[str, ...]:
-        """A typed line's texts or words."""
+    def _scores(self) -> tuple[scores.Scorer, Sequence[str]]: ...
 
     @abstractmethod
-    def _joined(self, labels: list[str]) -> str: ...
-
-    @abstractmethod
-    def _table(self, path: Path, config: Any) -> list[tuple[dict[str, Any], tuple[str, ...]]]:
-        """Each row of a file that needs no labels, with its texts or words."""
+    def _kept(self, guess: Guess, row: Labelled) -> dict[str, Any]:
+        """The prediction as a run's folder keeps it."""
 
     def _weights(self) -> Tensor | None:
         return None
 
-    @classmethod
-    def _training_rows(cls, source: Source) -> list[Labelled]:
-        """Before any are held out."""
-        return source.read(labelled.read_splits, cls._read).rows["train"]
+    # The labels.
 
-    def _data(self, source: Source) -> labelled.LabelledData:
-        return source.read(labelled.held_out, self._read, self._problem != "regression")
+    @property
+    def _problem(self) -> str:
+        return self._problem_of(self.config)
+
+    @cached_property
+    def _names(self) -> names.Names:
+        return names.Names(self.config.label_names, self._problem, self.config.label_origin)
+
+    @classmethod
+    def _seen(cls, source: Source) -> deciding.Seen:
+        return deciding.Seen(source.read(read_files, cls._read).get("train", []))
+
+    @classmethod
+    def settings_from_data(cls, config: Any, source: Source) -> Values:
+        if config.label_origin:
+            return {}
+        own, origin = label_account.decide(
+            config, cls._problem_of(config), cls.name, lambda: cls._seen(source)
+        )
+        return {"label_names": own, "label_origin": origin}
+
+    def label_account(self) -> dict[str, Any]:
+        return {
+            "problem": self._problem,
+            "names": self.config.label_names,
+            "origin": self.config.label_origin,
+        }
+
+    def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
+        return label_account.opening_lines(self._names, accounts)
+
+    # The model.
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        return (" ".join(row.texts) for row in cls._training_rows(source))
+        rows = Rows(source.read(read_files, cls._read)["train"], names.Names((), "tags"))
+        return (" ".join(row.texts) for row in rows if row.labels is not None)
 
     @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
 
-    @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
-        return {"label_names": config.label_names or cls._label_names(config, source)}
-
-    @classmethod
-    def _label_names(cls, config: Any, source: Source) -> tuple[str, ...]:
-        """A model that knows all the labels keeps its own, and with them its head."""
-        problem = cls._problem_of(config)
-        own = classifier.own_labels(loading.read_architecture(config.model), problem) if config.model else ()
-        if not config.trains:
-            if not own:
-                raise InputError(
-                    f"{config.model} has no trained head for {cls.name}. Train it, or name another."
-                )
-            return own
-        if problem == "regression":
-            return own if len(own) == 1 else ("value",)
-        found = {label for row in cls._training_rows(source) for label in row.labels}
-        if len(found) < 2 - (problem == "multi"):
-            raise InputError(f"The training rows have only the label {console.some(found)}. Check --target.")
-        in_order = sorted(found, key=int) if all(map(str.isdecimal, found)) else sorted(found)
-        return own if found <= set(own) else tuple(in_order)
-
     def build_objective(self) -> Labelling:
         config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
-        model = classifier.load_classifier(config, self.tokenizer, config.label_names, self._problem, dtype)
+        model = classifier.load_classifier(config, self.tokenizer, self._problem, dtype)
         return Labelling(model, self._problem, config.max_length, self._weights())
 
     def teacher_classes(self, teacher: Any) -> list[int]:
-        ours, theirs = self.config.label_names, teacher.config.label_names
-        if len(ours) == len(theirs) == 1:  # a number, whatever its name
-            return [0]
-        if missing := [label for label in ours if label not in theirs]:
-            raise InputError(
-                f"--teacher {self.config.teacher} does not know the label {console.some(missing)}. "
-                "Train it on this data."
-            )
-        return [theirs.index(label) for label in ours]
+        train = self._data(self.data_source).rows["train"]
+        return label_account.teacher_outputs(self.config, self._names, teacher.config, train)
 
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return {name: id_ for id_, name in enumerate(self.config.label_names)}
+    # The examples.
+
+    def _data(self, source: Source) -> LabelledData:
+        return source.read(read_splits, self._read, self._names)
+
+    def labelled_rows(self) -> list[tuple[str, Rows]]:
+        """Of each split of each source."""
+        sources = self.data_source.parts.values() or [self.data_source]
+        every = {
+            (split, rows.identity): rows
+            for source in sources
+            for split, rows in self._data(source).rows.items()
+        }
+        return [(split, rows) for (split, _), rows in every.items()]
 
     def prepare_source(self, source: Source) -> Prepared:
-        data, found, accounts = self._data(source), dict[str, list[Example]](), {}
+        data, found, accounts = self._data(source), dict[str, Examples](), {}
+        key = (self.name, self.codec.identity, self.max_length, self.config.label_names, self._problem)
         for split, rows in data.rows.items():
-            if self._problem != "regression":
-                labelled.check_known(rows, self.config.label_names)
-            kept = sampling.limited(rows, self._limit_of(split))
-            found[split] = [
-                example | {"part": part, "source": self._separator.join(row.texts)}
-                for row in kept
-                for part, example in enumerate(self._examples(row.texts, row.labels))
-            ]
-            if cut := sum(example["cut"] for example in found[split]):
-                console.notice(
-                    f"{split}: to fit --max-length {self.max_length}, {cut:,} of {len(kept):,} texts are cut."
+            unlabelled, limit = data.unlabelled[split], self._limit_of(split)
+            label_account.note_unlabelled(split, unlabelled)
+            if not len(rows) and (split != "test" or len(data.rows) == 1):
+                raise InputError(
+                    f"No row of the {split} split has a label. Check --target, or use `predict` on it."
                 )
-            accounts[split] = data.accounts.get(split, {}) | {"rows": len(rows), "cut": cut}
+            kinds = [rows] if split == "train" else [rows, unlabelled]
+            samples = [own.numbers[list(sampling.limited(range(len(own)), limit))] for own in kinds]
+            kept = rows.only(np.sort(np.concatenate(samples)))
+            found[split] = own = Examples(
+                kept,
+                self._examples,
+                self._expanded,
+                key,
+                source.cache,
+                self.codec.threadsafe,
+                split != "train",
+            )
+            label_account.check_split(self.config, self._names, split, kept, own.labels)
+            if own.cut:
+                console.notice(
+                    f"{split}: "
+                    f"to fit --max-length {self.max_length}, {own.cut:,} of {len(kept):,} texts are cut."
+                )
+            counts = {} if self._problem == "regression" else {"labels": own.labels}
+            accounts[split] = (
+                data.accounts[split]
+                | {"rows": len(rows), "unlabelled": len(unlabelled), "cut": own.cut}
+                | counts
+            )
         return Prepared(found, accounts)
 
     def shown_target(self, example: Example) -> str:
         return " ".join(example["actual"])
 
+    def data_as_read(self) -> Any:
+        """Labels count by which rows share them, whatever they are called."""
+        seen: dict[str, int] = {}
+        return {
+            split: (
+                len(rows),
+                [
+                    (row.texts, [seen.setdefault(n, len(seen)) for n in row.labels or ()])
+                    for row in sampling.limited(rows, 5000)
+                ],
+            )
+            for split, rows in self._data(self.data_source).rows.items()
+        }
+
+    # Evaluation.
+
     def all_metrics(self) -> dict[str, Metric]:
         return self.build_metrics()
 
+    def build_metrics(self) -> dict[str, Metric]:
+        def shown(guess: Guess) -> dict[str, Any]:
+            row = Labelled(*guess["row"])
+            return beside(row.fields, {"source": self._separator.join(row.texts)} | self._kept(guess, row))
+
+        counted = Sum("loss"), Sum(self.objective.terms["loss"][1])
+        loss = MetricsLambda(lambda total, count: total / count if count else None, *counted)
+        return scores.labelling_scores(*self._scores(), shown) | {"loss": loss}
+
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
-        predicted = self._predicted(output["logits"], batch)
-        keys = [
-            {"index": int(batch["index"][at]), "part": int(batch["part"][at])} for at in range(len(predicted))
-        ]
-        return {
-            "generated": [
-                key | {"source": source, "predicted": labels, "actual": list(actual)}
-                for key, source, labels, actual in zip(
-                    keys, batch["source"], predicted, batch["actual"], strict=True
-                )
-            ]
-        }
+        guesses = self._guesses(output["logits"], batch, None, None)
+        rows = batch.get("row") or [None] * len(guesses)
+        own = zip(batch["index"].tolist(), batch["part"].tolist(), batch["actual"], rows, strict=True)
+        keys = (
+            {
+                "index": index,
+                "part": part,
+                "actual": actual,
+                "row": row,
+                "labelled": row and row.labels is not None,
+            }
+            for index, part, actual, row in own
+        )
+        return {"generated": [guess | key for guess, key in zip(guesses, keys, strict=True)]}
+
+    # Using the trained model.
 
     def takes_decoding(self) -> bool:
         return False
 
-    def to_query(self, value: str | Sequence[str]) -> Query:
-        parts = self._split(value) if isinstance(value, str) else tuple(value)
-        return Query(value.rstrip("\n") if isinstance(value, str) else self._separator.join(parts), parts)
+    def _layout(self, given: Input) -> Layout:
+        return self._read(given, replace(self.config, rules=RULES), False, self.source_columns)
 
-    def table_queries(self, path: Path, column: str | None, encoding: str | None) -> list[Query]:
-        config = dataclasses.replace(self.config, source=column or self.config.source, encoding=encoding)
-        return [self.to_query(parts)._replace(fields=fields) for fields, parts in self._table(path, config)]
+    @abstractmethod
+    def row_of_text(self, text: str) -> Labelled: ...
+
+    @abstractmethod
+    def has_tokens(self, row: Labelled, tokenizer: Any) -> bool:
+        """Whether an export's tokenizer, from the tokenizers library, gives the row our tokens."""
+
+    def main_score(self, guesses: list[Guess]) -> tuple[str, float]:
+        """The one that picked the best model, or else the problem's usual one."""
+        scorer, names = self._scores()
+        name = self.config.best_metric if self.config.best_metric in names else names[0]
+        return str(name), scorer(guesses)[str(name)]
+
+    def _logits(self, batch: Batch) -> Tensor:
+        return self.objective.logits(to_device(self.objective.prepare(batch), self.objective.model.device))
 
     @torch.no_grad()
-    def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
-        rows = [tuple(map(trimmed, query.content)) for query in queries]
+    def guess(
+        self,
+        rows: Sequence[Labelled],
+        top_k: int | None = None,
+        threshold: float | None = None,
+        logits: Callable[[Batch], Tensor] | None = None,
+    ) -> list[Guess]:
+        """`logits` stands in for the model."""
         parts = [
-            example | {"row": at} for at, texts in enumerate(rows) for example in self._examples(texts, None)
+            self._expanded(example) | {"part": at}
+            for row in rows
+            for at, example in enumerate(self._examples(row))
         ]
-        batch = collate(parts, self.codec.pad_id)
-        inputs = to_device(self.objective.prepare(batch), self.objective.model.device)
-        found: list[list[str]] = [[] for _ in rows]
-        for part, labels in zip(parts, self._predicted(self.objective.logits(inputs), batch), strict=True):
-            found[part["row"]] += labels
-        return list(map(self._joined, found))
+        guesses: list[Guess] = []
+        for start in range(0, len(parts), size := self.config.eval_batch_size):
+            batch = collate(parts[start : start + size], self.codec.pad_id)
+            guesses += self._guesses((logits or self._logits)(batch), batch, top_k, threshold)
+        return scores.joined(
+            guess | {key: part[key] for key in ("part", "actual")}
+            for guess, part in zip(guesses, parts, strict=True)
+        )

@@ -43,6 +43,13 @@ class Pretraining(Workload):
             console.notice(f"{error} Without WikiText-2, this run uses the built-in sample.")
             return super().find_data(config)
 
+    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
+        # Held-out passages are known only by their tokens, which may have lost some of the text.
+        passages = _texts(self.data_source, "valid" if "valid" in self.data_source.splits.files else "train")
+        return itertools.islice(
+            (line for text in passages for line in text.splitlines(keepends=True)), 100_000
+        )
+
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
         return _texts(source, "train")

@@ -13,14 +13,16 @@ from ignite_lm.config.recipes import WikitextRecipe
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, Masking
-from ignite_lm.data.text.corpus import TokenStream
+from ignite_lm.data.text.corpus import TokenStream, load_streams
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
 from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import adapting, generation, loading
 from ignite_lm.models.residual_dropout import add_residual_dropout
+from ignite_lm.objectives.sampled_softmax import Candidates
 from ignite_lm.objectives.token_prediction import TokenPrediction
+from ignite_lm.workloads.base import Query
 from ignite_lm.workloads.pretraining import Pretraining
 
 
@@ -41,7 +43,15 @@ class Wikitext(WikitextRecipe, Pretraining):
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
-        return TokenPrediction(model, self.lm_type, balancing=not rules.NO_BALANCING_LOSS(self.config))
+        objective = TokenPrediction(model, self.lm_type, balancing=not rules.NO_BALANCING_LOSS(self.config))
+        if self.config.sampled_softmax and self.config.trains:
+            if not objective.output_layer.can_sample:
+                raise InputError("--sampled-softmax needs logits that are not capped or scaled. Drop it.")
+            size, parts = model.get_output_embeddings().out_features, self.data_source.parts.values()
+            streams = (part.read(load_streams, self.codec)[0] for part in parts or [self.data_source])
+            counts = sum((own["train"].counts(size) for own in streams if "train" in own), np.ones(size))
+            objective.candidates = Candidates(self.config.sampled_softmax, counts)
+        return objective
 
     def _blocks(self, stream: TokenStream, split: str) -> Sequence[Example]:
         length, stride, recut = self.max_length, self.config.stride, self.config.recut
@@ -68,6 +78,12 @@ class Wikitext(WikitextRecipe, Pretraining):
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
         return self._masking(example, rng) if self.config.mlm else example
+
+    def cuts(self, query: Query, decoding: generation.Decoding) -> bool:
+        if self.config.mlm:  # it refuses a text that is too long
+            return False
+        room = generation.prompt_room(self.objective.model, self.max_length, decoding.max_new_tokens)
+        return len(self.codec.prefix + self.codec.encode(query.text)) > room
 
     def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
         if self.config.mlm:

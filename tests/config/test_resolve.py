@@ -126,7 +126,9 @@ def test_another_tools_name_for_an_option_leads_to_ours(theirs, said, cli):
 
 def test_what_was_asked_stays_apart_from_what_was_decided(cli):
     flags = tiny.flags("classify", model=base_model("mlm", max_length=24))
-    assert json.loads(cli(*flags, "--dry-run", "--json")[1])["decided"] == {
+    found = json.loads(cli(*flags, "--dry-run", "--json")[1])
+    assert found["decided"] == {
+        "label_names": sorted(found["splits"]["train"]["labels"]),
         "max_length": 24,
         "problem": "single",
         "best_metric": "accuracy",

@@ -27,6 +27,9 @@ from ignite_lm.patches.model import apply_patches
 CPU = torch.device("cpu")
 CASES = [(name, {}) for name in tiny.WORKLOADS]
 CASES += [("wikitext", {"arch": "nanochat", "optimizer": "muon"}), ("mlm", {"arch": "modernbert"})]
+CASES += [("embed", {"micro_batch_size": 200}), ("embed", {"arch": "modernbert", "local_window": 8})]
+CASES += [("prefer", {}), ("prefer", {"loss": "kto", "arch": "t5"})]
+CASES += [("wikitext", {"arch": "llama", "sampled_softmax": 100})]
 CASES += [("seq2seq", {"arch": "bart"}), ("dialogue", {"arch": "llama"})]
 CASES += [("wikitext", {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.1, "induction_init": True})]
 
@@ -73,6 +76,8 @@ def test_a_pass_runs_on_a_device_that_holds_no_values(name, changes, as_on_a_gpu
     dataset, objective = run._setup.datasets["train"], run.objective.to(meta).train()
     batch = dataset.batch([0, 1, len(dataset.examples) - 1], sampling.EXAMPLE)
     output = objective(to_device(objective.prepare(batch), meta))
+    if "encoded" in output:
+        output |= objective.compare(output["encoded"], getattr(objective, "describe", list)(batch))
     sum(output[term] for term in objective.terms).backward()
     assert {tensor.device for tensor in output.values()} == {meta}
     assert {param.grad.device for param in objective.parameters() if param.grad is not None} == {meta}
@@ -88,7 +93,7 @@ def test_muon_keeps_to_its_device_and_reads_nothing():
     assert {state["momentum"].device.type for state in optimizer.state.values()} == {"meta"}
 
 
-@pytest.mark.parametrize("name", tiny.WORKLOADS)
+@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])
 def test_rounded_shapes_and_prefetching_change_no_result(name, monkeypatch):
     plain = tiny.fit(name)
     monkeypatch.setattr(acceleration, "rounds_shapes", lambda config, device: True)

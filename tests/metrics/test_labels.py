@@ -2,9 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 
-from ignite_lm.metrics import labels
+from ignite_lm.metrics import calibration, labels
 
 seqeval = pytest.importorskip("seqeval.metrics")
 sklearn, stats = pytest.importorskip("sklearn.metrics"), pytest.importorskip("scipy.stats")
@@ -54,3 +55,12 @@ def test_class_scores_and_correlations():
     assert (found["pearson"], found["spearman"]) == pytest.approx(
         (stats.pearsonr(*numbers)[0], stats.spearmanr(*numbers)[0])
     )
+
+
+def test_the_calibration_error_is_that_of_scikit_learns_curve():
+    rng = np.random.default_rng(0)
+    scores = rng.random(500)
+    right = rng.random(500) < scores**2
+    actual, said = pytest.importorskip("sklearn.calibration").calibration_curve(right, scores, n_bins=15)
+    expected = np.histogram(scores, 15, (0, 1))[0] @ np.abs(actual - said) / 500
+    assert calibration.calibration_error(list(zip(scores, right, strict=True))) == pytest.approx(expected)

@@ -30,7 +30,7 @@ def test_ranks_agree_with_one_process(ranks, nodes):
         str(tiny.ROOT / f"handlers/{n}.py") for n in ("token_dropout", "activation_penalty")
     ]
     jobs = [(name, own[name] | {"run_dir": name}, None) for name in own]
-    muon = options | {"optimizer": "muon", "arch": "llama"}
+    muon = options | {"optimizer": "muon", "arch": "llama", "sampled_softmax": 100}
     output = run_jobs(ranks, *jobs, ("wikitext", muon | {"run_dir": "muon"}, None), nodes=nodes)
     assert output.count("Status ") == len(own) + 1  # rank 0 alone speaks
     alone = tiny.last_weights(tiny.fit(**muon | {"micro_batch_size": None}).dir)
@@ -143,11 +143,14 @@ def test_torchrun_claims_none_of_our_options():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names in /proc")
 def test_no_thread_of_gloo_is_left_to_abort_the_exit():
     Path("leave.py").write_text("""
-import atexit, glob
+import atexit, contextlib, glob
 from ignite_lm.parallel.ranks import Ranks
 
 def count(when):
-    names = [open(name).read() for name in glob.glob("/proc/self/task/*/comm")]
+    names = []
+    for path in glob.glob("/proc/self/task/*/comm"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+            names.append(open(path).read())
     print(f"{when} {any('gloo' in name for name in names)}\\n", end="")
 
 atexit.register(count, "after")

@@ -48,6 +48,7 @@ def test_three_sharded_ranks_agree_with_one_process():
     jobs = {
         "electra": ("electra", two),
         "muon": ("wikitext", two | {"optimizer": "muon", "arch": "llama", "activation_checkpointing": True}),
+        "recipe": ("wikitext", two | {"arch": "lfm2", "induction_init": True, "sampled_softmax": 100}),
         "lora": ("dialogue", UNEVEN | lora | {"generate": True}),
         "beams": ("seq2seq", two | {"arch": "bart", "beam_size": 2, "eval_first": True}),
         "taught": ("wikitext", two | {"teacher": str(tiny.fit(num_layers=2).dir / "best")}),

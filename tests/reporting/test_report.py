@@ -1,12 +1,19 @@
 import base64
+import json
+import random
 import re
 import statistics
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tiny
+from ignite_lm.metrics import labels as metrics
+from ignite_lm.metrics.generated import Corpus
+from ignite_lm.reporting import comparison
+from ignite_lm.reporting.labels import Labels
 
 ATTACK = '<script>alert(1)</script><img src="x">'
 
@@ -78,20 +85,106 @@ def test_the_page_leads_with_the_result_and_has_the_settings_as_they_came_to_be(
     assert [text.index(part) for part in order] == sorted(text.index(part) for part in order)
 
 
+def difference(*folders, cli):
+    assert cli("report", *folders)[0] == 0
+    return list(
+        map(
+            float,
+            re.search(r"\|(-[.\d]+)\|(-[.\d]+) to (-[.\d]+)\|beyond", Page("report.html").text).groups(),
+        )
+    )
+
+
 def test_a_difference_between_runs_has_a_bootstrap_interval(cli):
-    folders = [tiny.fit("seq2seq", max_steps=1).dir for _ in range(2)]
+    folders = [tiny.fit("summarize", max_steps=1).dir for _ in range(2)]
     for folder, right in zip(folders, (100, 160), strict=True):
         rows = [
             {"source": str(n), "prediction": "yes" if n < right else "no", "references": ["yes"]}
             for n in range(400)
         ]
-        tiny.write_rows(folder / "predictions/test.jsonl", rows)
-    cli("report", *folders)
-    mean, low, high = map(
-        float, re.search(r"\|([+.\d]+)\|([+.\d]+) to ([+.\d]+)\|beyond", Page("report.html").text).groups()
-    )
+        tiny.write_rows(folder / "predictions/valid.jsonl", rows)
     half_width = 1.96 * 100 * (0.15 * 0.85 / 400) ** 0.5
-    assert (mean, low, high) == pytest.approx((15, 15 - half_width, 15 + half_width), abs=0.4)
+    assert difference(*folders, cli=cli) == pytest.approx([-15, -15 - half_width, -15 + half_width], abs=0.4)
+
+
+def test_taggers_are_compared_by_their_f1_though_no_sentence_is_all_right(cli):
+    seqeval = pytest.importorskip("seqeval.metrics")
+    folders, actual, scores = [tiny.fit("tag", max_steps=1).dir for _ in range(2)], ["B-x"] * 9, []
+    for folder, most in zip(folders, (4, 3), strict=True):
+        predicted = [["B-x"] * (n % most) + ["O"] * (9 - n % most) for n in range(120)]
+        rows = [
+            {"source": "a " * 9, "prediction": " ".join(own), "references": [" ".join(actual)]}
+            for own in predicted
+        ]
+        tiny.write_rows(folder / "predictions/valid.jsonl", rows)
+        scores.append(seqeval.f1_score([actual] * 120, predicted))
+    mean, low, high = difference(*folders, cli=cli)
+    assert low < mean == pytest.approx(scores[1] - scores[0], abs=1e-3) and mean < high
+
+
+@pytest.mark.parametrize(
+    ("problem", "name"),
+    [
+        ("single", "accuracy"),
+        ("single", "macro_f1"),
+        ("single", "mcc"),
+        ("multi", "micro_f1"),
+        ("multi", "accuracy"),
+        ("regression", "spearman"),
+        ("tags", "recall"),
+        ("tags", "macro_f1"),
+        (None, "bleu_rouge"),
+    ],
+)
+def test_a_resampled_score_is_the_runs_own_score_of_those_rows(problem, name):
+    rng = random.Random(0)
+    choices = {"tags": ["O", "B-x", "I-x"], "regression": ["0.5", "1", "4"]}.get(problem, ["a", "b", "c"])
+
+    def labels():
+        return (
+            sorted(rng.sample(choices, 2))
+            if problem == "multi"
+            else rng.choices(choices, k=1 if problem in ("single", "regression") else 6)
+        )
+
+    rows, drawn = (
+        [{"predicted": labels(), "actual": labels()} for _ in range(40)],
+        np.array([rng.randrange(3) for _ in range(40)]),
+    )
+    for row in rows:
+        row |= {
+            "source": "a",
+            "prediction": " ".join(row["predicted"]),
+            "references": [" ".join(row["actual"])],
+            "at_limit": 0,
+        }
+    repeated = [row for row, count in zip(rows, drawn, strict=True) for _ in range(count)]
+    if problem:
+        found = comparison.of_labels(Labels(rows, {"problem": problem, "label_separator": " "}), name)
+        expected = {"tags": metrics.tag_scores, "regression": metrics.number_scores}.get(
+            problem, metrics.label_scores
+        )(repeated)
+    else:
+        found, expected = comparison.of_texts(rows, name), Corpus(repeated).scores
+    assert (found[0], found[1](drawn)) == (name, pytest.approx(expected[name]))
+
+
+def test_a_classifiers_page_leads_with_what_is_worst(cli):
+    folder = tiny.fit("classify", max_steps=1).dir
+    cases = [("a", "a", 0.9)] * 9 + [("b", ATTACK, 0.99)] * 5 + [("b", "b", 0.9)] * 5 + [(ATTACK, "a", 0.6)]
+    rows = [
+        {"source": f"row {n}", "prediction": p, "references": [a], "score": s}
+        for n, (a, p, s) in enumerate(cases)
+    ]
+    tiny.write_rows(folder / "predictions/test.jsonl", rows)
+    cli("report", folder)
+    page = Page("report.html")
+    assert (
+        "script" not in page.tags
+        and f"Examples|{ATTACK}|0.000|0.000|0.000|1|b|1.000|0.500|0.667|10|a|" in page.text
+    )
+    assert f"Share of the actual|b|{ATTACK}|5|50%|" in page.text
+    assert re.findall(r"\|row (\d+)\|", page.text) == ["9", "19"]
 
 
 def test_the_logged_speed_is_the_current_one(monkeypatch):
@@ -104,3 +197,36 @@ def test_the_logged_speed_is_the_current_one(monkeypatch):
     run.fit()
     speeds = [row["train/tokens_per_second"] for row in tiny.lines(run.dir / "history.jsonl")]
     assert speeds[-1] == pytest.approx(speeds[-2] / 10)
+
+
+def test_runs_are_ranked_over_their_seeds(cli):
+    ttest_ind = pytest.importorskip("scipy.stats").ttest_ind
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ignite_lm.reporting.report._chart", lambda runs, name: "")
+        runs = {
+            lr: [
+                str(tiny.fit(lr=lr, seed=seed, run_dir=f"{lr}-{seed}", eval_limit=4).dir) for seed in range(3)
+            ]
+            for lr in (0.001, 0.02, 0.00101)
+        }
+        for first, second in ((0.02, 0.001), (0.00101, 0.001)):
+            found = json.loads(cli("report", *runs[second], *runs[first], "--json")[1])
+            own, other = (
+                [tiny.metrics(run)["valid"][found["metric"]] for run in runs[lr]] for lr in (first, second)
+            )
+            assert [entry["settings"] for entry in found["ranking"]] == [{"lr": first}, {"lr": second}]
+            assert (found["ranking"][0]["mean"], found["ranking"][0]["spread"]) == pytest.approx(
+                (np.mean(own), np.std(own, ddof=1))
+            )
+            assert (
+                found["lead"]["beyond_noise"]
+                == (ttest_ind(own, other, equal_var=False).pvalue < 0.05)
+                == (first == 0.02)
+            )
+        assert "several seeds" in cli("report", runs[0.02][0], runs[0.001][0])[1]
+    page = Path("report.html").read_text()
+    assert (
+        page.index("Ranking by") < page.index("Each run")
+        and 'by lr" src="data:image/svg+xml;base64,PD94' in page
+    )

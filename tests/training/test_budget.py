@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import ignite_lm
 import tiny
@@ -15,10 +14,7 @@ from ignite_lm import workloads
 from ignite_lm.budget import flops, timing
 from ignite_lm.budget import rule as scaling
 from ignite_lm.budget import settings as budgeting
-from ignite_lm.diagnostics import throughput
-from ignite_lm.engines import acceleration, capacity
-from ignite_lm.objectives.base import StepSettings
-from ignite_lm.optim import muon
+from ignite_lm.engines import capacity
 from ignite_lm.training.build import set_up_only
 
 QUICK = {"lr": 0.006, "weight_decay": 0.1, "warmup_steps": 10, "init_std": 0.04}
@@ -37,40 +33,10 @@ def spent(setup):
     return budgeting.spent(setup.workload, setup.plan, setup.datasets["train"])
 
 
-@pytest.mark.parametrize(
-    ("name", "arch"),
-    [
-        ("wikitext", "gpt2"),
-        ("wikitext", "nanochat"),
-        ("wikitext", "lfm2"),
-        ("mlm", "bert"),
-        ("electra", "electra"),
-    ],
-)
-def test_the_count_is_that_of_torchs_counter(name, arch, monkeypatch):
-    monkeypatch.setattr(acceleration, "StepSettings", lambda *own: StepSettings(*own[:3], whole_layers=True))
-    run = tiny.build(
-        name, arch=arch, optimizer="muon", num_layers=2, embed_dim=32, train_limit=8, max_steps=1
-    )
-    for model in run.objective.parts().values():
-        model.set_attn_implementation("eager")
-    counted = []
-    tiny.at_step(run, 1, lambda: counted.append(throughput.flops_per_token(run)))
-    run.fit()
-    expected = flops.cost(run._workload).total(1, 8, run.config) / (8 * 32)
-    assert counted[0] == pytest.approx(expected, rel=0.01 if name == "wikitext" else 0.04)
-
-
-def test_muons_count_is_that_of_torchs_counter():
-    with FlopCounterMode(display=False) as counter:
-        muon.orthogonalize(torch.randn(1, 24, 10))
-    assert counter.get_total_flops() == muon.orthogonalizing_flops(24, 10)
-
-
 @pytest.mark.parametrize("name", ["wikitext", "mlm", "electra"])
 def test_a_plan_spends_its_budget_to_the_last_update(name):
     setup = planned(name, budget=3e11)
-    one = flops.cost(setup.workload).total(1, 1000, setup.config)
+    one = flops.cost(setup.workload, setup.datasets["train"]).total(1, 1000, setup.config)
     assert 3e11 - one < spent(setup) <= 3e11
 
 

@@ -29,8 +29,8 @@ def test_an_overfitted_model_writes_its_targets_and_stops(name, arch):
     generating = {"generate": True, "eval_train": True} if name == "dialogue" else {}
     run = tiny.fit(name, arch=arch, data=None, train=file, valid=file, **options, **generating)
     assert tiny.lines(run.dir / "predictions/valid.jsonl") == [
-        {"source": "red fox", "prediction": "runs far", "references": ["runs far"]},
-        {"source": "a blue bird is here", "prediction": "sings", "references": ["sings"]},
+        {"target": "runs far", "source": "red fox", "prediction": "runs far", "references": ["runs far"]},
+        {"target": "sings", "source": "a blue bird is here", "prediction": "sings", "references": ["sings"]},
     ]
     result = tiny.metrics(run.dir)
     assert (result["valid"]["at_limit"], result["valid"]["rouge1"]) == (0, 100)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import random
 from collections import Counter
 from pathlib import Path
 
@@ -19,60 +18,8 @@ from ignite_lm.data.batches import collate
 from ignite_lm.models.loading import with_dropout
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.labelling import Labelling
+from labelled import COLOURS, ROWS, build, rows_of, sentences, texts
 from sample_files import table, write
-
-SMALL = {
-    "arch": "bert",
-    "embed_dim": 32,
-    "num_layers": 1,
-    "tokenizer": "train",
-    "vocab_size": 320,
-    "device": "cpu",
-}
-SMALL |= {
-    "precision": "fp32",
-    "dropout": 0.0,
-    "lr": 0.01,
-    "max_steps": 40,
-    "eval_every": 40,
-    "log_every": 1,
-    "batch_size": 16,
-}
-COLOURS = ("red", "blue")
-
-
-def rows_of(run):
-    return run._workload._data(run._workload.data_source).rows
-
-
-def build(name, rows, **options):
-    data = rows if isinstance(rows, Path) else tiny.write_rows("rows.jsonl", rows)
-    own = {
-        key: value
-        for key, value in SMALL.items()
-        if "model" not in options or key not in ("arch", "embed_dim", "num_layers", "tokenizer", "vocab_size")
-    }
-    return ignite_lm.build(name, data=data, **own | {"valid_size": 20} | options)
-
-
-def texts(label, count=200):
-    rng = random.Random(0)
-    words = (
-        [rng.choice(COLOURS), *rng.choices(["fox", "old", "man", "sun"], k=rng.randint(1, 6))]
-        for _ in range(count)
-    )
-    return [{"text": " ".join(each), "label": label(each)} for each in words]
-
-
-def sentences(most=9):
-    rng = random.Random(0)
-    words = (rng.choices(tiny.WORDS[:8], k=rng.randint(1, most)) for _ in range(200))
-    return [
-        {"tokens": each, "tags": ["B-colour" if word in COLOURS else "O" for word in each]} for each in words
-    ]
-
-
-ROWS = {"classify": texts(lambda words: words[0]), "tag": sentences()}
 
 
 @pytest.mark.parametrize("arch", ["bert", "gpt2"])
@@ -117,11 +64,11 @@ def test_a_pair_is_encoded_as_its_tokenizer_does(cli):
         for n, row in enumerate(ROWS["classify"])
     ]
     run = build("classify", rows, tokenizer="bert", vocab_size=None, max_length=12)
-    for example in run._setup.datasets["train"].examples:
-        first, second = example["source"].split("\n")
+    for row, example in zip(rows_of(run)["train"], run._setup.datasets["train"].examples, strict=True):
+        first, second = row.texts
         expected = tokenizer(first, second, truncation=True, max_length=12)
         assert len(example["input_ids"]) == len(expected.input_ids) and example["cut"] == (
-            len(example["source"].split()) > 9
+            len(f"{first} {second}".split()) > 9
         )
         assert example["cut"] or (example["input_ids"], example["token_type_ids"]) == (
             expected.input_ids,
@@ -219,10 +166,9 @@ def test_tagged_files_as_they_come(name, content, options, expected):
         (
             "classify",
             {"text": "a", "label": "green"},
-            "bad.jsonl, line 1: the model was not trained on the label 'green'",
+            "bad.jsonl, line 1: the model has no label 'green'",
         ),
-        ("classify", {"text": "a", "label": ["red", "blue"]}, "is not one label"),
-        ("tag", {"tokens": ["a"], "tags": ["B-new"]}, "not trained on the label 'B-new'"),
+        ("classify", {"text": "a", "label": ["red", "blue"]}, "line 1: the row has several labels"),
         ("tag", {"tokens": ["a", "b"], "tags": ["O"]}, "line 1: 2 words and 1 tags"),
     ],
 )

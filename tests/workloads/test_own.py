@@ -128,3 +128,9 @@ def test_a_usual_mistake_is_named(owner, name, value, said, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(InputError, match=said):
         build(Forgetful).fit()
+
+
+@pytest.mark.parametrize("value", [False, {"loss": 0.5}])
+def test_an_older_objective_may_have_a_logged_of_its_own(value, monkeypatch):
+    monkeypatch.setattr(Head, "logged", value)
+    assert build(Forgetful).fit()["status"] == "finished"

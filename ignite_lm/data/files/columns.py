@@ -3,28 +3,44 @@
 import itertools
 import re
 import statistics
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.data.files.records import Reading, Record, read_records
+from ignite_lm.data.files import text_encoding
+from ignite_lm.data.files.records import Reading, Record, is_table, read_records
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
 
 _HEAD = 500  # rows
-_ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|guid|no)|unnamed.*")
+ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|guid|no)|unnamed.*")
 _LABEL_NAME = re.compile(r"(.*_)?(labels?|class|category|sentiment|split|tag|type|lang|language)")
 _ID = re.compile(r"\d+|[0-9a-f-]{16,}|[a-z]+[-_]?\d+", re.I)
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred", "preferred_output", "response_j")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
+RATINGS = ("label", "rating", "feedback", "thumbs", "kto_tag")
+IS_GOOD = dict.fromkeys(("true", "1", "1.0", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"), True)
+IS_GOOD |= dict.fromkeys(
+    ("false", "0", "0.0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"), False
+)
+Columns = Sequence[Sequence[str]]  # of an input's texts, in each way that the training files named them
 Account = dict[str, Any]  # `columns` by their role, `unused_columns`, and how many `rows` and `skipped`
 
 
 class Table:
     """`names` are the columns of the first rows. Iterating gives every record, once."""
 
-    def __init__(self, path: Path, reading: Reading, known: Collection[str] = ()) -> None:
-        self.path, self._rest = path, read_records(path, reading, known)
+    def __init__(
+        self,
+        path: Path,
+        reading: Reading,
+        known: Collection[str] = (),
+        records: Iterator[Record] | None = None,
+    ) -> None:
+        self.path, self._rest = path, records or read_records(path, reading, known)
         self.head = list(itertools.islice(self._rest, 100 if rules.SHORT_TABLE_HEAD(reading) else _HEAD))
         self.names = list(dict.fromkeys(name for record in self.head for name in record.fields))
         self._by_normal_name = {normal(name): name for name in self.names}
@@ -53,16 +69,36 @@ class Table:
         texts = [str(value).strip() for value in values]
         short, different = all(len(text) <= 40 and len(text.split()) <= 2 for text in texts), len(set(texts))
         coded = all(map(_ID.fullmatch, texts))
-        if short and (_ID_NAME.fullmatch(normal(name)) or (coded and different == len(texts) > 1)):
+        if short and (ID_NAME.fullmatch(normal(name)) or (coded and different == len(texts) > 1)):
             return "ids"
         few = len(texts) >= 4 and different <= min(20, len(texts) / 2)
         return "labels" if short and (few or coded or _LABEL_NAME.fullmatch(normal(name))) else "text"
+
+    def preferences(self) -> str | None:
+        """What the table holds, if that is data for `prefer`."""
+        if self.find(*CHOSEN) and self.find(*REJECTED):
+            return "pairs of a chosen and a rejected reply"
+        is_rated = (
+            self.find("kto_tag") or (self.find("prompt") and self.find("completion"))
+        ) and self.ratings()
+        return "replies that are rated good or bad" if is_rated else None
+
+    def ratings(self) -> str | None:
+        """A column that calls some rows good and the others bad."""
+        name = self.find(*RATINGS)
+        return (
+            name
+            if name and {IS_GOOD.get(str(v).lower()) for v in self.values(name)} == {True, False}
+            else None
+        )
 
     def doubt(self, question: str, remedy: str) -> InputError:
         row = ", ".join(
             f"{k}={console.excerpt(str(v), 40)!r}" for k, v in list(self.head[0].fields.items())[:8]
         )
         columns = console.some((console.excerpt(name, 40) for name in self.names), 20)
+        if found := self.preferences():
+            remedy += f" It holds {found}, which `prefer` reads."
         return InputError(f"{self.path} has the columns {columns}. {question}\n  A row: {row}\n{remedy}")
 
     def check_header(self, options: str) -> None:
@@ -91,6 +127,14 @@ class Table:
         )
         return statistics.fmean(longer) >= 0.9
 
+    def note_other_columns(self, trained_on: Columns, used: str) -> None:
+        """For a model's input that lacks the columns that it was trained on."""
+        shown = [" + ".join(own) for own in trained_on]
+        if shown and normal(used) not in map(normal, shown):
+            console.notice(
+                f"{self.path}: the run was trained on {shown[0]}, and {used} is read in its place."
+            )
+
     def unused(self, used: Iterable[str]) -> list[str]:
         """After reading. Those that look like text may be part of the task, so a notice names them."""
         taken = set(map(normal, used))
@@ -101,6 +145,40 @@ class Table:
                 f"{'are' if len(wordy) > 1 else 'is'} not used. A template in --source can add text."
             )
         return names
+
+
+class Input(NamedTuple):
+    """A file, or rows from Python under a name, that may be read more than once."""
+
+    path: Path
+    reading: Reading
+    rows: Iterable[dict[str, Any]] | None = None
+    blanks: bool = False  # whether a row of empty cells counts
+    # The columns that were named for this input, in place of a run's own.
+    source: str | None = None
+    second_source: str | None = None
+
+    def records(self, known: Collection[str]) -> Iterator[Record]:
+        if self.rows is None:
+            return read_records(self.path, self.reading, known, self.blanks, exact=True)
+        return (Record(self.path, number, row) for number, row in enumerate(self.rows, 1))
+
+    def table(self, known: Collection[str]) -> Table:
+        return Table(self.path, self.reading, records=self.records(known))
+
+    def lines(self) -> Iterator[str]:
+        return text_encoding.lines(self.path, self.reading.encoding)
+
+    def has_columns(self, trained_on: Columns) -> bool:
+        """Whether it is a table. A text file is one if its first line names the run's columns."""
+        if self.source or self.is_table:
+            return True
+        first = [normal(cell.strip('" \n')) for cell in re.split("[\t,;|]", next(self.lines(), ""))]
+        return len(first) > 1 and any({*map(normal, own)} <= {*first} for own in trained_on)
+
+    @property
+    def is_table(self) -> bool:
+        return self.rows is not None or is_table(self.path, self.reading.encoding)
 
 
 def report_skipped(path: Path, skipped: list[tuple[int, str]], total: int) -> None:
@@ -123,8 +201,14 @@ def summed(accounts: Iterable[Account]) -> Account:
     columns = [account.get("columns", {}) for account in each]
     roles = dict.fromkeys(role for own in columns for role in own)
     counts = dict.fromkeys(name for account in each for name, n in account.items() if isinstance(n, int))
+    labels = Counter[str]()
+    inputs = list(map(list, dict.fromkeys(tuple(own) for a in each for own in a.get("inputs", ()))))
+    for account in each:
+        labels.update(account.get("labels", {}))
     return {
         "columns": {r: " or ".join(dict.fromkeys(own[r] for own in columns if r in own)) for r in roles},
         "unused_columns": list(dict.fromkeys(name for a in each for name in a.get("unused_columns", ()))),
         **{name: sum(account.get(name, 0) for account in each) for name in counts},
+        **({"labels": dict(labels)} if labels else {}),
+        **({"inputs": inputs} if inputs else {}),
     }

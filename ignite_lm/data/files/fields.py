@@ -1,5 +1,6 @@
 """What --source and --target name: a column, or a template over the columns."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError, first_line
 
+_TRUTHS, _NUMBER = {"true": "1", "false": "0"}, re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -82,7 +84,7 @@ class Field:
         if self.columns and not (values or self._first_rules):
             return None
         try:
-            return self._template.render(values)
+            return self._rendered({name: self._given(value) for name, value in values.items()})
         except (_MissingField, jinja2.UndefinedError):
             return None
         except Exception as error:  # a template can raise anything
@@ -90,5 +92,62 @@ class Field:
                 f"{record.place}: the {self.option} template failed: {first_line(error)}."
             ) from None
 
+    def _given(self, value: Any) -> Any:
+        return value
+
+    def _rendered(self, values: dict[str, Any]) -> Any:
+        return self._template and self._template.render(values)
+
     def text(self, record: Record) -> str:
         return record.text(self.value(record), self.spec)
+
+
+class _Numeral(str):
+    """A cell that is written out as it stands, and is a number in comparisons and conditions."""
+
+    __hash__ = str.__hash__
+
+    def __float__(self) -> float:
+        return float(_TRUTHS.get(self.lower(), str(self)))
+
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
+    def __eq__(self, other: Any) -> bool:
+        return (
+            float(self) == float(other) if isinstance(other, int | float | _Numeral) else str(self) == other
+        )
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __lt__(self, other: Any) -> bool:
+        return float(self) < float(other)
+
+    def __le__(self, other: Any) -> bool:
+        return float(self) <= float(other)
+
+    def __gt__(self, other: Any) -> bool:
+        return float(self) > float(other)
+
+    def __ge__(self, other: Any) -> bool:
+        return float(self) >= float(other)
+
+
+class ValueField(Field):
+    """For templates that choose among columns. One that is a single `{{ }}` may give a list or an object."""
+
+    def _given(self, value: Any) -> Any:
+        is_number = isinstance(value, str) and (value.lower() in _TRUTHS or _NUMBER.fullmatch(value))
+        return _Numeral(value) if is_number else value
+
+    def _rendered(self, values: dict[str, Any]) -> Any:
+        found = self._expression(values) if self._expression else None
+        return found if isinstance(found, list | dict) else super()._rendered(values)
+
+    @functools.cached_property
+    def _expression(self) -> Any:
+        whole = re.fullmatch(r"{{((?:(?!}}).)*)}}", self.spec, re.S)
+        return (
+            whole and self._template and self._template.environment.compile_expression(whole[1].strip("-+"))
+        )

@@ -41,6 +41,11 @@ def _malformed(path: Path, line: int, cause: str) -> InputError:
     return InputError(f"{path}, line {line}: malformed JSON ({cause}). Mend or remove that record.")
 
 
+def _is_annotated(value: Any) -> bool:
+    """spaCy's training examples are a text and an object."""
+    return isinstance(value, list) and list(map(type, value)) == [str, dict]
+
+
 def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any], int]:
     """The record at `start`, which is on `line`, and where it ends."""
     try:
@@ -55,6 +60,8 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
         raise InputError(f"{path}, line {line}: a record is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
         return {"messages": value}, end
+    if _is_annotated(value):
+        return {"text": value[0]} | value[1], end
     if type(value) is str:
         return {"text": value}, end
     if not isinstance(value, dict):
@@ -116,7 +123,7 @@ def _values(
         return text[at : at + 1]
 
     next_character, first = advance(0), at
-    array = next_character == "[" and not _opens_conversation(text, at)
+    array = next_character == "[" and not _opens_record(text, at)
     if array:
         next_character = advance(at + 1)
     while next_character != ("]" if array else ""):
@@ -145,9 +152,11 @@ def _values(
         raise _malformed(path, line, "text after the array")
 
 
-def _opens_conversation(text: str, at: int) -> bool:
-    """Whether the array at `at` holds messages, and so is one record."""
+def _opens_record(text: str, at: int) -> bool:
+    """Whether the array at `at` holds messages or an annotated text, and so is one record."""
     try:
+        if re.compile(r'\[\s*"').match(text, at) and _is_annotated(_DECODER.raw_decode(text, at)[0]):
+            return True
         first = _DECODER.raw_decode(text, text.index("{", at))[0]
     except (ValueError, RecursionError):
         return False

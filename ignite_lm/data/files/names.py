@@ -39,8 +39,12 @@ def is_table(path: PurePath) -> bool:
 
 def looks_like_data(path: PurePath) -> bool:
     ending = text_encoding.suffix(Path(path))
-    named_only = ending == "" or bool(split_in(ending, alone=True))  # `train`, `ptb.valid`
-    return ending in _TEXT or is_table(path) or named_only
+    return ending in ("", *_TEXT) or is_table(path)
+
+
+def ends_in_a_split(path: PurePath) -> bool:
+    """Such as `ptb.valid`."""
+    return bool(split_in(text_encoding.suffix(Path(path))[1:], alone=True))
 
 
 def is_paperwork(path: PurePath) -> bool:

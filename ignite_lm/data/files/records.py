@@ -1,6 +1,7 @@
 """Any file of rows as a stream of records, and the text of a record's fields."""
 
 import itertools
+import json
 import re
 import zipfile
 from collections.abc import Collection, Iterator
@@ -128,6 +129,20 @@ def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         raise InputError(f"{path} is damaged Parquet: {first_line(error)}. Copy it again.") from None
 
 
+def class_names(path: Path, column: str) -> tuple[str, ...]:
+    """The names of a column's numbered labels, which the datasets library keeps in a Parquet file."""
+    import pyarrow.parquet
+
+    with text_encoding.open_bytes(path) as file:
+        metadata = file.read(4) == b"PAR1" and pyarrow.parquet.read_schema(file).metadata
+    try:
+        feature = json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return tuple(map(str, feature["names"]))
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return ()
+
+
 def partner_name(path: Path) -> Path | None:
     """`train.target`, for `train.source`."""
     ending = text_encoding.suffix(path)
@@ -168,8 +183,13 @@ def _aligned(path: Path, other: Path, encoding: str | None) -> Iterator[tuple[in
             )
 
 
-def read_records(path: Path, reading: Reading, known: Collection[str] = ()) -> Iterator[Record]:
-    """`known` holds likely column names, which tell a header from a title above it."""
+def read_records(
+    path: Path, reading: Reading, known: Collection[str] = (), blanks: bool = False, exact: bool = False
+) -> Iterator[Record]:
+    """`known` holds likely column names, which tell a header from a title above it.
+
+    With `blanks`, a row of empty cells is a record too. With `exact`, a cell keeps its own line ends.
+    """
     known, encoding, found = {normal(name) for name in known}, reading.encoding, None
     rows: Iterator[tuple[int, dict[str, Any]]]
     if other := partner(path):
@@ -180,9 +200,9 @@ def read_records(path: Path, reading: Reading, known: Collection[str] = ()) -> I
         rows = json_records.records(path, encoding, first_rules=rules.FIRST_JSON_WRAPPERS(reading))
     else:
         if found == "xlsx":
-            cells = tables.sheet_rows(path, reading.sheet)
+            cells = tables.sheet_rows(path, reading.sheet, blanks)
         else:
-            cells = tables.delimited_rows(path, encoding, known, reading.no_header)
+            cells = tables.delimited_rows(path, encoding, known, reading.no_header, blanks, exact)
         rows = tables.numbered(path, cells) if reading.no_header else tables.named(path, cells, known)
     empty = True
     for line, fields in rows:

@@ -66,6 +66,30 @@ def _write_pairs(folder: Path, genre: str) -> None:
         rows = rows[size:]
 
 
+def _write_preferences(folder: Path) -> None:
+    """A function's own description is chosen, and the next one's is rejected."""
+    found = {f"What does {name} do?": head for name, head, _ in _docstrings()}
+    asked = sorted(found, key=lambda text: hashlib.sha256(text.encode()).digest())[:240]
+    rows = (
+        {"prompt": prompt, "chosen": found[prompt], "rejected": found[other]}
+        for prompt, other in itertools.pairwise(asked)
+        if found[prompt] != found[other]
+    )
+    _write_splits(folder, list(rows), 32)
+
+
+def _write_search(folder: Path) -> None:
+    """A docstring's first sentence is the query for its next paragraph."""
+    found = {head: body for _, head, body in _docstrings() if re.fullmatch(r"[A-Z].{60,260}\.", body)}
+    asked = sorted(found, key=lambda text: hashlib.sha256(text.encode()).digest())[:320]
+    _write_splits(folder, [{"query": head, "positive": found[head]} for head in asked], 48)
+
+
+def _write_splits(folder: Path, rows: list[dict[str, str]], held: int) -> None:
+    for split, own in (("test", rows[:held]), ("valid", rows[held : 2 * held]), ("train", rows[2 * held :])):
+        (folder / f"{split}.jsonl").write_text("".join(map(json_line, own)), encoding="utf-8")
+
+
 def _write_labels(folder: Path) -> None:
     """Which of the best-documented modules a docstring is from."""
     rows = {f"{head} {body}"[:200]: name.split(".")[0] for name, head, body in _docstrings()}
@@ -94,10 +118,11 @@ def _write_tags(folder: Path) -> None:
 
 
 def sample_files(genre: str, cache: Cache) -> dict[str, list[Path]]:
-    """`genre` is text, summaries, dialogues, labels or tags."""
+    """`genre` is text, summaries, dialogues, preferences, search, labels or tags."""
 
     def build(folder: Path) -> None:
         writers = {"text": _write_text, "labels": _write_labels, "tags": _write_tags}
+        writers |= {"preferences": _write_preferences, "search": _write_search}
         writers[genre](folder) if genre in writers else _write_pairs(folder, genre)
 
     folder = cache.entry("sample", (genre, sys.version), build)

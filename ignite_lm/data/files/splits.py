@@ -93,9 +93,13 @@ class _Finder:
         return not (names.is_hidden(path) or names.is_second_half(path))
 
     def _data_among(self, paths: Sequence[P]) -> list[P]:
-        return list(
-            filter(legacy.is_data if self._first_rules else names.is_data, filter(self._is_visible, paths))
-        )
+        is_data = legacy.is_data if self._first_rules else names.is_data
+        by_ending = not rules.NO_SPLIT_ENDINGS(self._config)
+        return [
+            p
+            for p in paths
+            if self._is_visible(p) and (is_data(p) or (by_ending and names.ends_in_a_split(p)))
+        ]
 
     def _account(self, where: str, seen: Sequence[PurePath], used: Sequence[PurePath]) -> None:
         halves = {records.partner_name(Path(path)) for path in used}

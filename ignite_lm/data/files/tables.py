@@ -31,12 +31,12 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _parse(lines: Iterable[str], **dialect: Any) -> Iterator[Row]:
+def _parse(lines: Iterable[str], blanks: bool = False, **dialect: Any) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), text_encoding.MAX_RECORD))
     reader, start = csv.reader(lines, **dialect), 1
     try:
         for cells in reader:
-            if _filled(cells):
+            if blanks or _filled(cells):
                 yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
@@ -91,8 +91,19 @@ def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
     return False
 
 
+def _without_padding(rows: Iterator[Row], width: int) -> Iterator[Row]:
+    """An empty line is a row only in a table of one column, and not at its end."""
+    waiting: list[Row] = []
+    for row in rows:
+        if row[1]:
+            yield from (*waiting, row)
+            waiting = []
+        elif width == 1:
+            waiting.append(row)
+
+
 def delimited_rows(
-    path: Path, encoding: str | None, known: Collection[str], no_header: bool
+    path: Path, encoding: str | None, known: Collection[str], no_header: bool, blanks: bool, exact: bool
 ) -> Iterator[Row]:
     head = list(itertools.islice(text_encoding.lines(path, encoding), _SNIFFED))
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[0]) if head else None
@@ -105,7 +116,10 @@ def delimited_rows(
             dialect["skipinitialspace"] = len(header) > 1 and header[-1].startswith(" ")
             if delimiter == "\t" and _has_raw_quotes(path, encoding, skip + line - 1):
                 dialect["quoting"] = csv.QUOTE_NONE
-        yield from itertools.islice(_parse(text_encoding.lines(path, encoding), **dialect), skip, None)
+        rows = itertools.islice(
+            _parse(text_encoding.lines(path, encoding, exact), blanks, **dialect), skip, None
+        )
+        yield from _without_padding(rows, len(header) if first else 1)
     except csv.Error as error:
         line, cause = error.args
         if "field limit" in cause:
@@ -124,7 +138,7 @@ def _cell_text(cell: Any) -> str:
     return "" if value is None else re.sub(r"(?:_x000D_|\r)\n?", "\n", str(value))
 
 
-def sheet_rows(path: Path, wanted: str | None) -> Iterator[Row]:
+def sheet_rows(path: Path, wanted: str | None, blanks: bool) -> Iterator[Row]:
     import openpyxl
 
     with text_encoding.open_bytes(path) as file:
@@ -154,26 +168,37 @@ def sheet_rows(path: Path, wanted: str | None) -> Iterator[Row]:
         if not wanted and len(sheets) > 1:
             others = console.some(name for name in sheets if name != chosen)
             console.notice(f"{path}: reading the sheet {chosen}, and not {others}. --sheet names another.")
-        yield from sheets[chosen]
+        cells = dict(sheets[chosen])
+        yield from ((n, cells.get(n, [])) for n in (range(min(cells), max(cells) + 1) if blanks else cells))
 
 
 def numbered(path: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows of a table that has no header."""
-    width = 0
+    """The rows of a table that has no header. In a TSV, where cells hold no tabs, some may be longer."""
+    width, longer = 0, []
     for line, cells in rows:
         width = width or len(cells)
-        if _filled(cells[width:]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. "
-                "Put quotes around a cell that holds the separator."
-            )
-        yield line, {f"column{number}": cell for number, cell in enumerate(cells[:width], 1)}
+        if is_longer := _filled(cells[width:]):
+            if text_encoding.suffix(path) != ".tsv":
+                raise InputError(
+                    f"{path}, line {line}: {len(cells)} cells, where the first row has {width}. "
+                    "Put quotes around a cell that holds the separator."
+                )
+            longer.append(line)
+        yield (
+            line,
+            {f"column{n}": cell for n, cell in enumerate(cells if is_longer else cells[:width] or [""], 1)},
+        )
+    if longer:
+        console.notice(
+            f"{path}: line {console.some(longer)} has more cells than the first row's {width}. "
+            f"They are read as column{width + 1} and on."
+        )
 
 
 def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows under the header, by column name. `known` holds names that a header may well have."""
-    head = list(itertools.islice(rows, _SNIFFED))
-    if not head:
+    start = list(itertools.islice(rows, _SNIFFED))
+    if not (head := [row for row in start if _filled(row[1])]):
         return
     at = _header_at(head, known)
     names = [cell.strip() for cell in head[at][1]]
@@ -195,7 +220,7 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
             console.notice(
                 f"{path}: column {column + 1} has no name, and is not read. Give it one to use it."
             )
-    for line, cells in itertools.chain(head[at + 1 :], rows):
+    for line, cells in itertools.chain(start[start.index(head[at]) + 1 :], rows):
         if _filled(cells[width:]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width} ({', '.join(names)}). "
@@ -204,4 +229,4 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
         if width > 1 and [cell.strip() for cell in cells] == names:  # joined files repeat their header
             console.notice(f"{path}, line {line}: the header comes again, and is not read as a row.")
         else:
-            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield line, {name: cell for name, cell in zip(names, cells or [""], strict=False) if name}

@@ -110,16 +110,16 @@ def _encoding(path: Path, given: str | None, version: tuple[int, int]) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
-    """The file's text, with LF for CRLF and CR. No other character ends a line."""
+def open_text(path: Path, encoding: str | None = None, exact: bool = False) -> Iterator[IO[str]]:
+    """The file's text, with LF for CRLF and CR unless it is `exact`. No other character ends a line."""
     status = path.stat()
     found = _encoding(path, encoding, (status.st_size, status.st_ctime_ns))
     with open_bytes(path) as file:
-        yield io.TextIOWrapper(file, encoding=found, newline=None)
+        yield io.TextIOWrapper(file, encoding=found, newline="" if exact else None)
 
 
-def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    with open_text(path, encoding) as file:
+def lines(path: Path, encoding: str | None = None, exact: bool = False) -> Iterator[str]:
+    with open_text(path, encoding, exact) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             if len(line) > MAX_RECORD:
                 raise too_long(path, number)

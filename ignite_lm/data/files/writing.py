@@ -1,92 +1,198 @@
-"""Rows to a file of the format that its name says. Text stays text, and never becomes a formula."""
+"""A stream of rows to a file of the format that its name says. Text never becomes a formula."""
 
 import csv
+import io
+import itertools
 import json
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.errors import InputError
 from ignite_lm.store import atomic
 
-Rows = Sequence[dict[str, Any]]
+Row = dict[str, Any]
 _FORMULA = re.compile(r"\s*[=+@-](?![\d.,]*\Z)|[\t\r]")
-_LONGEST_CELL = 32_767  # in a workbook
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_LONGEST_CELL, _MOST_ROWS, _MOST_COLUMNS = 32_767, 1_048_575, 16_384  # in a workbook
+_CHUNK = 2048  # rows
 
 
-def _cells(rows: Rows) -> list[list[str]]:
-    """With the header first. What is no text is written as JSON."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-
-    def text(value: Any) -> str:
-        return (
-            value
-            if isinstance(value, str)
-            else ""
-            if value is None
-            else json.dumps(typed(value), ensure_ascii=False, default=str)
-        )
-
-    return [names, *([text(row.get(name)) for name in names] for row in rows)]
+def beside(fields: Mapping[str, Any], added: Mapping[str, Any]) -> Row:
+    """A row's own fields and then ours. One of its own that has our name becomes `input_NAME`."""
+    kept = {}
+    for name, value in fields.items():
+        if name == "source" and name in added and added[name] == value:
+            continue
+        while name in added or name in kept:
+            name = f"input_{name}"
+        kept[name] = value
+    return kept | dict(added)
 
 
-def _delimited(path: Path, rows: Rows, delimiter: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        # A spreadsheet would run a cell that starts as a formula does, unless an apostrophe comes first.
-        safe = (["'" * bool(_FORMULA.match(cell)) + cell for cell in row] for row in _cells(rows))
-        csv.writer(file, delimiter=delimiter).writerows(safe)
+def json_line(row: Row) -> str:
+    return atomic.json_line(typed(row))
 
 
-def _workbook(path: Path, rows: Rows) -> None:
-    import openpyxl
+def _text(value: Any) -> str:
+    """What is no text is written as JSON, and a date as it prints."""
+    if isinstance(value, list | dict | int | float):
+        return json.dumps(typed(value), ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
 
-    book, table = openpyxl.Workbook(write_only=True), _cells(rows)
-    if any(len(cell) > _LONGEST_CELL for row in table for cell in row):
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    each = iter(rows)
+    return iter(lambda: list(itertools.islice(each, _CHUNK)), [])
+
+
+def _opened(path: Path) -> IO[str]:
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def _workbook_cell(value: Any, column: str) -> str:
+    text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", _text(value))
+    if len(text) > _LONGEST_CELL:
         raise InputError(
-            f"A workbook's cell holds at most {_LONGEST_CELL:,} characters. Write .csv or .jsonl."
+            f"A cell of {column} has {len(text):,} characters, and a workbook's holds {_LONGEST_CELL:,}. "
+            "Write .csv or .jsonl."
         )
-    sheet = book.create_sheet("predictions")
-    for row in table:
-        escaped = (
-            re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", lambda m: f"_x{ord(m[0]):04X}_", text) for text in row
-        )
-        cells = [openpyxl.cell.WriteOnlyCell(sheet, text) for text in escaped]
-        for cell in cells:
-            cell.data_type = "s"
-        sheet.append(cells)
-    book.save(path)
+    return text
 
 
-def _parquet(path: Path, rows: Rows) -> None:
+def _arrow_type(values: list[Any], earlier: Any) -> Any:
+    """One that holds these values and the earlier ones, or None if Parquet has none."""
     import pyarrow.parquet
 
-    names, *table = _cells(rows)
     try:
-        columns = pyarrow.table({name: [typed(row.get(name)) for row in rows] for name in names})
-    except pyarrow.ArrowException:  # a column of mixed types
-        columns = pyarrow.table({name: [row[at] for row in table] for at, name in enumerate(names)})
-    pyarrow.parquet.write_table(columns, path)
+        own = (pyarrow.schema({"column": kind}) for kind in (pyarrow.array(typed(values)).type, earlier))
+        schema = pyarrow.unify_schemas(list(own), promote_options="permissive")
+        pyarrow.parquet.write_table(schema.empty_table(), io.BytesIO())
+    except (pyarrow.ArrowException, OverflowError, UnicodeError, TypeError):
+        return None
+    return schema.types[0]
 
 
-def _as_json(row: dict[str, Any]) -> Any:
-    return json.loads(json.dumps(typed(row), default=str))
+class Output:
+    """`like` are rows with the columns and types of those to come. What cannot be written is refused now."""
 
+    def __init__(self, path: Path, like: Iterable[Row], last: Iterable[str] = ()) -> None:
+        self.path, self._ending, self.rows, size = path, path.suffix.lower(), 0, 0
+        self._types: dict[str, Any] = {}
+        self._beyond_floats: set[str] = set()
+        self._vector: Any = last.get("prediction") if isinstance(last, Mapping) else None
+        is_vector = isinstance(self._vector, list) and isinstance(self._vector[0], np.floating)
+        if self._ending == ".npy" and not is_vector:
+            raise InputError(f"{path} would hold vectors, and this model gives none. Write .csv or .jsonl.")
+        for chunk in _chunks(like):
+            self.rows += len(chunk)
+            for name in dict.fromkeys(name for row in chunk for name in row):
+                size += self._survey(name, [row.get(name) for row in chunk])
+        self._names = sorted(self._types, key=list(last).__contains__)
+        if self._ending == ".xlsx" and (self.rows > _MOST_ROWS or len(self._names) > _MOST_COLUMNS):
+            raise InputError(
+                f"A workbook holds {_MOST_ROWS:,} rows of {_MOST_COLUMNS:,} columns, and this would have "
+                f"{self.rows:,} of {len(self._names):,}. Write .csv, .jsonl or .parquet."
+            )
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        is_plain = self._ending in (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+        if is_plain and size > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"{path} needs over {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} are free. Make room."
+            )
 
-WRITERS: dict[str, Any] = {
-    ".csv": lambda path, rows: _delimited(path, rows, ","),
-    ".tsv": lambda path, rows: _delimited(path, rows, "\t"),
-    ".xlsx": _workbook,
-    ".parquet": _parquet,
-    ".json": lambda path, rows: atomic.write_json(path, list(map(_as_json, rows))),
-    **dict.fromkeys(
-        (".jsonl", ".ndjson"),
-        lambda path, rows: atomic.write_text(path, "".join(atomic.json_line(_as_json(row)) for row in rows)),
-    ),
-}
+    def _survey(self, name: str, values: list[Any]) -> int:
+        """The characters of text among the values."""
+        if self._ending == ".parquet":
+            import pyarrow
 
+            earlier = self._types.get(name, pyarrow.null())
+            kind = None if earlier is None else _arrow_type(values, earlier)
+            if any(type(value) is int and abs(value) > 1 << 53 for value in typed(values)):
+                self._beyond_floats.add(name)
+            self._types[name] = None if kind == pyarrow.float64() and name in self._beyond_floats else kind
+        self._types.setdefault(name)
+        for value in values if self._ending == ".xlsx" else ():
+            _workbook_cell(value, name)
+        return sum(len(value) for value in values if isinstance(value, str))
 
-def write_rows(path: Path, rows: Rows) -> None:
-    with atomic.new_file(path) as aside:
-        WRITERS[path.suffix.lower()](aside, rows)
+    def write(self, rows: Iterable[Row]) -> None:
+        """A name that says no format gets each row's prediction on a line."""
+        writers: dict[str, Callable[[Path, Iterable[Row]], None]] = {
+            ".xlsx": self._workbook,
+            ".parquet": self._parquet,
+            ".npy": self._array,
+        }
+        with atomic.new_file(self.path) as aside:
+            if self._ending in writers:
+                writers[self._ending](aside, rows)
+                return
+            with _opened(aside) as file:
+                if self._ending in (".csv", ".tsv"):
+                    self._delimited(file, rows)
+                elif self._ending == ".json":
+                    file.write("[")
+                    file.writelines(
+                        "," * bool(at) + "\n" + json_line(row)[:-1] for at, row in enumerate(rows)
+                    )
+                    file.write("\n]\n")
+                elif self._ending in (".jsonl", ".ndjson"):
+                    file.writelines(map(json_line, rows))
+                else:
+                    file.writelines(" ".join(_text(row["prediction"]).splitlines()) + "\n" for row in rows)
+
+    def _array(self, path: Path, rows: Iterable[Row]) -> None:
+        """A row that has no vector gets zeros."""
+        header = {"descr": "<f4", "fortran_order": False, "shape": (self.rows, len(self._vector))}
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(np.array(row["prediction"] or self._vector, "<f4").tobytes() for row in rows)
+
+    def _with_header(self, rows: Iterable[Row]) -> Iterator[Row]:
+        return itertools.chain([{name: name for name in self._names}], rows)
+
+    def _delimited(self, file: IO[str], rows: Iterable[Row]) -> None:
+        cells = (map(_text, map(row.get, self._names)) for row in self._with_header(rows))
+        # A spreadsheet would run a cell that starts as a formula does, unless an apostrophe comes first.
+        safe = (["'" * bool(_FORMULA.match(cell)) + cell for cell in row] for row in cells)
+        csv.writer(file, delimiter="," if self._ending == ".csv" else "\t").writerows(safe)
+
+    def _workbook(self, path: Path, rows: Iterable[Row]) -> None:
+        import openpyxl
+
+        book = openpyxl.Workbook(write_only=True)
+        sheet = book.create_sheet("predictions")
+        for row in self._with_header(rows):
+            cells = [openpyxl.cell.WriteOnlyCell(sheet, _workbook_cell(row.get(n), n)) for n in self._names]
+            for cell in cells:
+                cell.data_type = "s"
+            sheet.append(cells)
+        book.save(path)
+
+    def _parquet(self, path: Path, rows: Iterable[Row]) -> None:
+        """A column whose values have no one type is written as text."""
+        import pyarrow.parquet
+
+        def escaped(text: str) -> str:
+            return text.encode(errors="backslashreplace").decode()
+
+        def column(name: str, chunk: list[Row]) -> list[Any]:
+            values = [row.get(name) for row in chunk]
+            return (
+                typed(values)
+                if self._types[name] is not None
+                else [None if v is None else escaped(_text(v)) for v in values]
+            )
+
+        kinds = (pyarrow.string() if self._types[name] is None else self._types[name] for name in self._names)
+        schema = pyarrow.schema(zip(map(escaped, self._names), kinds, strict=True))
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            for chunk in _chunks(rows):
+                writer.write_table(
+                    pyarrow.table([column(name, chunk) for name in self._names], schema=schema)
+                )

@@ -1,185 +1,193 @@
-"""Sentences with a tag for each word: CoNLL and CoNLL-U files, lists of words and tags, and spans."""
+"""Tables of sentences with a tag for each word: lists of words and tags, spans, or one word a row."""
 
+import functools
 import itertools
-import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
-from ignite_lm import console
 from ignite_lm.config.schema import TagConfig
-from ignite_lm.data.files import names, records, text_encoding
-from ignite_lm.data.files.columns import Account, Table, report_skipped
+from ignite_lm.data.files import records
+from ignite_lm.data.files.columns import Columns, Input, Table
 from ignite_lm.data.files.fields import Field
-from ignite_lm.data.files.records import Reading, Record
-from ignite_lm.data.labelled.rows import Labelled, as_list
+from ignite_lm.data.files.records import Record
+from ignite_lm.data.files.tables import normal
+from ignite_lm.data.labelled import annotation_tools, conll, spans, word_rows, words
+from ignite_lm.data.labelled.conll import MORE_TAGS, TAGS, WORDS
+from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
+from ignite_lm.data.labelled.tags import mark_entities
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
-_CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_WORDS = ("tokens", "words", "sent_tokens", "sentence", "text", "source")
-_TAGS = ("tags", "ner_tags", "labels", "entities", "upos", "pos_tags", "target")
-Line = tuple[int, list[str]]
-
-
-def _blocks(path: Path, encoding: str | None) -> Iterator[list[Line]]:
-    lines = ((number, line.strip("\n")) for number, line in enumerate(text_encoding.lines(path, encoding), 1))
-    for filled, block in itertools.groupby(lines, lambda item: bool(item[1].strip())):
-        # A word may be `#`, or start with one. A comment has a space after it, and no tab.
-        kept = [
-            (n, text)
-            for n, text in block
-            if not re.match(r"# [^\t]*=[^\t]*$|# new(doc|par)$|-DOCSTART-", text)
-        ]
-        if filled and kept:
-            yield [
-                (
-                    n,
-                    [
-                        cell.strip()
-                        for cell in text.rstrip().split("\t" if "\t" in text else " ")
-                        if cell or "\t" in text
-                    ],
-                )
-                for n, text in kept
-            ]
+_SPLIT = ("tokens", "words", "sent_tokens", "word", "token", "form")  # columns that hold no raw text
+_NAME_THEM = "Name them with --source and --target."
 
 
-def is_conll(path: Path, encoding: str | None) -> bool:
-    if text_encoding.suffix(path) in names.CONLL:
-        return True
-    if text_encoding.suffix(path) in (".csv", ".xlsx", ".parquet", *records.JSON):
-        return False
-    first = next(_blocks(path, encoding), [(0, [""])])[0][1]
-    return not first[0].startswith("{") and not (first[0].lower() in _WORDS and first[-1].lower() in _TAGS)
-
-
-def _column(spec: str, option: str, width: int, is_conllu: bool) -> int:
-    if is_conllu and spec.lower() in _CONLLU:
-        return _CONLLU.index(spec.lower())
-    if not (spec.isdecimal() and 1 <= int(spec) <= width):
-        fields = f", or one of {', '.join(_CONLLU)}" if is_conllu else ""
-        raise InputError(
-            f"{option} {spec} is no column of this CoNLL file. Give a number from 1 to {width}{fields}."
-        )
-    return int(spec) - 1
-
-
-def _conll(path: Path, config: TagConfig) -> tuple[list[Labelled], Account]:
-    blocks = list(_blocks(path, config.encoding))
-    if not blocks:
-        raise InputError(f"{path} has no sentences. Give a word and its tag on each line.")
-    top = [cell.lower() for cell in blocks[0][0][1]]
-    if top[0] in ("word", "token") and top[-1] in ("tag", "label", "ner", "pos"):
-        console.notice(f"{path}, line {blocks[0][0][0]} is read as a header.")
-        blocks = list(filter(None, [blocks[0][1:], *blocks[1:]])) or blocks
-    is_conllu = any(len(cells) == 10 and cells[0] == "1" for _, cells in blocks[0])
-    if is_conllu:  # without comments, ranges such as 3-4, and empty nodes such as 5.1
-        blocks = [[line for line in block if not re.match(r"#|\d+[-.]\d+$", line[1][0])] for block in blocks]
-    width = max(2, len(blocks[0][0][1]))
-    source, target = (
-        config.source or ("form" if is_conllu else "1"),
-        config.target or ("upos" if is_conllu else str(width)),
-    )
-    word, tag = _column(source, "--source", width, is_conllu), _column(target, "--target", width, is_conllu)
-    for number, cells in (line for block in blocks for line in block):
-        if len(cells) != width or not (cells[word] and cells[tag]):
-            raise InputError(
-                f"{path}, line {number}: {len(list(filter(None, cells)))} columns, where the file has "
-                f"{width}. Each line needs a word and its tag, and a blank line ends a sentence."
-            )
-    rows = [
-        Labelled(
-            tuple(cells[word] for _, cells in block),
-            tuple(cells[tag] for _, cells in block),
-            f"{path}, line {block[0][0]}",
-        )
-        for block in blocks
-        if block
-    ]
-    unused = [_CONLLU[at] if is_conllu else str(at + 1) for at in range(width) if at not in (word, tag)]
-    return rows, {
-        "columns": {"source": source, "target": target},
-        "unused_columns": unused,
-        "rows": len(rows),
-        "skipped": 0,
-    }
-
-
-def listed(record: Record, field: Field) -> tuple[str, ...]:
+def _listed(record: Record, field: Field) -> tuple[str, ...]:
     """A list as it is, or a text split at its spaces."""
-    value = as_list(field.value(record))
-    return (
-        tuple(record.text(item, field.spec) for item in value)
-        if isinstance(value, list)
-        else tuple(field.text(record).split())
+    if isinstance(value := as_list(field.value(record)), list):
+        return tuple(record.text(item, field.spec) for item in value)
+    return tuple(field.text(record).split())
+
+
+def _raw(record: Record, field: Field) -> str:
+    """To the character, since offsets count them."""
+    text, value = field.text(record), field.value(record)
+    return value if isinstance(value, str) else text
+
+
+def _tags(record: Record, target: Field, count: int, old: bool) -> tuple[str, ...] | None:
+    tags = _listed(record, target)
+    if not old and set(tags) <= {"-1", "-100"}:
+        return None
+    if not old and "-100" in tags:
+        raise InputError(f"{record.place}: -100 marks a part of a word. Give whole words, each with its tag.")
+    if len(tags) != count:
+        raise InputError(f"{record.place}: {count} words and {len(tags)} tags. Give each word one tag.")
+    return tags
+
+
+def _source(given: Input, table: Table, config: TagConfig, labelled: bool, trained_on: Columns) -> Field:
+    is_binding = labelled or Field(config.source or "", "--source").is_template
+    newer = ("word", "token", "form") if rules.LABELS_AS_WRITTEN(config) else ()
+    # spaCy's and Prodigy's `tokens` are objects.
+    known = [
+        name
+        for name in (*WORDS, "data")
+        if name not in newer and not any(map(spans.are_spans, table.values(name)[:1]))
+    ]
+    spec = (
+        given.source or (is_binding and config.source) or table.find(*(own[0] for own in trained_on), *known)
     )
+    if not spec and not labelled and len(wordy := [n for n in table.names if table.holds(n) == "text"]) == 1:
+        table.check_header("--source")
+        spec = wordy[0]
+    if not spec:
+        raise table.doubt(
+            "Which hold the words and their tags?",
+            _NAME_THEM if labelled else "Name the words' with --source.",
+        )
+    if not (labelled or given.source):
+        table.note_other_columns(trained_on, spec)
+    (field := Field(spec, "--source")).check(table.path, table.names)
+    return field
 
 
-def _from_spans(record: Record, spans: list[dict], words: int, dropped: list[int]) -> tuple[str, ...]:
-    """Spans count words, and end before `end`. Of two that overlap, the longer is kept."""
-    tags = ["O"] * words
+def _likely_target(table: Table, old: bool) -> str:
+    likely = list(filter(None, map(table.find, (*TAGS, *MORE_TAGS))))
+    if not old and table.find("prediction") and "entities" in likely:  # as `predict` and `audit` write them
+        likely = [
+            name for name in (table.find("input_entities"), *likely) if name and name != "entities"
+        ] or likely
+    with_spans = [
+        name for name in likely if any(spans.are_spans(as_list(cell)) for cell in table.values(name))
+    ]
+    if len(with_spans) > 1 and not old:
+        raise table.doubt(f"{' and '.join(with_spans)} both hold spans.", "Name one with --target.")
+    if not likely:
+        raise NoLabels(str(table.doubt("Which hold the words and their tags?", _NAME_THEM)))
+    return likely[0]
+
+
+def _target(table: Table, config: TagConfig) -> Field:
+    field = Field(config.target or _likely_target(table, rules.LABELS_AS_WRITTEN(config)), "--target")
     try:
-        found = [
-            (int(span["start"]), int(span["end"]), str(span.get("type") or span["label"])) for span in spans
-        ]
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{record.place}: each span needs a type, a start and an end.") from None
-    for start, end, name in sorted(dict.fromkeys(found), key=lambda span: span[0] - span[1]):
-        if not 0 <= start < end <= words:
-            raise InputError(
-                f"{record.place}: a span from {start} to {end} is outside its {words} words. Count in words."
-            )
-        if set(tags[start:end]) == {"O"}:
-            tags[start:end] = [f"B-{name}", *[f"I-{name}"] * (end - start - 1)]
-        else:
-            dropped.append(record.line)
-    return tuple(tags)
+        field.check(table.path, table.names)
+    except InputError as error:
+        raise NoLabels(str(error)) from None
+    return field
 
 
-def open_table(path: Path, config: TagConfig, labelled: bool = True) -> tuple[Table, list[Field]]:
-    """The table, with its words and if `labelled` its tags."""
-    table, fields = Table(path, Reading.of(config), [*_WORDS, *_TAGS]), []
-    for spec, known, option in [(config.source, _WORDS, "--source"), (config.target, _TAGS, "--target")][
-        : 1 + labelled
-    ]:
-        if not (name := spec or table.find(*known)):
-            raise table.doubt("Which hold the words and their tags?", "Name them with --source and --target.")
-        fields.append(Field(name, option))
-        fields[-1].check(path, table.names)
-    return table, fields
+class _Kind(NamedTuple):
+    has_spans: bool
+    is_raw: bool  # a text is split at punctuation too, and spans count its characters
 
 
-def read_sentences(path: Path, config: TagConfig) -> tuple[list[Labelled], Account]:
-    if is_conll(path, config.encoding):
-        return _conll(path, config)
-    table, (source, target) = open_table(path, config)
-    has_spans = any(
-        isinstance(tags, list) and isinstance(tags[0], dict) for tags in table.values(target.spec)
+def _kind(table: Table, source: Field, target: Field, old: bool) -> _Kind:
+    """By the first rows that have tags or spans, however far down they are."""
+    cells = ((row, as_list(source.value(row)), as_list(target.value(row))) for row in table)
+    if not (filled := list(itertools.islice((cell for cell in cells if cell[2]), 500))):
+        has_lists = any(as_list(target.value(row)) == [] for row in table.head)
+        return _Kind(has_lists, not old and normal(source.spec) not in _SPLIT)
+    marked = [(row, text, cell) for row, text, cell in filled if spans.are_spans(cell)]
+    texts = [each for each in marked if isinstance(each[1], str)]
+    return _Kind(bool(marked), bool(texts) and not old and spans.count_characters(table.path, texts))
+
+
+def _words(record: Record, source: Field, is_raw: bool) -> Labelled:
+    text = "" if isinstance(as_list(source.value(record)), list) else _raw(record, source)
+    return Labelled(
+        words.split(text) if is_raw and text else _listed(record, source),
+        None,
+        record.line,
+        record.fields,
+        text,
     )
-    rows, skipped = [], []
-    dropped: list[int] = []
+
+
+def _tagged(table: Table, source: Field, target: Field, kind: _Kind, old: bool) -> Iterator[Labelled]:
+    tagger = spans.Tagger()
     for record in table:
-        if not (words := listed(record, source)):
-            skipped.append((record.line, source.spec))
-            continue
-        tags = (
-            _from_spans(record, target.value(record) or [], len(words), dropped)
-            if has_spans
-            else listed(record, target)
-        )
-        if len(tags) != len(words):
-            raise InputError(
-                f"{record.place}: {len(words)} words and {len(tags)} tags. Give each word one tag."
+        row = _words(record, source, kind.is_raw)
+        if not row.texts or (not old and annotation_tools.is_unannotated(record)):
+            yield row
+        elif not kind.has_spans:
+            yield row._replace(labels=_tags(record, target, len(row.texts), old))
+        elif kind.is_raw and row.raw:
+            split, found = tagger.of_characters(
+                record, spans.parsed(record, as_list(target.value(record))), row.raw
             )
-        rows.append(Labelled(words, tags, record.place))
-    report_skipped(path, skipped, len(rows) + len(skipped))
-    if dropped:
-        console.notice(
-            f"{path}: {len(dropped):,} spans overlap a longer one and are left out: "
-            f"line {console.some(dropped)}."
+            yield row._replace(texts=split, labels=found)
+        else:
+            found = tagger.of_words(
+                record, spans.parsed(record, as_list(target.value(record))), len(row.texts)
+            )
+            yield row._replace(labels=found)
+    tagger.report(table.path)
+
+
+def _has_a_tag_a_word(table: Table, source: Field, config: TagConfig) -> bool:
+    try:
+        target = _target(table, config)
+        return all(len(_listed(row, source)) == len(_listed(row, target)) for row in table.head)
+    except InputError:
+        return False
+
+
+def _untagged(table: Table, source: Field, config: TagConfig) -> Layout:
+    used, is_split = source.columns, normal(source.spec) in _SPLIT or _has_a_tag_a_word(table, source, config)
+    if (
+        normal(source.spec) in _SPLIT
+        and word_rows.has_single_words(table, [source])
+        and (ends := word_rows.find_ends(table, used))
+    ):
+        return Layout([source.spec], None, word_rows.sentences(table, source, None, ends), word_rows=True)
+    is_raw = not is_split and (mark_entities(config.label_names) or not config.label_names)
+    return Layout(
+        [source.spec], None, (_words(row, source, is_raw) for row in table), lambda: table.unused(used)
+    )
+
+
+def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: Columns) -> Layout:
+    if conll.is_conll(given) and (labelled or conll.looks_like_conll(given, config.label_names)):
+        return conll.read(given, config, labelled)
+    specs = [config.source, config.target, given.source, *(own[0] for own in trained_on)]
+    opened = functools.partial(
+        annotation_tools.open_table, given, [*WORDS, *TAGS, *MORE_TAGS], specs, "labels", config.target
+    )
+    table, old = opened(), rules.LABELS_AS_WRITTEN(config)
+    source = _source(given, table, config, labelled, trained_on)
+    if not labelled:
+        return _untagged(table, source, config)
+    target = _target(table, config)
+    used = [*source.columns, *target.columns]
+    names = () if old else records.class_names(given.path, table.find(target.spec) or "")
+    if old or not word_rows.has_single_words(table, [source, target]):
+        rows = _tagged(table, source, target, _kind(opened(), source, target, old), old)
+    elif ends := word_rows.find_ends(table, used):
+        rows, used = word_rows.sentences(table, source, target, ends), used + ends.columns
+    else:
+        raise table.doubt(
+            "Each row has one word, and nothing says where a sentence ends.",
+            "Add a sentence_id column, or a blank line after each sentence.",
         )
-    account = {
-        "columns": {"source": source.spec, "target": target.spec},
-        "rows": len(rows),
-        "skipped": len(skipped),
-    }
-    return rows, account | {"unused_columns": table.unused([*source.columns, *target.columns])}
+    return Layout([source.spec], target.spec, rows, lambda: table.unused(used), names)

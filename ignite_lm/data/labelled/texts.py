@@ -1,114 +1,230 @@
 """Tables of texts with one label, several, or a number."""
 
-import math
-from collections.abc import Sequence
-from pathlib import Path
+import ast
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ignite_lm.config.schema import ClassifyConfig
-from ignite_lm.data.files.columns import Account, Table, report_skipped
+from ignite_lm.data.files import records
+from ignite_lm.data.files.columns import ID_NAME, Columns, Input, Table
 from ignite_lm.data.files.fields import Field
-from ignite_lm.data.files.records import Reading, Record
-from ignite_lm.data.labelled.rows import Labelled, as_list
+from ignite_lm.data.files.records import Record
+from ignite_lm.data.files.tables import normal
+from ignite_lm.data.labelled import annotation_tools, label_first
+from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
+from ignite_lm.data.labelled.names import UNLABELLED, folded, number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _PAIRS = [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _PAIRS += [("premise", "hypothesis"), ("question", "sentence"), ("text_a", "text_b"), ("text", "text_pair")]
 _TEXTS = ("text", "sentence", "content", "review", "document", "source", "input")
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "score", "rating")
 _NAME_THEM = "Name the text's with --source and the label's with --target."
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
+Labels = tuple[str, ...] | None
 
 
-def open_table(
-    path: Path, config: ClassifyConfig, labelled: bool = True
-) -> tuple[Table, list[Field], Field | None]:
-    """The table, its texts and its labels."""
-    specs = {
-        "--source": config.source,
-        "--second-source": config.second_source,
-        "--target": config.target if labelled else None,
-    }
-    given = {option: Field(spec, option) for option, spec in specs.items() if spec}
-    table = Table(
-        path, Reading.of(config), [*_TEXTS, *_LABELS, *(n for f in given.values() for n in f.columns)]
-    )
-    for field in given.values():
-        field.check(path, table.names)
-    target, sources = given.pop("--target", None), list(given.values())
-    if labelled and not target:
-        likely = [name for name in map(table.find, _LABELS) if name]
-        if not likely and len(table.names) == 2:
-            table.check_header("--source and --target")
-            likely = [name for name in table.names if table.holds(name) != "text"]
-        if len(likely) != 1:
-            raise table.doubt("Which one holds the labels?", _NAME_THEM)
-        target = Field(likely[0], "--target")
-    if not config.source:
-        others = [name for name in table.names if not target or name not in map(table.find, target.columns)]
-        names = next((pair for pair in _PAIRS if all(map(table.find, pair)) and not sources), None)
-        wordy = [name for name in others if table.holds(name) == "text"]
-        known = [name for name in map(table.find, _TEXTS) if name in others]
-        # `source` and `input` may say where a row is from.
-        known = [
-            name for name in known if name and (name.lower() not in ("source", "input") or wordy == [name])
-        ]
-        one = known[0] if known else wordy[0] if len(wordy) == 1 else None
-        if not (names or one):
-            raise table.doubt("Which one holds the text?", _NAME_THEM)
-        sources = [Field(table.find(name) or "", "--source") for name in names or [one or ""]] + sources
-    return table, sources, target
+class _Target(NamedTuple):
+    spec: str
+    columns: list[str]
+    read: Callable[[Record], Labels]
+    names: tuple[str, ...] = ()
 
 
-def _labels(record: Record, target: Field, config: ClassifyConfig) -> tuple[str, ...] | None:
-    """None for a row that has none. An empty list is a row to which none applies."""
-    value = as_list(target.value(record))
-    if config.label_separator and not isinstance(value, list):
-        value = record.text(value, target.spec).split(config.label_separator)
+def _are_flags(values: list[Any]) -> bool:
+    return bool(values) and all(folded(str(value)) in _FLAGS for value in values)
+
+
+def _places(record: Record, cells: list[Any], where: str) -> Labels:
+    """The numbers of the cells that are set. An empty cell is not, unless all are empty."""
+    texts = [folded(record.text(cell, where)) for cell in cells]
+    if not any(texts) or set(texts) == {UNLABELLED}:
+        return None
+    if odd := [text for text in texts if text and text not in _FLAGS]:
+        raise InputError(f"{record.place}: {where} has {odd[0]!r}, where each label needs 0 or 1. Mend it.")
+    return tuple(str(at) for at, text in enumerate(texts) if _FLAGS.get(text))
+
+
+def _unpacked(cell: Any) -> Any:
+    """The labels of a tuple, a set or Label Studio's `choices`, also as a table's cell spells them."""
+    if isinstance(cell, str) and re.fullmatch(r"[({\[].*[)}\]]", cell, re.S) and re.search("['\"]", cell):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            cell = ast.literal_eval(cell.replace("np.str_(", "("))
+    if isinstance(cell, dict) and list(cell) == ["choices"]:
+        return cell["choices"]
+    return sorted(cell, key=str) if isinstance(cell, set | tuple) else cell
+
+
+def _in_cell(record: Record, field: Field, separator: str | None, old: bool) -> Labels:
+    """An empty list is a row to which no label applies."""
+    value = as_list(field.value(record))
+    value = value if old else _unpacked(value)
+    if isinstance(value, dict) and _are_flags(list(value.values())):  # as spaCy's `cats`
+        value = [name for name, flag in value.items() if _FLAGS[folded(str(flag))]]
+    if separator and not isinstance(value, list):
+        value = record.text(value, field.spec).split(separator)
     texts = (
-        record.text(item, target.spec).strip() for item in (value if isinstance(value, list) else [value])
+        record.text(item, field.spec).strip() for item in (value if isinstance(value, list) else [value])
     )
     found = tuple(dict.fromkeys(filter(None, texts)))
     return found if found or isinstance(value, list) else None
 
 
-def read_texts(path: Path, config: ClassifyConfig) -> tuple[list[Labelled], Account]:
-    table, sources, target = open_table(path, config)
-    assert target
-    rows, skipped = [], []
-    for record in table:
-        texts, labels = (
-            tuple(trimmed(field.text(record)) for field in sources),
-            _labels(record, target, config),
+def _vector(table: Table, field: Field) -> _Target | None:
+    """Lists of one length that hold only 0 and 1 have a place for each label."""
+    cells = [cell for record in table.head if (cell := as_list(field.value(record))) not in (None, "")]
+    size = len(cells[0]) if cells and isinstance(cells[0], list) else 0
+    lists = [cell for cell in cells if isinstance(cell, list)]
+    fractions = [item for cell in lists for item in cell if (number(str(item)) or 0) % 1]
+    if fractions and size > 1 and all(len(cell) == size for cell in lists):
+        raise table.doubt(
+            f"{field.spec} holds lists of numbers such as {fractions[0]}.",
+            "A row can have labels, or one number. Round them to 0 and 1, or name another --target.",
         )
-        if not all(texts) or labels is None:
-            skipped.append((record.line, sources[texts.index("")].spec if "" in texts else target.spec))
-        else:
-            rows.append(Labelled(texts, labels, record.place))
-    report_skipped(path, skipped, len(rows) + len(skipped))
-    columns = {"source": " + ".join(field.spec for field in sources), "target": target.spec}
-    unused = table.unused(name for field in (*sources, target) for name in field.columns)
-    return rows, {"columns": columns, "unused_columns": unused, "rows": len(rows), "skipped": len(skipped)}
-
-
-def number(text: str) -> float | None:
-    try:
-        return value if math.isfinite(value := float(text)) else None
-    except ValueError:
+    alike = [cell for cell in lists if len(cell) == size and _are_flags(cell)]
+    if size < 2 or len(alike) < 0.9 * len(cells):
         return None
 
-
-def problem_of(rows: Sequence[Labelled], config: ClassifyConfig) -> str:
-    """Whole numbers are classes, and fractions are a number to predict."""
-    if config.label_separator or any(len(row.labels) != 1 for row in rows):
-        return "multi"
-    values = [number(row.labels[0]) for row in rows]
-    return "regression" if None not in values and any(value % 1 for value in values if value) else "single"
-
-
-def check_problem(rows: Sequence[Labelled], problem: str) -> None:
-    for row in rows if problem != "multi" else ():
-        if len(row.labels) != 1 or (problem == "regression" and number(row.labels[0]) is None):
-            wanted = "a number" if problem == "regression" else "one label"
+    def read(record: Record) -> Labels:
+        if (cell := as_list(field.value(record))) in (None, ""):
+            return None
+        if not (isinstance(cell, list) and len(cell) == size):
             raise InputError(
-                f"{row.place}: {list(row.labels)} is not {wanted}. Mend it, or change --problem."
+                f"{record.place}: {field.spec} is no list of {size} zeros and ones, as in the other rows. "
+                "Mend it."
             )
+        return _places(record, cell, field.spec)
+
+    return _Target(field.spec, field.columns, read, tuple(map(str, range(size))))
+
+
+def _target_spec(table: Table, old: bool) -> str:
+    likely = [name for name in map(table.find, _LABELS if old else (*_LABELS, "cats")) if name]
+    if not old and table.find("prediction") and table.find("score"):  # as `predict` and `audit` write them
+        likely = [name for name in (*likely, table.find("input_score")) if name and name != "score"]
+    if not likely and len(table.names) == 2:
+        table.check_header("--source and --target")
+        likely = [name for name in table.names if table.holds(name) != "text"]
+        likely = [name for name in likely if old or not ID_NAME.fullmatch(normal(name))]
+    if len(likely) == 1:
+        return likely[0]
+    flags = [name for name in table.names if _are_flags(table.values(name))]
+    each = f" For a label in each 0/1 column, give --target {','.join(flags)}." * (len(flags) > 1)
+    error = table.doubt("Which one holds the labels?", _NAME_THEM + each)
+    raise error if likely else NoLabels(str(error))
+
+
+def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
+    old = rules.LABELS_AS_WRITTEN(config)
+    field = Field(config.target or _target_spec(table, old), "--target")
+    is_list = "," in field.spec and not (field.is_template or table.find(field.spec))
+    fields = [Field(name.strip(), "--target") for name in field.spec.split(",")] if is_list else [field]
+    try:
+        for each in fields:
+            each.check(table.path, table.names)
+    except InputError as error:
+        raise error if any(table.find(each.spec) for each in fields) else NoLabels(str(error)) from None
+    if is_list:
+        columns = [table.find(each.spec) or "" for each in fields]
+        return _Target(
+            field.spec,
+            columns,
+            lambda row: _places(row, list(map(row.get, columns)), field.spec),
+            tuple(columns),
+        )
+    names = () if old else records.class_names(given.path, table.find(field.spec) or "")
+    vector = None if old or names else _vector(table, field)
+    return vector or _Target(
+        field.spec, field.columns, lambda row: _in_cell(row, field, config.label_separator, old), names
+    )
+
+
+def _guessed_texts(table: Table, taken: list[str], pairs: bool) -> list[str]:
+    if pair := next((pair for pair in _PAIRS if pairs and all(map(table.find, pair))), None):
+        return [table.find(name) or "" for name in pair]
+    others = [name for name in table.names if name not in map(table.find, taken)]
+    wordy = [name for name in others if table.holds(name) == "text"]
+    known = [name for name in map(table.find, _TEXTS) if name and name in others]
+    # `source` and `input` may say where a row is from.
+    known = [name for name in known if name.lower() not in ("source", "input") or wordy == [name]]
+    if not known and len(wordy) != 1:
+        raise table.doubt("Which one holds the text?", _NAME_THEM)
+    return (known or wordy)[:1]
+
+
+def own_columns(config: ClassifyConfig, trained_on: Columns) -> Columns:
+    return [list(filter(None, (config.source, config.second_source)))] if config.source else trained_on
+
+
+def _stand_ins(table: Table) -> list[str]:
+    if len(table.names) == 1:
+        if not table.find(*_TEXTS):
+            table.check_header("--source")
+        return table.names
+    try:
+        return _guessed_texts(table, list(_LABELS), pairs=True)
+    except InputError:
+        return []
+
+
+def _texts_to_predict(given: Input, table: Table, own: Columns) -> list[str]:
+    """Those that are named now, or the run's own. Others stand in for them only if there is no choice."""
+    present = [
+        specs for specs in own if all(Field(s, "--source").is_template or table.find(s) for s in specs)
+    ]
+    usual = list(next(iter([*present, *own]), ()))
+    named = bool(given.source or given.second_source)
+    if named:
+        first = [given.source] if given.source else usual[:1]
+        specs = first + ([given.second_source] if given.second_source else usual[1:])
+    else:
+        specs = usual if present else _stand_ins(table)
+    if not specs or (usual and len(specs) != len(usual)):
+        options = "--source and --second-source" if len(usual) == 2 else "--source"
+        wanted = f"The run was trained on {' and '.join(usual)}." if usual else "Which one holds the text?"
+        raise table.doubt(wanted, f"Name what to read with {options}.")
+    if not named:
+        table.note_other_columns(own, " + ".join(specs))
+    return specs
+
+
+def has_label_first(given: Input, trained_on: Columns) -> Layout | None:
+    return label_first.find(given, [label_first.AFTER_NUMBER] in map(list, trained_on))
+
+
+def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on: Columns) -> Layout:
+    old, own = rules.LABELS_AS_WRITTEN(config), own_columns(config, trained_on)
+    if not (old or given.source or (labelled and (config.source or config.target))):
+        found = label_first.find(given, numbered=True) if labelled else has_label_first(given, trained_on)
+        if found:
+            return found
+    specs = [config.target, config.second_source, given.source, *(spec for each in own for spec in each)]
+    table = annotation_tools.open_table(given, [*_TEXTS, *_LABELS], specs, "choices", config.target)
+    if target := _target(given, table, config) if labelled else None:
+        second = [config.second_source] if config.second_source else []
+        texts = (
+            [config.source] if config.source else _guessed_texts(table, target.columns, not second)
+        ) + second
+    else:
+        texts = _texts_to_predict(given, table, own)
+    sources = list(map(Field, texts, ("--source", "--second-source")))
+    for field in sources:
+        field.check(table.path, table.names)
+    used = [name for field in sources for name in field.columns] + (target.columns if target else [])
+    heeds_answers = not old and "answer" not in used
+
+    def read(record: Record) -> Labelled:
+        found = tuple(trimmed(field.text(record)) for field in sources)
+        labels = (
+            target.read(record)
+            if target and not (heeds_answers and annotation_tools.is_unannotated(record))
+            else None
+        )
+        return Labelled(found if all(found) else (), labels, record.line, record.fields)
+
+    spec, names = (target.spec, target.names) if target else (None, ())
+    return Layout(texts, spec, map(read, table), lambda: table.unused(used), names)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.records import Record
 
 
@@ -11,7 +12,7 @@ class Turn(NamedTuple):
     role: str
     content: str
     fields: str = ""  # the rest of its message for a chat template, such as `tool_calls`, as JSON
-    scored: bool = True  # false for a reply of weight 0
+    scored: bool = True  # false for a reply of weight 0, a rejected one, or a passage that is no answer
 
     @property
     def is_empty(self) -> bool:
@@ -28,7 +29,7 @@ class Conversation(NamedTuple):
     """What the model reads, and what it should generate. A source with its target is the shortest one."""
 
     context: Context
-    replies: tuple[Turn, ...] = ()  # each a right next turn
+    replies: tuple[Turn, ...] = ()  # each a next turn, and a right one if it is `scored`
     variables: str = ""  # for a chat template, such as `tools`, as JSON
 
     @classmethod
@@ -55,6 +56,21 @@ class Layout(NamedTuple):
     roles: dict[str, str]  # what is read as `source`, `target` and so on
     columns: Sequence[str]
     read: Callable[[Record], Conversation]
+
+
+class Layouts(NamedTuple):
+    """A workload's own, in place of those for a source with its target."""
+
+    names: frozenset[str]  # of the columns that it knows
+    choose: Callable[[Table, Any], Layout]
+
+
+class Empty(Exception):
+    """Raised by such a layout, with the column, for a row that lacks a text."""
+
+
+class Unusable(Exception):
+    """Likewise for a row that teaches nothing, with the end of the sentence "Skipped rows ..."."""
 
 
 def trimmed(text: str) -> str:

@@ -166,7 +166,8 @@ class EncodedConversations(Encoded):
         cache: Cache,
         references: Sequence[tuple[str, ...]] | None = None,
     ) -> None:
-        self._conversations, self._references = conversations, references
+        self.conversations, self._references = conversations, references
+        self.fields: dict[str, dict[str, Any]] = {}  # of the rows, by their source
         prompted = list(map(bool, references)) if references else [False] * len(conversations)
 
         def encode(at: int) -> list[Example]:
@@ -181,5 +182,6 @@ class EncodedConversations(Encoded):
             return example
         number = self._entries[0].conversation(range(len(self))[index])
         references = self._references[number] if "prompt" in example else ()
-        source = self._conversations[number].source
-        return {"prompt": np.empty(0, "<i4")} | example | {"source": source, "references": references}
+        source = self.conversations[number].source
+        shown = {"source": source, "references": references, "fields": self.fields.get(source, {})}
+        return {"prompt": np.empty(0, "<i4")} | example | shown

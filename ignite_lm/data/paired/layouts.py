@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ignite_lm import console
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
@@ -12,6 +12,7 @@ from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import messages
 from ignite_lm.data.paired.conversation import Context, Conversation, Layout, Turn, trimmed
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 # The columns that make the source, in the order in which they are joined, and the target.
 _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
@@ -38,7 +39,7 @@ _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
     (("src",), "tgt"),
 )
 _SOURCES, _TARGETS = {name for names, _ in _KNOWN for name in names}, {name for _, name in _KNOWN}
-_CONVERSATIONS, _SYSTEM = ("messages", "conversations", "conversation"), ("system", "system_prompt")
+_CONVERSATIONS, SYSTEM = ("messages", "conversations", "conversation"), ("system", "system_prompt")
 _LANGUAGE = re.compile(
     "en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|hi|tr|pl|cs|ro|english|german|french|spanish|italian|portuguese|"
     "dutch|russian|chinese|japanese|korean|arabic|hindi|turkish|polish|czech|romanian"
@@ -47,7 +48,7 @@ KNOWN_NAMES = _SOURCES | _TARGETS
 _NAME_THEM = "Say which to use with --source and --target."
 
 
-def _system(record: Record, column: str | None, turns: Context) -> Context:
+def with_system(record: Record, column: str | None, turns: Context) -> Context:
     text = trimmed(record.text(record.get(column), column)) if column else ""
     if text and turns and turns[0].role in ("system", "developer"):
         if trimmed(turns[0].content) != text:
@@ -69,10 +70,10 @@ def conversation_of(turns: Context, variables: str = "", labelled: bool = True) 
 
 
 def _messages(table: Table, name: str, labelled: bool) -> Layout:
-    system, variables = table.find(*_SYSTEM), messages.variable_columns(table)
+    system, variables = table.find(*SYSTEM), messages.variable_columns(table)
 
     def read(record: Record) -> Conversation:
-        turns = _system(record, system, messages.turns_of(record, record.get(name), name))
+        turns = with_system(record, system, messages.turns_of(record, record.get(name), name))
         return conversation_of(turns, messages.variables_of(record, variables), labelled)
 
     roles = {"source": name, "target": name} | ({"system": system} if system else {})
@@ -94,9 +95,9 @@ def entity_rows() -> Layout:
     return Layout({"source": "entities", "target": "sent_tokens"}, ("entities", "sent_tokens"), read)
 
 
-def _fields(table: Table, sources: Sequence[Field], target: Field | None, chats: bool) -> Layout:
+def of_fields(table: Table, sources: Sequence[Field], target: Field | None, chats: bool) -> Layout:
     used = [name for field in (*sources, target) if field for name in field.columns]
-    system = table.find(*(name for name in _SYSTEM if name not in map(normal, used)))
+    system = table.find(*(name for name in SYSTEM if name not in map(normal, used)))
     # Elsewhere `system` may well name what made a translation.
     system = system if chats or normal(sources[0].spec) in ("instruction", "prompt") else None
     history = table.find("history") if normal(sources[0].spec) == "instruction" else None
@@ -110,7 +111,7 @@ def _fields(table: Table, sources: Sequence[Field], target: Field | None, chats:
             parts = (trimmed(field.text(record)) for field in sources)
             earlier = messages.history_of(record, history) if history else ()
             context = (*earlier, Turn("user", "\n\n".join(filter(None, parts))))
-        context, variables = _system(record, system, context), messages.variables_of(record, columns)
+        context, variables = with_system(record, system, context), messages.variables_of(record, columns)
         wanted = target.value(record) if target else None
         if target and messages.is_messages(wanted):  # the prompt's own replies are context only
             prompt = tuple(turn._replace(scored=turn.role != "assistant") for turn in context)
@@ -125,7 +126,7 @@ def _fields(table: Table, sources: Sequence[Field], target: Field | None, chats:
     return Layout(roles, [*used, *roles.values(), *columns], read)
 
 
-def _by_language(table: Table, keys: list[str], config: FinetuningConfig, labelled: bool) -> list[str]:
+def _by_language(table: Table, keys: list[str], config: PairedConfig, labelled: bool) -> list[str]:
     """The two of `keys` that --source-lang and --target-lang mean, or that --source and --target name."""
 
     def meant(named: str | None, code: str | None) -> str | None:
@@ -158,7 +159,7 @@ def _by_language(table: Table, keys: list[str], config: FinetuningConfig, labell
     return [key or "" for key in found]
 
 
-def _translation(table: Table, name: str, config: FinetuningConfig, labelled: bool) -> Layout:
+def _translation(table: Table, name: str, config: PairedConfig, labelled: bool) -> Layout:
     keys = list(dict.fromkeys(key for value in table.values(name) for key in value))
     source, target = _by_language(table, keys, config, labelled)
 
@@ -222,9 +223,15 @@ def _unlabelled_sources(table: Table) -> list[str]:
     return list(whole[0]) if whole else likely if len(likely) == 1 else _guess(table, None, None)[0]
 
 
-def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True) -> Layout:
+def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> Layout:
     """Without `labelled`, no target is looked for."""
     source, target = config.source, config.target if labelled else None
+    is_named = target and (source or len(table.names) > 2)  # or the rejected reply would be the source
+    if labelled and not (is_named or rules.TRAINS_ON_REJECTED(config)) and (found := table.preferences()):
+        raise InputError(
+            f"{table.path} holds {found}, and this workload would learn the bad replies or leave them out. "
+            "Train on it with `prefer`, or name a prompt and a reply with --source and --target."
+        )
     nested = table.find("translation")
     nested = (
         nested
@@ -238,6 +245,10 @@ def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True)
     if not target:
         talk = table.find(*(name for name in _CONVERSATIONS if normal(source or name) == name))
         if talk and (source or not table.find(*_TARGETS)):
+            if labelled and (rating := table.ratings()):
+                console.notice(
+                    f"{table.path}: the bad rows are learnt too. `prefer` would use their {rating}."
+                )
             return _messages(table, talk, labelled)
         if not source and table.find("entities") and (table.find("sent_tokens") or not labelled):
             return entity_rows()
@@ -251,8 +262,8 @@ def choose_layout(table: Table, config: FinetuningConfig, labelled: bool = True)
     chats = config.reads_turns
     if not labelled:
         inputs = [given[0]] if given[0] else [Field(name, "--source") for name in _unlabelled_sources(table)]
-        return _fields(table, inputs, None, chats)
+        return of_fields(table, inputs, None, chats)
     if given[0] and given[1]:
-        return _fields(table, [given[0]], given[1], chats)
+        return of_fields(table, [given[0]], given[1], chats)
     sources, last = _guess(table, source, target)
-    return _fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"), chats)
+    return of_fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"), chats)

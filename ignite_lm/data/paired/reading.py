@@ -1,8 +1,11 @@
 """The conversations of each split, with an account of the columns and rows that they came from."""
 
+import contextlib
+import io
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,17 @@ import numpy as np
 
 from ignite_lm import console
 from ignite_lm.config.option import Trait, values_of
-from ignite_lm.config.schema import FinetuningConfig
-from ignite_lm.data import sampling
-from ignite_lm.data.cache import Cache
+from ignite_lm.config.schema import PairedConfig
+from ignite_lm.data import on_disk, sampling
+from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.files import records
-from ignite_lm.data.files.columns import Account, Table, report_skipped, summed
+from ignite_lm.data.files.columns import Account, Columns, Input, Table, report_skipped, summed
 from ignite_lm.data.files.fields import Field
-from ignite_lm.data.files.records import Reading
+from ignite_lm.data.files.json_records import typed
+from ignite_lm.data.files.records import Reading, Record
 from ignite_lm.data.paired import layouts
-from ignite_lm.data.paired.conversation import Conversation
-from ignite_lm.data.paired.rows import FileRows, Rows, context_ranks, write_rows
+from ignite_lm.data.paired.conversation import Conversation, Empty, Layouts, Unusable
+from ignite_lm.data.paired.rows import FileRows, Rows, write_rows
 from ignite_lm.data.paired.turn_rows import TurnRows
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
@@ -40,28 +44,77 @@ class PairedData:
         return {split: sum(each.context in seen for each in rows) for split, rows in others.items()}
 
 
-def _open(path: Path, config: FinetuningConfig) -> Table:
+def _known(config: PairedConfig) -> list[str]:
     specs = (config.source, config.target, config.conversation_column, config.role_column)
     named = [name for spec in specs if spec for name in Field(spec, "--source").columns]
     first = {name for pair in legacy.KNOWN_COLUMNS for name in pair}
-    known = first if rules.FIRST_LAYOUTS(config) else layouts.KNOWN_NAMES
-    return Table(path, Reading.of(config), [*named, *known])
+    return [*named, *(first if rules.FIRST_LAYOUTS(config) else layouts.KNOWN_NAMES)]
 
 
-def read_inputs(path: Path, config: FinetuningConfig) -> list[tuple[dict[str, Any], Conversation]]:
+def read_inputs(
+    given: Input, config: PairedConfig, trained_on: Columns
+) -> Iterator[tuple[dict[str, Any], Conversation]]:
     """Each row with what to generate for. Targets are not needed."""
-    table = _open(path, config)
+    asked = replace(config, source=given.source or config.source)
+    own = [" + ".join(names) for names in trained_on]
+    table = given.table([*_known(asked), *own])
     if config.conversation_column and table.find(config.conversation_column):
-        return [({}, each) for _, each in TurnRows(table, config).conversations(labelled=False)]
-    layout = layouts.choose_layout(table, config, labelled=False)
-    return [(record.fields, layout.read(record)) for record in table]
+        return (({}, each) for _, each in TurnRows(table, asked).conversations(labelled=False))
+    # A template's text is part of the run's format, so its columns must be there.
+    if not (
+        given.source
+        or (
+            config.source
+            and (Field(config.source, "--source").is_template or table.find(config.source, "translation"))
+        )
+    ):
+        asked = replace(config, source=table.find(*own))
+    layout = layouts.choose_layout(table, asked, labelled=False)
+    if not given.source:
+        table.note_other_columns(trained_on, layout.roles["source"])
+    return ((record.fields, layout.read(record)) for record in table)
 
 
-def read_file(path: Path, config: FinetuningConfig, account: Account) -> Iterator[tuple[int, Conversation]]:
-    """Each with its line. `account` is filled in at the end."""
-    table, kept = _open(path, config), 0
+def read_file(
+    path: Path, config: Any, account: Account, own: Layouts | None = None
+) -> Iterator[tuple[Record, Conversation]]:
+    """Each with its first record. `account` is filled in at the end."""
+    return _in_own_layout(path, config, account, own) if own else _with_targets(path, config, account)
+
+
+def _in_own_layout(
+    path: Path, config: Any, account: Account, own: Layouts
+) -> Iterator[tuple[Record, Conversation]]:
+    named = [name for name in values_of(config, Trait.READING).values() if isinstance(name, str)]
+    table = Table(path, Reading.of(config), [*named, *own.names])
+    layout, total, empty = own.choose(table, config), 0, []
+    unusable: dict[str, list[int]] = {}
+    for record in table:
+        total += 1
+        try:
+            yield record, layout.read(record)
+        except Empty as column:
+            empty.append((record.line, str(column)))
+        except Unusable as reason:
+            unusable.setdefault(str(reason), []).append(record.line)
+    report_skipped(path, empty, total)
+    for why, lines in unusable.items():
+        said = f"{len(lines):,} of {total:,} rows {why}: line {console.some(lines)}."
+        if len(lines) > total / 2:
+            read = ", ".join(f"{name} as the {role}" for role, name in layout.roles.items())
+            raise InputError(f"{path} has {said} It is read with {read}. Name the right columns.")
+        console.notice(f"{path}: skipped {said}")
+    left = {"skipped": len(empty), "unusable": sum(map(len, unusable.values()))}
+    account.update(left, columns=layout.roles, rows=total - sum(left.values()))
+    account.update(unused_columns=table.unused(layout.columns))
+
+
+def _with_targets(
+    path: Path, config: PairedConfig, account: Account
+) -> Iterator[tuple[Record, Conversation]]:
+    table, kept = Table(path, Reading.of(config), _known(config)), 0
     skipped: list[tuple[int, str]] = []
-    rows: Iterable[tuple[int, Conversation]]
+    rows: Iterable[tuple[Record, Conversation]]
     if config.conversation_column:
         turn_rows = TurnRows(table, config)
         roles, columns, rows = (
@@ -76,55 +129,72 @@ def read_file(path: Path, config: FinetuningConfig, account: Account) -> Iterato
         else:
             layout = layouts.choose_layout(table, config)
         roles, columns = layout.roles, list(layout.columns)
-        rows = ((record.line, layout.read(record)) for record in table)
-    for line, each in rows:
+        rows = ((record, layout.read(record)) for record in table)
+    for record, each in rows:
         replies = tuple(reply for reply in each.replies if not reply.is_empty)
         asked = any(turn.role != "system" for turn in each.context) or (
             rules.FIRST_LAYOUTS(config) and each.context
         )
         if not asked or any(turn.is_empty for turn in each.context):
-            skipped.append((line, roles["source"]))
+            skipped.append((record.line, roles["source"]))
         elif not replies:
-            skipped.append((line, roles.get("target", "no reply")))
+            skipped.append((record.line, roles.get("target", "no reply")))
         else:
             kept += 1
-            yield line, Conversation(each.context, replies, each.variables)
+            yield record, Conversation(each.context, replies, each.variables)
     report_skipped(path, skipped, kept + len(skipped))
     left = len(skipped) + (len(turn_rows.skipped) if config.conversation_column else 0)
     account.update(columns=roles, unused_columns=table.unused(columns), rows=kept, skipped=left)
 
 
-def _cached(path: Path, config: FinetuningConfig, cache: Cache) -> tuple[FileRows, Account]:
-    """A later start does not read the file, and gives the same notices."""
-    built = False
+def _reading(config: Any, own: Layouts | None) -> tuple[Any, ...]:
+    """All that decides what a file gives."""
+    shared = (Reading.of(config), values_of(config, Trait.READING), config.reads_turns)
+    return (*shared, own.choose.__module__, config.trains) if own else shared
 
-    def build(folder: Path) -> None:
-        nonlocal built
+
+def _cached(path: Path, config: Any, cache: Cache, own: Layouts | None) -> tuple[FileRows, Account]:
+    def build(folder: Path) -> Account:
         account: Account = {}
-        with console.recorded_notices() as notices:
-            rows = (each for _, each in read_file(path, config, account))
-            with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
-                write_rows(folder, bar)
-        (folder / "account.json").write_text(json.dumps([account, str(path), notices]))
-        built = True
+        rows = (each for _, each in read_file(path, config, account, own))
+        with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
+            write_rows(folder, bar)
+        return account
 
     contents = [cache.content(side) for side in (path, records.partner(path)) if side]
-    key = (contents, path.suffixes, Reading.of(config), values_of(config, Trait.READING), config.reads_turns)
-    folder = cache.entry("rows", key, build)
-    account, earlier_path, notices = json.loads((folder / "account.json").read_text())
-    for text in () if built else notices:
-        console.notice(text.replace(earlier_path, str(path), 1))
+    key = (contents, path.suffixes, *_reading(config, own))
+    folder, account = on_disk.accounted(cache, key, build, path)
     return FileRows(folder), account
 
 
+def own_fields(
+    source: Source, split: str, wanted: Collection[str], own: Layouts | None = None
+) -> dict[str, dict[str, Any]]:
+    """For each of the `wanted` sources of a split, the fields of the first row that has it."""
+    config, origin = source.config, split if split in source.splits.files else "train"
+
+    def build(folder: Path) -> None:
+        found: dict[str, Any] = {}
+        with contextlib.redirect_stderr(io.StringIO()):  # the first reading has said it all
+            for path in source.splits.files[origin]:
+                for record, each in read_file(path, config, {}, own):
+                    if each.source in wanted and (own or not config.conversation_column):
+                        found.setdefault(each.source, typed(record.fields))
+        (folder / "fields.json").write_bytes(on_disk.as_bytes(found))
+
+    key = (source.splits.contents(origin, source.cache), _reading(config, own), digest(sorted(wanted)))
+    return json.loads((source.cache.entry("rows", key, build) / "fields.json").read_bytes())
+
+
 def _held_out(
-    files: list[FileRows], config: FinetuningConfig, present: list[str], cache: Cache
+    files: list[FileRows], config: PairedConfig, present: list[str], cache: Cache
 ) -> dict[str, np.ndarray]:
     """The numbers of the rows for each split that is not `present`."""
 
     def build(folder: Path) -> None:
         # By source, so that no source is on both sides; sorted, so that the order of the rows has no say.
-        ranks = context_ranks(files, folder)
+        contexts = itertools.chain(*(file.contexts() for file in files))
+        ranks = on_disk.ranks(contexts, sum(file.nbytes for file in files), folder)
         for split, held in sampling.held_out(
             int(ranks.max()) + 1, config, present, "different sources"
         ).items():
@@ -137,13 +207,13 @@ def _held_out(
     return {split: np.load(folder / f"{split}.npy") for split in wanted}
 
 
-def read_splits(source: Source) -> PairedData:
+def read_splits(source: Source, own: Layouts | None = None) -> PairedData:
     splits, config, cache, data, first = source.splits, source.config, source.cache, PairedData(), None
     files: dict[str, list[FileRows]] = {split: [] for split in splits.files}
     for split, paths in splits.files.items():
         accounts = []
         for path in paths:
-            rows, account = _cached(path, config, cache)
+            rows, account = _cached(path, config, cache, own)
             sides = (account["columns"]["source"], account["columns"].get("target"))
             first = first or sides
             if sides[::-1] == first != sides:

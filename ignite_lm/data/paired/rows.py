@@ -1,30 +1,20 @@
 """Conversations on disk: a file's are written to the cache once, and read from there when needed."""
 
-import array
 import bisect
-import heapq
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from ignite_lm.data.cache import digest
 from ignite_lm.data.mapped import MappedArray
+from ignite_lm.data.on_disk import sortable
 from ignite_lm.data.paired.conversation import Conversation, Turn
 
 # The index has a row for each conversation: where it starts, where its context ends, and where it ends.
 _BLOCK = 4096  # conversations that are read at once
-_SORTED_AT_ONCE, _MOST_RUNS = 1 << 23, 200  # bytes; files
-
-
-def _encoded(texts: list[str]) -> bytes:
-    """Each text ends in a zero byte, and has none inside, so the bytes sort as the texts do."""
-    joined = "\0".join(texts)
-    if "\1" in joined or joined.count("\0") >= len(texts):
-        joined = "\0".join(text.replace("\1", "\1\2").replace("\0", "\1\1") for text in texts)
-    return (joined + "\0").encode(errors="surrogatepass")
 
 
 def _flat(turns: Iterable[Turn]) -> list[str]:
@@ -53,8 +43,8 @@ def write_rows(folder: Path, conversations: Iterable[Conversation]) -> None:
         while block := list(itertools.islice(each, 64)):
             places = []
             for context, answers, variables in block:
-                middle = end + rows.write(_encoded(_flat(context)))
-                places += [end, middle, end := middle + rows.write(_encoded([*_flat(answers), variables]))]
+                middle = end + rows.write(sortable(_flat(context)))
+                places += [end, middle, end := middle + rows.write(sortable([*_flat(answers), variables]))]
             index.write(np.array(places, "<i8").tobytes())
             replies.write(np.array([len(row.replies) for row in block], "<u4").tobytes())
 
@@ -117,6 +107,12 @@ class Rows(Sequence[Conversation]):
         return (row for at, row in enumerate(itertools.chain(*self.files)) if at not in dropped)
 
 
+def identity(rows: Sequence[Conversation]) -> str:
+    """For the cache. Rows that were held out are a list."""
+    on_disk = isinstance(rows, Rows) and ([file.identity for file in rows.files], rows.dropped.tolist())
+    return digest(on_disk or rows)
+
+
 class OneByOne(Sequence[Conversation]):
     """`rows`, each once for every reply that it has."""
 
@@ -132,33 +128,3 @@ class OneByOne(Sequence[Conversation]):
         number = int(self._ends.searchsorted(range(len(self))[index], "right"))
         row = self._rows.in_files(number)
         return row._replace(replies=(row.replies[index - int(self._ends[number])],))
-
-
-def _read_run(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    file.seek(0)
-    while header := file.read(16):
-        size, number = array.array("q", header)
-        yield file.read(size), number
-
-
-def context_ranks(files: Sequence[FileRows], scratch: Path) -> np.ndarray:
-    """For each row, its context's place among the different contexts, sorted. It is a merge sort on disk."""
-    most = max(_SORTED_AT_ONCE, sum(file.nbytes for file in files) // _MOST_RUNS)
-    run: list[tuple[bytes, int]] = []
-    written: list[IO[bytes]] = []
-    size = 0
-    for number, context in enumerate(itertools.chain(*(file.contexts() for file in files))):
-        run.append((context, number))
-        if (size := size + len(context)) > most:
-            written.append(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
-            written[-1].writelines(
-                array.array("q", (len(key), at)).tobytes() + key for key, at in sorted(run)
-            )
-            run, size = [], 0
-    ranks, rank, last = array.array("I", [0]) * sum(map(len, files)), -1, None
-    for context, number in heapq.merge(sorted(run), *map(_read_run, written)):
-        rank, last = rank + (context != last), context
-        ranks[number] = rank
-    for file in written:
-        file.close()
-    return np.frombuffer(ranks, np.uintc)

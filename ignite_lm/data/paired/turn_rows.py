@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from ignite_lm import console
-from ignite_lm.config.schema import FinetuningConfig
+from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
@@ -19,7 +19,7 @@ _ORDER = ("turn", "turn_id", "turn_index", "turn_number", "utterance_idx")
 class TurnRows:
     """Rows go in the file's order, or in that of a column that numbers the turns."""
 
-    def __init__(self, table: Table, config: FinetuningConfig) -> None:
+    def __init__(self, table: Table, config: PairedConfig) -> None:
         source = config.source or table.find("text", "content", "utterance", "message")
         if not source or config.target:
             raise table.doubt(
@@ -40,7 +40,7 @@ class TurnRows:
         self._openers: dict[str, None] = {}
         self._answerers: set[str] = set()
 
-    def conversations(self, labelled: bool) -> Iterator[tuple[int, Conversation]]:
+    def conversations(self, labelled: bool) -> Iterator[tuple[Record, Conversation]]:
         groups: dict[str, list[Record]] = {}
         for record in self._table:
             self.rows += 1
@@ -52,7 +52,7 @@ class TurnRows:
             numbers = [str(record.get(self._order)) for record in records] if self._order else ["?"]
             if all(map(str.isdecimal, numbers)):
                 records.sort(key=lambda record: int(record.get(self._order or "")))
-            yield records[0].line, conversation_of(self._turns(records), labelled=labelled)
+            yield records[0], conversation_of(self._turns(records), labelled=labelled)
         # Two names in all, of which each opens some conversations, are roles and not people.
         if len({*self._openers, *self._answerers}) == 2 and not self._answerers.isdisjoint(self._openers):
             raise InputError(

@@ -1,11 +1,13 @@
 """Loading and training tokenizers."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import regex
 import sentencepiece
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import (
@@ -30,10 +32,14 @@ _USUAL_NAMES = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "ma
 _USUAL_NAMES |= {"cls": "[CLS]", "sep": "[SEP]"}
 _SPACED = ("a b", " a  b ")
 _SAMPLE = 32 << 20  # characters to train on, at most
-# Words keep their combining marks, a line end is a token, and WikiText's <unk> can become one.
-_WORDS = (
-    r" ?<unk>| ?\n| ?'?[\p{L}\p{M}]{1,64}| ?\p{N}{1,64}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|[^\S\n]{1,64}(?!\S)|\s"
+# llama.cpp has both patterns. GPT-2's cuts a word at each combining mark, which Hindi and Thai are full of.
+WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+MARKED_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UNKNOWN = " <unk>"  # WikiText's, which they would split in three
+_TRAINED_APART = re.compile(rf"{_UNKNOWN}|(\S{{256}}|\s{{256}})")
 _SPECIAL_TOKEN_TEMPLATES = {
     "masked": ("<s> $A </s>", "<s> $A </s> $B </s>"),
     "seq2seq": ("$A </s>", "$A </s> $B </s>"),
@@ -142,10 +148,19 @@ def _as_defined(loaded: Any, where: str) -> Any:
 
 
 def add_tokens(tokenizer: Any, typed: Iterable[str]) -> None:
+    tokens = list(map(typed_token, typed))
     # A line break that was normalised like the text would match every space.
-    tokenizer.add_tokens(
-        [AddedToken(t, normalized=False) if t.isspace() else t for t in map(typed_token, typed)]
-    )
+    tokenizer.add_tokens([AddedToken(t, normalized=False) if t.isspace() else t for t in tokens])
+    # A byte-level vocabulary spells bytes with letters such as é, and would decode these as bytes.
+    if garbled := [
+        t
+        for t in tokens
+        if "\ufffd" in tokenizer.decode(tokenizer.convert_tokens_to_ids([t])) and "\ufffd" not in t
+    ]:
+        raise InputError(
+            f"--add-token {garbled[0]}: this tokenizer would write it as broken text. "
+            "It needs no such token, so drop it."
+        )
 
 
 def typed_token(typed: str) -> str:
@@ -166,25 +181,40 @@ def _thinned(texts: Iterable[str]) -> list[str]:
     return kept
 
 
-def train_tokenizer(texts: Iterable[str], size: int, lm_type: str) -> Any:
-    """Byte-level BPE: it has no unknown token, and gives any text back unchanged."""
+def _has_many_marks(texts: list[str]) -> bool:
+    text = "".join(own[:1000] for own in texts[:: 1 + len(texts) // 1000])
+    return len(regex.findall(r"\p{L}\p{M}", text)) > 0.002 * len(text)
+
+
+def train_tokenizer(texts: Iterable[str], size: int, lm_type: str, words: str | None = None) -> Any:
+    """Byte-level BPE: it has no unknown token, and gives any text back unchanged.
+
+    `words` is a pattern of an earlier release to split by.
+    """
+    sample, whole = _thinned(texts), []
+    if not words:
+        words = MARKED_WORDS if _has_many_marks(sample) else WORDS
+        whole = [_UNKNOWN] * any(_UNKNOWN in text for text in sample)
+        # Training takes time by the square of a word's length.
+        sample = [part for text in sample for part in _TRAINED_APART.split(text) if part]
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+            pre_tokenizers.Split(Regex(words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     backend.decoder = decoders.ByteLevel()
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
     trainer = trainers.BpeTrainer(
-        vocab_size=size,
+        vocab_size=size - len(whole),
         min_frequency=2,
         special_tokens=list(special.values()),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(_thinned(texts), trainer)
+    backend.train_from_iterator(sample, trainer)
+    backend.add_tokens([AddedToken(token, normalized=False) for token in whole])
     if backend.get_vocab_size() < size:
         console.notice(f"The text gives a vocabulary of {backend.get_vocab_size():,}, not {size:,}.")
     if lm_type in _SPECIAL_TOKEN_TEMPLATES:

@@ -72,7 +72,7 @@ def test_cutting_drops_whole_turns_or_the_users_text_and_never_the_template(styl
     for _ in range(25):
         room = rng.randint(90, 200)
         format_ = type(workload._format_for())(
-            workload.codec, room, room, "last", "be kind", workload._template
+            workload.codec, room, room, "last", "be kind", workload._framing.template
         )
         texts = [
             text

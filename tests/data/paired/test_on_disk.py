@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tiny
 from ignite_lm import InputError
-from ignite_lm.data import sampling, workers
+from ignite_lm.data import on_disk, sampling, workers
 from ignite_lm.data.paired import encoded, reading, rows
 from ignite_lm.data.paired.conversation import Conversation, Turn, one_by_one
 
@@ -21,7 +21,7 @@ TURNS = st.lists(st.builds(Turn, TEXT, TEXT, TEXT, st.booleans()), min_size=1, m
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
 @given(st.lists(st.builds(Conversation, TURNS, TURNS, TEXT), min_size=2, max_size=12), st.data())
 def test_rows_come_back_and_sort_as_they_do_in_memory(monkeypatch, conversations, data):
-    monkeypatch.setattr(rows, "_SORTED_AT_ONCE", 30)
+    monkeypatch.setattr(on_disk, "_SORTED_AT_ONCE", 30)
     conversations, files = conversations + conversations[:2], []
     for name, own in (("a", conversations[:1]), ("b", conversations[1:])):
         shutil.rmtree(name, ignore_errors=True)
@@ -33,7 +33,8 @@ def test_rows_come_back_and_sort_as_they_do_in_memory(monkeypatch, conversations
     assert list(found) == [found[at] for at in range(len(found))] == kept
     assert list(rows.OneByOne(found)) == one_by_one(kept)
     contexts = sorted({each.context for each in conversations})
-    assert rows.context_ranks(files, Path()).tolist() == [contexts.index(c.context) for c in conversations]
+    keys = (key for file in files for key in file.contexts())
+    assert on_disk.ranks(keys, 0, Path()).tolist() == [contexts.index(c.context) for c in conversations]
 
 
 @pytest.mark.parametrize("limit", [None, 25])
@@ -62,7 +63,7 @@ def test_a_second_start_reads_no_file_and_says_the_same(monkeypatch, capsys):
     tiny.workload("seq2seq", data=tiny.write_rows("first.jsonl", rows_))
     said = capsys.readouterr().err
     assert "line 2" in said and "title" in said
-    for module, name in ((reading, "_open"), (reading, "context_ranks"), (encoded, "_encode")):
+    for module, name in ((reading, "read_file"), (on_disk, "ranks"), (encoded, "_encode")):
         monkeypatch.delattr(module, name)
     tiny.workload("seq2seq", data=shutil.copy("first.jsonl", "moved.jsonl"))
     assert [line for line in said.splitlines() if "first" in line] == [

@@ -1,0 +1,176 @@
+"""Rows for `embed` as conversations: the query is the context, and a passage that answers it is `scored`.
+
+A row's class or score is among the conversation's variables.
+"""
+
+import dataclasses
+import json
+import math
+import re
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.fields import Field, ValueField
+from ignite_lm.data.files.records import Record, class_names
+from ignite_lm.data.files.tables import normal
+from ignite_lm.data.labelled.layout import as_list
+from ignite_lm.data.labelled.names import number
+from ignite_lm.data.paired.conversation import Conversation, Empty, Layout, Layouts, Turn, trimmed
+from ignite_lm.errors import InputError
+
+_QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
+_POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs", "answer", "answers")
+_SECONDS = (
+    "passage",
+    "passages",
+    "document",
+    "context",
+    "text",
+    "sentence2",
+    "sentence_2",
+    "question2",
+    "text2",
+    "sentence_b",
+)
+_NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_passages|_ctxs|_?\d+)?")
+_JUDGEMENT = re.compile(
+    r"(.*_)?(labels?|relevan(ce|t)|rel|quality|match|duplicate)|is_.*|(similar|related).*"
+)
+_CLASSES = ("label", "class", "category", "intent", "topic")
+_HINTS = dict.fromkeys(_CLASSES[1:], ("--class-column", "groups rows that answer each other"))
+_HINTS["score"] = ("--score-column", "says how similar a pair is")
+_NAME_THEM = "Name the query with --source, and its passage with --target or its class with --class-column."
+
+
+def _texts(record: Record, field: Field, several: bool) -> list[str]:
+    """A list is that many texts in a column that is known to have several. Elsewhere it is one, in parts."""
+    value = as_list(field.value(record)) if several else field.value(record)
+    items = value if several and isinstance(value, list) else [value]
+    parts = ([i.get("title"), i["text"]] if isinstance(i, dict) and "text" in i else i for i in items)
+    return [text for part in parts if (text := trimmed(record.text(part, field.spec)))]
+
+
+def _pair(table: Table, config: Any, taken: list[str]) -> tuple[str, str | None]:
+    """The columns of the query and of its passage, if it has one."""
+    source, target = config.source or table.find(*_QUERIES), config.target
+    used = {normal(name) for spec in (source, target, *taken) if spec for name in Field(spec, "").columns}
+    free = [name for name in table.names if normal(name) not in used]
+    wordy = [name for name in free if table.holds(name) in ("text", "structure")]
+    known = [name for name in free if normal(name) in (*_POSITIVES, *_SECONDS)] if source else []
+    if source and (target or len(known) == 1):
+        return source, target or known[0]
+    has_class = config.class_column or table.find(*_CLASSES)
+    wordy = [name for name in wordy if normal(name) not in _CLASSES]
+    sides = [source or (wordy.pop(0) if wordy else None), target or (wordy.pop(0) if wordy else None)]
+    if wordy or not sides[0] or not (sides[1] or has_class):
+        which = f" Is it {' or '.join(known)}?" if known[1:] else ""
+        raise table.doubt(f"Which is the query, and what belongs with it?{which}", _NAME_THEM)
+    if sides[1]:
+        if not (source or target):
+            table.check_header("--source and --target")
+        console.notice(f"{table.path}: reading {sides[0]} as the query and {sides[1]} as its passage.")
+    return sides[0], sides[1]
+
+
+def _score_column(table: Table, taken: list[str], target: str) -> str | None:
+    """A column that may say which pairs do not match is never passed over, or they would be positives."""
+    free = [name for name in table.names if name not in map(table.find, taken)]
+    if not (name := next((own for own in free if _JUDGEMENT.fullmatch(normal(own))), None)):
+        # Beside a passage that is called right, a score may be anything, such as its votes.
+        return None if normal(target) in _POSITIVES else table.find("score")
+    each, named = [_score(str(value)) for value in table.values(name)], class_names(table.path, name)
+    values = set(each) - {None}
+    are_places = (
+        "label" in normal(name) and len(values) > 2 and all(value == int(value or 0) for value in values)
+    )
+    if named or are_places or 2 * each.count(None) > len(each):
+        match = f"{name} == {0 if named or values else repr(str(next(iter(table.values(name)), 'yes')))}"
+        raise table.doubt(
+            f"Does {name} say which pairs match?"
+            + f" Its numbers stand for {console.some(named)}." * bool(named),
+            f"If it rises with their similarity, give --score-column {name}. If one value means a match, "
+            f'give a rule such as --score-column "{{{{ {match} }}}}". If every pair matches, give '
+            "--score-column none.",
+        )
+    return name
+
+
+def _score(text: str) -> float | None:
+    found = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}.get(text.strip().lower(), number(text))
+    return found if found is not None and math.isfinite(found) else None
+
+
+def _with_its_columns(table: Table, config: Any) -> Any:
+    """Other data that a model is scored on need not have the columns that its run had."""
+
+    def is_there(spec: str) -> bool:
+        if not (found := all(map(table.find, Field(spec, "").columns))):
+            console.notice(f"{table.path} has no {spec}, and is scored without it.")
+        return found
+
+    options = ("source", "target", "score_column", "class_column")
+    named = {name: spec for name in options if (spec := getattr(config, name))}
+    lacking: dict[str, Any] = {name: None for name, spec in named.items() if not is_there(spec)}
+    return dataclasses.replace(config, negative=tuple(filter(is_there, config.negative)), **lacking)
+
+
+def _choose(table: Table, config: Any) -> Layout:
+    is_unscored = config.score_column == "none"
+    config = dataclasses.replace(config, score_column=None) if is_unscored else config
+    config = config if config.trains else _with_its_columns(table, config)
+    wrong = list(config.negative) or [name for name in table.names if _NEGATIVE.fullmatch(normal(name))]
+    wrong = [name for name in wrong if name != config.target and not config.score_column]
+    source, target = _pair(table, config, [*wrong, config.score_column, config.class_column])
+    named = {"source": source, "target": target, "class": config.class_column, "score": config.score_column}
+    if not target:
+        named["class"] = config.class_column or table.find(*_CLASSES)
+    elif not (wrong or config.class_column or config.score_column or is_unscored):
+        named["score"] = _score_column(table, [source, target], target)
+    options = {
+        "source": "--source",
+        "target": "--target",
+        "class": "--class-column",
+        "score": "--score-column",
+    }
+    fields = {role: ValueField(spec, options[role]) for role, spec in named.items() if spec}
+    negatives = [ValueField(spec, "--negative") for spec in wrong]
+    for field in (*fields.values(), *negatives):
+        field.check(table.path, table.names)
+    if named["score"] and not target:
+        raise table.doubt("Which is the pair's second text?", "Name it with --target.")
+    if target and table.holds(source) == table.holds(target) == "ids":
+        raise table.doubt(
+            f"{source} and {target} hold ids.", "Put the texts that they stand for in their place."
+        )
+    if target and normal(target) in _CLASSES:
+        raise table.doubt(f"{target} holds classes, and no passages.", f"Give it as --class-column {target}.")
+    columns = [name for field in (*fields.values(), *negatives) for name in field.columns]
+    if len(fields) == 2 and target and not is_unscored:
+        for name, (option, use) in _HINTS.items():
+            if (found := table.find(name)) and found not in columns:
+                console.notice(f"{table.path}: {found} is not used. If it {use}, add {option} {found}.")
+
+    def read(record: Record) -> Conversation:
+        several = {"target": not named["score"] and normal(target or "") in _POSITIVES}
+        texts = {role: _texts(record, field, several.get(role, False)) for role, field in fields.items()}
+        if empty := [role for role, own in texts.items() if not own and not (role == "class" and target)]:
+            raise Empty(fields[empty[0]].spec)
+        variables: dict[str, Any] = {"class": texts["class"][0]} if texts.get("class") else {}
+        if "score" in texts:
+            variables["score"] = _score(texts["score"][0])
+            if variables["score"] is None:
+                raise InputError(
+                    f"{record.place}: {named['score']} is {texts['score'][0]!r}. Write a number."
+                )
+        passages = [Turn("assistant", text) for text in texts.get("target", ())]
+        passages += [
+            Turn("assistant", text, "", False) for own in negatives for text in _texts(record, own, True)
+        ]
+        return Conversation((Turn("user", texts["source"][0]),), tuple(passages), json.dumps(variables))
+
+    roles = {role: field.spec for role, field in fields.items()}
+    return Layout(roles | ({"negatives": ", ".join(wrong)} if wrong else {}), columns, read)
+
+
+LAYOUTS = Layouts(frozenset((*_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score")), _choose)

@@ -1,0 +1,126 @@
+"""What a sentence-transformers folder says beside its transformers model, read and written."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from ignite_lm import console
+from ignite_lm.errors import InputError, first_line
+from ignite_lm.store import atomic
+
+_POOLINGS = {"mean_tokens": "mean", "mean": "mean", "cls_token": "cls", "cls": "cls", "lasttoken": "last"}
+_PASSAGE_NAMES = ("document", "passage", "corpus")
+_KEPT = ("Transformer", "Pooling", "Normalize")
+
+
+class Modules(NamedTuple):
+    pooling: str | None = None
+    max_length: int | None = None
+    normalizes: bool = True
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None  # its name
+    similarity: str | None = None
+
+    @property
+    def passage_prompt(self) -> str:
+        return next(filter(None, map(self.prompts.get, _PASSAGE_NAMES)), "")
+
+    def with_prompts(self, query: str, passage: str) -> "Modules":
+        names = (name for name in _PASSAGE_NAMES if name in self.prompts or name != "corpus")
+        return self._replace(prompts=self.prompts | {"query": query} | dict.fromkeys(names, passage))
+
+
+def _file(model: str, name: str) -> Any:
+    folder = Path(model).expanduser()
+    try:
+        return atomic.read_json(folder / name if folder.is_dir() else Path(hf_hub_download(model, name)))
+    except LocalEntryNotFoundError as error:  # a mirror's 404 comes as this too
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status != 404 and try_to_load_from_cache(model, name) is None:
+            console.notice(f"The hub does not answer, so any {name} of {model} is not used.")
+        return {}
+    except (FileNotFoundError, EntryNotFoundError):
+        return {}
+
+
+def is_listed(model: str) -> bool:
+    """Whether the model has a pooling module. A reranker's folder has modules too."""
+    with contextlib.suppress(Exception):  # such a model is then opened as what its config says
+        return any(module["type"].endswith(".Pooling") for module in _file(model, "modules.json"))
+    return False
+
+
+def _refusal(model: str, what: str) -> InputError:
+    return InputError(f"{model} has {what}, which `embed` cannot keep. Choose another --model.")
+
+
+def _read(model: str) -> Modules | None:
+    if not (listed := _file(model, "modules.json")):
+        return None
+    kinds = [module["type"].rpartition(".")[2] for module in listed]
+    for at, module in enumerate(listed):
+        if _KEPT[at : at + 1] != (kinds[at],) or not module["type"].startswith("sentence_transformers."):
+            raise _refusal(model, f"the module {module['type']}")
+    pooling = _file(model, f"{listed[1]['path']}/config.json") if listed[1:] else {}
+    named = pooling.get("pooling_mode") or [
+        name.removeprefix("pooling_mode_") for name, on in pooling.items() if "pooling_mode_" in name and on
+    ]
+    modes = [named] if isinstance(named, str) else named
+    if len(modes) != 1 or modes[0] not in _POOLINGS:
+        raise _refusal(model, f"the pooling {' and '.join(modes)}" if modes else "no pooling of its tokens")
+    body, whole = _file(model, "sentence_bert_config.json"), _file(model, "config_sentence_transformers.json")
+    odd = {"do_lower_case": body.get("do_lower_case"), "truncate_dim": whole.get("truncate_dim")}
+    odd["a pooling without the prompt"] = pooling.get("include_prompt") is False
+    if any(odd.values()):
+        raise _refusal(model, next(name for name, on in odd.items() if on))
+    length = body.get("max_seq_length") or _file(model, "tokenizer_config.json").get("model_max_length")
+    return Modules(
+        _POOLINGS[modes[0]],
+        length if length and length < 1 << 30 else None,
+        "Normalize" in kinds,
+        {name: text or "" for name, text in (whole.get("prompts") or {}).items()},
+        whole.get("default_prompt_name"),
+        whole.get("similarity_fn_name"),
+    )
+
+
+def read(model: str) -> Modules | None:
+    """None for a plain transformers model."""
+    try:
+        return _read(model)
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client lets its transport's errors through
+        raise InputError(
+            f"Cannot read the sentence-transformers files of {model}: {first_line(error)}. "
+            "Check those files, and the network."
+        ) from None
+
+
+def write(folder: Path, modules: Modules, width: int) -> None:
+    """In the older form, which every release of that library loads."""
+    listed = [
+        {
+            "idx": at,
+            "name": str(at),
+            "path": f"{at}_{kind}" * bool(at),
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for at, kind in enumerate(_KEPT[: 2 + modules.normalizes])
+    ]
+    modes = {
+        f"pooling_mode_{name}": _POOLINGS[name] == modules.pooling for name in _POOLINGS if "token" in name
+    }
+    prompts = {"prompts": modules.prompts, "default_prompt_name": modules.default_prompt}
+    files = {
+        "modules.json": listed,
+        "1_Pooling/config.json": {"word_embedding_dimension": width} | modes,
+        "sentence_bert_config.json": {"max_seq_length": modules.max_length, "do_lower_case": False},
+        "config_sentence_transformers.json": prompts | {"similarity_fn_name": "cosine"},
+    }
+    for name, content in files.items():
+        atomic.write_text(folder / name, json.dumps(content, indent=2))

@@ -1,0 +1,1 @@
+"""A search over settings, in which every trial is an ordinary run."""

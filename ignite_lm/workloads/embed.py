@@ -1,0 +1,211 @@
+"""A model gives each text a vector, so that texts which belong together have a high cosine."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.metrics import Metric
+
+from ignite_lm import console
+from ignite_lm.config.option import Values
+from ignite_lm.config.recipes import EmbedRecipe
+from ignite_lm.config.schema import EmbedConfig
+from ignite_lm.data import sampling
+from ignite_lm.data.batches import Example, to_device
+from ignite_lm.data.files.columns import Account
+from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.paired.reading import own_fields, read_splits
+from ignite_lm.data.search.examples import EvaluatedExamples, TrainingExamples
+from ignite_lm.data.search.layouts import LAYOUTS
+from ignite_lm.data.source import Source
+from ignite_lm.data.tokenization.lost_text import report_lost
+from ignite_lm.errors import InputError
+from ignite_lm.metrics import retrieval
+from ignite_lm.metrics.embeddings import OF_PAIRS, EmbeddingScores
+from ignite_lm.metrics.whole_split import whole_split_scores
+from ignite_lm.models import adapting, embedder
+from ignite_lm.models.generation import Decoding
+from ignite_lm.objectives.contrastive import Contrastive
+from ignite_lm.workloads.base import Prepared, Query, Wanted, Workload
+
+_FEW = 40  # queries or passages
+_TRIED = 2000  # rows that a tokenizer is tried on
+
+
+def _has_scores(source: Source) -> bool:
+    """Whether the data is pairs with a similarity score."""
+    kinds = {
+        "score" in account["columns"]
+        for part in source.parts.values() or [source]
+        for account in part.read(read_splits, LAYOUTS).accounts.values()
+    }
+    if len(kinds) > 1:
+        raise InputError(
+            "Some of the data is pairs with a score, and some is not. Train on one kind, and score the other "
+            "with `evaluate RUN --test`."
+        )
+    return True in kinds
+
+
+class Embed(EmbedRecipe, Workload):
+    config: EmbedConfig
+    objective: Contrastive
+    best_metric = "ndcg_at_10"
+    scores_by_training_data = continues_text = False
+    _sample, _has_warned = "search", False
+
+    @classmethod
+    def tokenizer_texts(cls, source: Source) -> Iterable[str]:
+        rows = source.read(read_splits, LAYOUTS).conversations["train"]
+        return (text for row in rows for text in (row.source, *row.references))
+
+    @classmethod
+    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
+
+    @classmethod
+    def settings_from_data(cls, config: Any, source: Source) -> Values:
+        """And from the model's sentence-transformers files, at a run's first start."""
+        if config.modules:
+            return {}
+        found = embedder.settings(config)
+        if config.trains:
+            has_scores, asked = _has_scores(source), config.best_metric or ""
+            if asked.startswith(retrieval.SCORES if has_scores else OF_PAIRS):
+                raise InputError(f"--best-metric {asked} is no score of this kind of data. Drop it.")
+            found["best_metric"] = asked or ("spearman" if has_scores else cls.best_metric)
+        return found
+
+    @cached_property
+    def _prompts(self) -> dict[str, str]:
+        return self.objective.sentence_modules.prompts
+
+    def build_objective(self) -> Contrastive:
+        config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
+        model, modules = embedder.load(config, self.tokenizer, dtype)
+        length = modules.max_length or config.max_length
+        objective = Contrastive(model, modules, length, config.smaller_sizes, config.similarity_scale)
+        if max(objective.sizes) > objective.width:
+            raise InputError(f"--matryoshka-dims: this model's vectors have only {objective.width} values.")
+        if any(len(self._ids("", text, length)[0]) >= length for text in modules.prompts.values() if text):
+            raise InputError(f"A prompt leaves no room for a text in --max-length {length}. Raise that.")
+        if config.trains and config.batch_size == 1:
+            console.notice("Negatives come from the batch, so --batch-size 1 has hard negatives alone.")
+        return objective
+
+    def _ids(self, text: str, prompt: str, length: int | None = None) -> tuple[list[int], bool]:
+        codec, length = self.codec, length or self.max_length
+        ids = codec.encode_markup(prompt + codec.escape(text[: codec.most_characters(length)])).ids
+        kept = codec.with_special_tokens(ids, length)
+        return kept or [codec.pad_id], len(kept) < len(codec.prefix + ids + codec.suffix)
+
+    def prepare_source(self, source: Source) -> Prepared:
+        data, prompts = source.read(read_splits, LAYOUTS), (self._prompts["passage"], self._prompts["query"])
+        key, found, accounts = (self.name, self.codec.identity, self.max_length, prompts), {}, {}
+        if source.is_part and any("class" in own["columns"] for own in data.accounts.values()):
+            console.notice("In a mixture, classes with the same name or number are one class.")
+        for split, rows in data.conversations.items():
+            found[split] = own = (TrainingExamples if split == "train" else EvaluatedExamples)(
+                rows,
+                self._limit_of(split),
+                lambda text, is_query: self._ids(text, prompts[is_query]),
+                key,
+                source.cache,
+                self.codec.threadsafe,
+            )
+            own.check(split)
+            if isinstance(own, EvaluatedExamples):
+                own.fields = own_fields(source, split, {row.source for row in own.rows}, LAYOUTS)
+            if cut := own.counts["cut"]:
+                console.notice(
+                    f"{split}: to fit --max-length {self.max_length}, {cut:,} of {len(own.rows):,} rows "
+                    "have a text cut."
+                )
+            held_out = {"columns": next(iter(data.accounts.values()))["columns"]}
+            accounts[split] = data.accounts.get(split, held_out) | {"rows": len(rows), "cut": cut}
+        tried = sampling.limited(next(iter(data.conversations.values())), _TRIED)
+        texts = (text for row in tried for text in (row.source, *row.references))
+        report_lost(texts, self.codec.encode, self.codec, "texts")
+        return Prepared(found, accounts)
+
+    def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
+        modules, (width, *smaller) = self.objective.sentence_modules, self.objective.sizes
+        sizes = f"{width} values" + f" (Matryoshka: {console.some(smaller, 12)})" * bool(smaller)
+        prompts = (
+            f"; {name} prompt {text!r}" for name in ("query", "passage") if (text := self._prompts[name])
+        )
+        unit = ", normalised" * modules.normalizes
+        return {"Vectors": f"{sizes}, {modules.pooling} pooling{unit}{''.join(prompts)}"}
+
+    def shown_parts(self, example: Example) -> list[tuple[str, Example]]:
+        texts = np.split(example["input_ids"], np.cumsum(example["sizes"]))[:-1]
+        names = ["query", "positive", *["negative"] * len(texts)]
+        if (score := example["about"].score) is not None:
+            names = ["text", f"with {score:g}"]
+        return [(name, {"input_ids": ids}) for name, ids in zip(names, texts, strict=False)]
+
+    def build_metrics(self) -> dict[str, Metric]:
+        scorer = EmbeddingScores(self.objective)
+        return whole_split_scores(scorer, scorer.names())
+
+    def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:
+        few = min(scores.get(name, scores["examples"]) for name in ("queries", "passages"))
+        if few < _FEW and not self._has_warned:
+            self._has_warned = True
+            console.notice(
+                f"Validation has only {few} different queries or passages, so its scores say little. "
+                "Raise --valid-size, or give a larger --valid file."
+            )
+        name = "spearman" if "spearman" in scores else "ndcg_at_10"
+        if scores[name] < baseline.get(name, 0) - 0.01:
+            console.notice(
+                f"{name} is {scores[name]:.3f}, and was {baseline[name]:.3f} before training. "
+                "If it stays lower, use the model that you started from, or lower --lr."
+            )
+
+    # Using the trained model.
+
+    def takes_decoding(self) -> bool:
+        return False
+
+    @classmethod
+    def generates_nothing(cls) -> str:
+        return "An embed run gives vectors, and generates no text. Use `predict`."
+
+    def to_query(self, value: str | Sequence[str]) -> Query:
+        return super().to_query(trimmed(value) if isinstance(value, str) else value)
+
+    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
+        return (text for example in examples for text in example["about"].shown["texts"])
+
+    def _prompt(self, name: str | None) -> str:
+        return self._prompts.get(name or self.objective.sentence_modules.default_prompt or "", "")
+
+    def cuts(self, query: Query, decoding: Decoding) -> bool:
+        return self._ids(query.text, self._prompt(None))[1]
+
+    def prediction_form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
+        wanted.refuse_but(self.name, "prompt_name", "dims")
+        name, size = wanted.prompt_name, self.objective.width if wanted.dims is None else wanted.dims
+        if decoding.top_k:
+            raise InputError("--top-k is for labels or for sampling, and this model gives vectors. Drop it.")
+        if not (type(size) is int and 0 < size <= self.objective.width):
+            raise InputError(f"--dims is from 1 to {self.objective.width} for this model, not {size!r}.")
+        if name and name not in self._prompts:
+            raise InputError(
+                f"The model has no --prompt-name {name}. Choose from {', '.join(self._prompts)}."
+            )
+        if not (name or self._prompt(None)) and any(self._prompts.values()):
+            console.notice("The model has prompts, and none is used. Add --prompt-name query or passage.")
+        return {"prediction": [np.float32(0)] * size}
+
+    def predict_queries(
+        self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
+    ) -> list[dict[str, Any]]:
+        objective, prompt = self.objective, self._prompt(wanted.prompt_name)
+        inputs = objective.rows([self._ids(query.text, prompt)[0] for query in queries])
+        vectors = objective.vectors(to_device(inputs, objective.model.device))[:, : wanted.dims]
+        vectors = torch.nn.functional.normalize(vectors) if objective.sentence_modules.normalizes else vectors
+        return [{"prediction": vector} for vector in vectors.tolist()]

@@ -1,0 +1,122 @@
+"""The one account of a run's labels: their names, how they meet a trained head, and what each split has."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.data.files.columns import Account
+from ignite_lm.data.labelled import deciding
+from ignite_lm.data.labelled.names import FILE, MODEL, MODELS_ROWS, OPTION, ROWS, Names, are_placeholders
+from ignite_lm.data.labelled.rows import Rows
+from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
+from ignite_lm.models import classifier, loading
+from ignite_lm.store import exports
+
+_KINDS = {"single": "one for each text", "multi": "any number for each text", "tags": "one for each word"}
+
+
+def _head(model: str | None, problem: str) -> Names:
+    """The labels that a model has been trained on, if any."""
+    if not model:
+        return Names((), problem)
+    # Labels that came from a run's rows are in the alphabet's order, which numbers cannot stand for.
+    record = exports.format_record(Path(model).expanduser())
+    is_ordered = not record or record.get("label_origin") in (OPTION, FILE, MODEL)
+    own = classifier.own_labels(loading.read_architecture(model), problem)
+    return Names(own, problem, MODEL if is_ordered else MODELS_ROWS)
+
+
+def decide(
+    config: Any, problem: str, workload: str, seen: Callable[[], deciding.Seen]
+) -> tuple[tuple[str, ...], str]:
+    """The names, and where they are from. `seen` reads the training files."""
+    given, head = config.label_names, _head(config.model, problem)
+    if given and config.adapter:
+        return given, OPTION
+    if not (config.trains or head.names):
+        advice = "Give its labels with --label-names." if config.adapter else "Train it, or name another."
+        raise InputError(f"{config.adapter or config.model} has no trained head for {workload}. {advice}")
+    if given:
+        deciding.check_given(given, seen() if config.trains else deciding.Seen([]), problem)
+        if not config.trains and None in head.outputs_for(given, renamed=True):
+            raise InputError(
+                f"--label-names must match the model's labels, which are {console.some(head.names, 12)}."
+            )
+        return given, OPTION
+    if not config.trains or (problem == "regression" and len(head.names) == 1):
+        return head.names, head.origin
+    return (("value",), ROWS) if problem == "regression" else deciding.names_of(seen(), problem, head)
+
+
+def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> list[int]:
+    """For each label, the teacher's output, or one past its last for none. `teacher` is its settings."""
+    theirs, declared = teacher.label_names, loading.read_architecture(teacher.model).problem_type
+    is_other_problem = declared not in (None, classifier.PROBLEM_TYPES[names.problem])
+    if is_other_problem and not rules.LABELS_AS_WRITTEN(config):
+        raise InputError(
+            f"--teacher {config.teacher} was trained for {declared.replace('_', ' ')}, and this run has "
+            f"--problem {names.problem}. Choose a teacher for the same problem."
+        )
+    if len(names.names) == len(theirs) == 1:  # a number, whatever its name
+        return [0]
+    renamed = are_placeholders(theirs) and names.origin in (OPTION, FILE)
+    outputs = dict(
+        zip(names.names, Names(theirs, names.problem).outputs_for(names.names, renamed), strict=True)
+    )
+    trained = {name for own in train.meanings for name in own.values()}
+    if missing := [name for name, output in outputs.items() if output is None and name in trained]:
+        raise InputError(
+            f"--teacher {config.teacher} does not know the label {console.some(missing)}. "
+            "Train it on this data."
+        )
+    return [len(theirs) if output is None else output for output in outputs.values()]
+
+
+def note_unlabelled(split: str, rows: Rows) -> None:
+    if len(rows):
+        fate = "trained on" if split == "train" else "scored, but they are predicted"
+        console.notice(
+            f"{split}: {len(rows):,} rows have no label or -1, and are not {fate}. "
+            f"The first is {rows[0].place}."
+        )
+
+
+def check_split(config: Any, names: Names, split: str, rows: Rows, counts: Mapping[str, int]) -> None:
+    """`counts` are of the labels that these rows have."""
+    if names.problem == "regression":
+        if split == "valid" and len(counts) == 1 and config.best_metric != "mse":
+            console.notice(
+                "All validation rows have one value, so no correlation can pick the best model. "
+                "Add --best-metric mse, or more rows."
+            )
+        return
+    if not (unknown := [label for label in counts if label not in names.ids]):
+        return
+    place, label = next((row.place, n) for row in rows for n in row.labels or () if n not in names.ids)
+    said = f"{place}: the model has no label {label!r}. Its labels are {console.some(names.names, 12)}."
+    if split == "train" and config.trains:
+        if config.adapter:
+            raise InputError(f"{said} Give --model the merged best/ of the adapter's run.")
+        raise InputError(f"{said} Add it to --label-names, or mend the row.")
+    if len(unknown) == len(counts) and (len(counts) > 1 or names.problem != "tags"):
+        raise InputError(
+            f"{said} It has none of the {split} split's. "
+            "If they are its labels by number or under other names, give those with --label-names."
+        )
+    console.notice(
+        f"{split}: the model has no label {console.some(unknown)}, which counts as a miss "
+        f"{sum(counts[label] for label in unknown):,} times. The first is {place}."
+    )
+
+
+def opening_lines(names: Names, accounts: Mapping[str, Account]) -> dict[str, str]:
+    counts, said = next(iter(accounts.values())).get("labels", {}), "a number for each text"
+    if names.problem != "regression":
+        commonest = sorted(names.names, key=lambda name: -counts.get(name, 0))
+        shown = [f"{console.excerpt(name, 40)} {counts.get(name, 0):,}" for name in commonest]
+        listed = ", ".join(shown if len(shown) <= 12 else [*shown[:4], "...", *shown[-4:]])
+        said = f"{len(shown):,}, {_KINDS[names.problem]}, named by {names.origin}: {listed}"
+    lacking = [f"{n:,} {split}" for split, account in accounts.items() if (n := account.get("unlabelled"))]
+    return {"Labels": said} | ({"Unlabelled": f"{', '.join(lacking)} rows"} if lacking else {})
