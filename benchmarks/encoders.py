@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
 Row = tuple[list[str], list[str]]  # words and their tags, or one text and its label
@@ -65,15 +65,24 @@ def encode(row: Row, tokenizer: Any, labels: list[str], tags: bool) -> Encoded:
 def new_model(path: str, task: str, labels: int, pretrained: bool) -> Any:
     head = "Sequence" if task == "stock" else "Token"
     auto = getattr(transformers, f"AutoModelFor{head}Classification")
-    config = transformers.AutoConfig.from_pretrained(path, num_labels=labels)
+    # On a CPU, the fused attention's backward pass takes longer in bf16 than all the rest.
+    config = transformers.AutoConfig.from_pretrained(path, num_labels=labels, attn_implementation="eager")
     return auto.from_pretrained(path, config=config) if pretrained else auto.from_config(config)
+
+
+def padded(rows: list[torch.Tensor], value: int) -> torch.Tensor:
+    """To one of few lengths, since a CPU compiles a bf16 kernel for each shape."""
+    table = pad_sequence(rows, True, value)
+    return pad(table, (0, -table.shape[1] % 8), value=value)
 
 
 def predict(model: Any, task: str, rows: list[Encoded]) -> Encoded:
     """Logits and targets, at the positions that have a target."""
-    ids = pad_sequence([ids for ids, _ in rows], True, model.config.pad_token_id)
-    mask = pad_sequence([torch.ones_like(ids) for ids, _ in rows], True)
-    targets = pad_sequence([targets for _, targets in rows], True, -100)
+    ids = padded([ids for ids, _ in rows], model.config.pad_token_id)
+    mask = padded([torch.ones_like(ids) for ids, _ in rows], 0)
+    targets = (
+        padded([tags for _, tags in rows], -100) if task == "tags" else torch.stack([row[1] for row in rows])
+    )
     with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
         logits = model(input_ids=ids, attention_mask=mask).logits.float()
     if task == "mean":  # the head is linear, so the mean of its logits is the head on the mean

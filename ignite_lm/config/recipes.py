@@ -91,7 +91,7 @@ class _Pretraining(Recipe):
         return {}
 
 
-_QUICK_FLOPS = 3.6e13
+_QUICK_FLOPS = 2.8e13
 # What the rule of --budget starts from, and the whole recipe of a command that names its model's sizes.
 _QUICK = {
     "tokenizer": "train",

@@ -21,24 +21,20 @@ ROTATIONS = {"rope_type": "default", "rope_theta": 1e6}
 _SHARPNESS = 1.4
 _REACH = 200  # tokens
 _CONSTANT = 4  # columns
-_SIZE = 1.0  # TWEAK
-_COPY = 2.0  # TWEAK
-_FINAL = 1.0  # TWEAK
 
 
 @torch.no_grad()
 def hold_constant(embeddings: Tensor) -> None:
     """For after each update too, since training wears the constant away before the gates can do without."""
     rows = shards.local(embeddings)
-    rows[:, -_CONSTANT:] = _SIZE * rows[:, :-_CONSTANT].norm(dim=1, keepdim=True) / _CONSTANT**0.5
+    rows[:, -_CONSTANT:] = rows[:, :-_CONSTANT].norm(dim=1, keepdim=True) / _CONSTANT**0.5
 
 
 def _open_gates(conv: Any, width: int) -> None:
     """This makes the convolution linear at first."""
     if conv.in_proj.bias is None:
-        share = _SIZE**2 / (1 + _SIZE**2)
         conv.in_proj.weight[:, -_CONSTANT:] = 0
-        conv.in_proj.weight[: 2 * width, -_CONSTANT:] = (share * width * _CONSTANT) ** -0.5
+        conv.in_proj.weight[: 2 * width, -_CONSTANT:] = (width / 2 * _CONSTANT) ** -0.5
     else:
         conv.in_proj.bias[: 2 * width] = 1
         conv.conv.bias.zero_()
@@ -53,12 +49,10 @@ def start_copying(model: Any) -> None:
     read, write, match, value = (nn.init.orthogonal_(torch.empty(width, width)) for _ in range(4))
     if not config.conv_bias:
         hold_constant(model.get_input_embeddings().weight)
-        model.base_model.embedding_norm.weight[-_CONSTANT:] = _FINAL
-        for matrix in (read, write, match, value):
-            # The constant takes half of what a norm lets through, and is no part of what is copied.
-            matrix.zero_()[:-_CONSTANT, :-_CONSTANT] = nn.init.orthogonal_(
-                torch.empty(2 * [width - _CONSTANT])
-            )
+        model.base_model.embedding_norm.weight[-_CONSTANT:] = 0  # keeps it out of the logits
+        rest = width - _CONSTANT
+        for matrix in (read, write, match, value):  # the constant is no part of what is copied
+            matrix.zero_()[:rest, :rest] = nn.init.orthogonal_(torch.empty(rest, rest))
 
     conv.in_proj.weight[: 2 * width] /= 2
     conv.in_proj.weight[2 * width :] = gain * read
@@ -71,9 +65,9 @@ def start_copying(model: Any) -> None:
     attention.k_proj.weight.copy_(gain * match @ (write @ read).T)
     attention.v_proj.weight.copy_(gain * value)
     attention.out_proj.weight.copy_(value.T / width**0.5)
-    if not config.conv_bias:
-        conv.out_proj.weight *= (1 + _SIZE**2) ** 0.5
-        attention.out_proj.weight *= _COPY
+    if not config.conv_bias:  # the constant takes half of what each norm lets through
+        conv.out_proj.weight *= 2**0.5
+        attention.out_proj.weight *= 2
     pairs = attention.head_dim // 2
     radians = _REACH * config.rope_parameters["rope_theta"] ** -(torch.arange(pairs).repeat(2) / pairs)
     for norm in (attention.q_layernorm, attention.k_layernorm):

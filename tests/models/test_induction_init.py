@@ -57,7 +57,7 @@ def test_the_gates_start_open_and_their_constant_outlasts_training(optimizer):
 def test_a_stored_run_with_biases_resumes_and_its_weights_load():
     """It was interrupted at step 5 of 12 under rules 3, which went on to `expected.json`."""
     shutil.copytree(tiny.ROOT / "tests/stored/biased", ".", dirs_exist_ok=True)
-    found = ignite_lm.build("wikitext", run_dir="run").fit()["valid"]
+    found = ignite_lm.build("wikitext", run_dir="run", precision="fp32").fit()["valid"]
     assert found == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
     sizes = LFM2 | {
         "embed_dim": 16,
