@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--source", help="the text's column, in a table")
     parser.add_argument("--mlm", action="store_true")
     parser.add_argument("--budgets", nargs="+", type=float, required=True, help="in FLOPs")
+    parser.add_argument("--sampled-softmax", type=int, help="for every model; by default the rule's")
     parser.add_argument("--rule-only", action="store_true", help="leave out half and twice the size")
     parser.add_argument(
         "--gpt2",
@@ -127,7 +128,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.mlm and (arguments.gpt2 or arguments.chart):
         parser.error("--gpt2 and --chart are for causal models")
-    data = {name: getattr(arguments, name) for name in ("train", "valid", "source", "mlm")}
+    data = {name: getattr(arguments, name) for name in ("train", "valid", "source", "mlm", "sampled_softmax")}
     lines: dict[str, dict[float, Outcome]] = {}
     for budget in arguments.budgets:
         common = data | {"budget": budget}
