@@ -15,7 +15,8 @@ from ignite_lm.models.scratch import ARCHS_OF, GATED
 from ignite_lm.optim.muon import orthogonalizing_flops
 
 _WIDE = (*range(128, 256, 32), *range(256, 512, 64), *range(512, 1024, 128), *range(1024, 4097, 256))
-CAUSAL_WIDTHS, _ENCODER_WIDTHS = (*range(32, 128, 16), *_WIDE), (64, 96, *_WIDE)
+# From the presets' size on they are multiples of 32, which GGUF's quantizing needs.
+CAUSAL_WIDTHS, _ENCODER_WIDTHS = (32, 48, 64, 80, 96, *_WIDE), (64, 96, *_WIDE)
 FEWEST_UPDATES, MOST_EPOCHS = 100, 50
 # Tokens a parameter, by the FLOPs' power of ten. The 20 is that of Hoffmann and others, 2022.
 _CAUSAL_RATIOS, _ENCODER_RATIOS = {13: 3, 17: 20}, {14: 7, 17: 20}

@@ -10,7 +10,7 @@ from ignite_lm.budget import flops
 from ignite_lm.budget.rule import FEWEST_UPDATES, MOST_EPOCHS, Rule
 from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import PretrainingOptions
-from ignite_lm.config.option import Values, flag
+from ignite_lm.config.option import Trait, Values, flag, named
 from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
@@ -57,9 +57,17 @@ def rule_for(config: Any, lm_type: str, source: Source) -> Rule:
     return Rule(config.budget_flops, size, arch, config.scored_fraction, _fixed(config))
 
 
+def _shape(config: Any, rule: Rule) -> Values:
+    """A preset's width is that for a large text and no options, so that runs which differ in one compare."""
+    if config.budget:
+        return rule.shape()
+    return rule.shape_at(dataclasses.replace(rule, text_bytes=10**9, fixed={}).shape()["embed_dim"])
+
+
 def tokenizer_settings(config: Config, lm_type: str, source: Source) -> Values:
-    trained = config.tokenizer == "train"
-    return {"vocab_size": rule_for(config, lm_type, source).shape()["vocab_size"]} if trained else {}
+    if config.tokenizer != "train":
+        return {}
+    return {"vocab_size": _shape(config, rule_for(config, lm_type, source))["vocab_size"]}
 
 
 def _corpus_tokens(source: Source, codec: Codec, length: int) -> int:
@@ -80,7 +88,7 @@ def model_settings(
         length = min(wanted, loading.usable_positions(model) or wanted)
         extra = flops.forward(model, flops.Sizes.of_blocks(length, config.scored_fraction)) / length
         rule = dataclasses.replace(rule, fixed=rule.fixed | {"max_length": length}, teacher=extra)
-    shape = rule.shape()
+    shape = _shape(config, rule)
     if not (config.budget or config.chosen.isdisjoint(("max_steps", "train_limit"))):
         # So that those two stand for a known amount of text, before any is downloaded.
         shape["max_length"] = config.max_length
@@ -88,10 +96,9 @@ def model_settings(
     length, tokens = shape["max_length"], rule.tokens(shape)
     corpus, batch_size = _corpus_tokens(source, codec, length), rule.batch_size(tokens, length)
     units = {"epochs": corpus, "max_steps": batch_size * length}
-    asked, less = [rule.fixed[name] * unit for name, unit in units.items() if name in rule.fixed], {}
+    asked = [rule.fixed[name] * unit for name, unit in units.items() if name in rule.fixed]
     if not config.budget:  # a preset's model stays the same for any length
         enough = max(_ENOUGH_EPOCHS * corpus, _ENOUGH_UPDATES * rule.batch_size(0, length) * length)
-        less = {"budget_flops": rule.flops * min(1, enough / tokens)}
         tokens = min(asked or [tokens, enough])
     elif asked:
         kept = {"max_length": length} | ({"batch_size": batch_size} if "max_steps" in rule.fixed else {})
@@ -103,7 +110,7 @@ def model_settings(
     if config.arch in ("nanochat", "llama") and "dropout" not in config.chosen:
         recipe["residual_dropout"] = recipe.pop("dropout")  # their own dropout is in attention alone
     del shape["vocab_size"]
-    return _free(config, shape | recipe) | less
+    return _free(config, shape | recipe)
 
 
 def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Values:
@@ -114,7 +121,11 @@ def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Valu
     if not config.chosen.isdisjoint(("epochs", "max_steps")):
         return {}
     updates = max(1, cost.updates_within(config.budget_flops, examples, config))
-    evaluations = min(max(int(_EVALUATING * config.budget_flops / (held_out * cost.per_example / 3)), 1), 20)
+    amount = config.budget_flops
+    enough = max(_ENOUGH_EPOCHS * math.ceil(examples / config.batch_size), _ENOUGH_UPDATES)
+    if not config.budget and enough < updates:
+        updates, amount = enough, cost.total(enough, examples, config)
+    evaluations = min(max(int(_EVALUATING * amount / (held_out * cost.per_example / 3)), 1), 20)
     every = _free(config, {"eval_every": math.ceil(updates / evaluations)})
     return {"max_steps": updates, "epochs": None, "min_steps": None} | every
 
@@ -124,18 +135,34 @@ def spent(workload: Any, plan: Plan, train: Dataset) -> float:
 
 
 def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
-    config = workload.config
-    rows = {"Budget": f"{console.flops(spent(workload, plan, train))} FLOPs"}
+    config, amount = workload.config, spent(workload, plan, train)
+    rows = {"Budget": f"{console.flops(amount)} FLOPs"}
     if config.budget and parse_budget(config.budget)[1]:
         again = console.flops(config.budget_flops)
         rows["Budget"] += f", for {config.budget} where it started; --budget {again} repeats the run anywhere"
+    elif not config.budget and amount < _MOST_OF_IT * config.budget_flops:
+        rows["Budget"] += f" of the preset's {console.flops(config.budget_flops)}"
     if from_scratch(config):
         dropout = getattr(config, "residual_dropout", 0) or config.dropout or 0
         rows["Recipe"] = (
             f"{config.num_layers} layers of width {config.embed_dim}, weight decay {config.weight_decay:g}, "
             f"dropout {dropout:g}{', new blocks in each epoch' * config.recut}"
         )
+        if sampled := getattr(config, "sampled_softmax", 0):
+            rows["Recipe"] += f", a softmax over {sampled:,} tokens"
     return rows
+
+
+def describe_fixed(workload: Workload) -> dict[str, str]:
+    """Why a preset that is a budget does not follow it."""
+    config = workload.config
+    amount = getattr(workload, "budgets", {}).get(config.preset)
+    if not (amount and from_scratch(config)):
+        return {}
+    given = (*named(config, Trait.SCRATCH), "tokenizer", "teacher", "min_steps")
+    own = [flag(name) for name in given if name in config.chosen]
+    said = f"fixed, because of {console.some(own)}; add --budget {console.flops(amount)} to have it fitted"
+    return {"Recipe": said} if own else {}
 
 
 def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
@@ -143,11 +170,14 @@ def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
     said, passes = f"--budget {config.budget}", updates / plan.updates_per_epoch
     fixed = console.some(map(flag, sorted(config.chosen.intersection(("epochs", "max_steps")))))
     if not config.budget:
-        if not fixed and (passes < _MOST_OF_IT or updates < FEWEST_UPDATES):
+        said = f"The {config.preset} preset pays for {updates:,} updates"
+        if not fixed and passes < _MOST_OF_IT:
             console.notice(
-                f"The {config.preset} preset pays for {updates:,} updates, which read {passes:.1%} of the "
-                "training text. For more, give a --budget, such as 30m, or --epochs."
+                f"{said}, which read {passes:.1%} of the training text. For more, give a --budget, such as "
+                "30m, or --epochs."
             )
+        elif not fixed and updates < FEWEST_UPDATES:
+            console.notice(f"{said}, too few to learn much. Lower --batch-size, or give a --budget.")
     elif fixed:
         tokens = updates * config.batch_size * config.max_length
         if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:

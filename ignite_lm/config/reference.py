@@ -18,7 +18,9 @@ _OPENING = """# Options
 
 This page lists the options of the training commands. In Python they are keywords of `build`, with \
 underscores. The defaults are those of the `quick` preset, and some change with `--mlm`, `--model` or \
-`--budget`. Add `--dry-run --json` to a command to print the values that it comes to.
+`--budget`. In pretraining, [the preset's budget](budget.md#the-rule) also sets `--recut`, and for a \
+causal model `--decay-share`, `--sampled-softmax`, `--induction-init` and `--residual-lr-scale`. Add \
+`--dry-run --json` to a command to print the values that it comes to.
 
 Most options define a run, and must stay the same when it is resumed. The others say so.
 """

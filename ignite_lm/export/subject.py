@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.errors import InputError, first_line
@@ -59,7 +60,11 @@ class Subject:
 
     @property
     def checked_on(self) -> str:
-        return "validation rows" if self.examples else "built-in text"
+        if not self.examples:
+            return "built-in text"
+        is_running_text = isinstance(self.workload.config, PretrainingConfig)
+        is_held_out = "valid" not in self.workload.data_source.splits.files
+        return "training text" if is_running_text and is_held_out else "validation rows"
 
 
 @contextlib.contextmanager

@@ -93,6 +93,8 @@ class Setup:
             if budget.budget_of(self.config):
                 del rows["Preset"]
             rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
+        elif "Preset" in rows:
+            rows |= budget.describe_fixed(self.workload)
         return rows
 
 

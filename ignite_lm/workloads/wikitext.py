@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
+from ignite_lm import console
 from ignite_lm.config.recipes import WikitextRecipe
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
@@ -48,6 +49,10 @@ class Wikitext(WikitextRecipe, Pretraining):
             if not objective.output_layer.can_sample:
                 raise InputError("--sampled-softmax needs logits that are not capped or scaled. Drop it.")
             size, parts = model.get_output_embeddings().out_features, self.data_source.parts.values()
+            if self.config.sampled_softmax >= size:
+                console.notice(
+                    f"--sampled-softmax has no effect, since the vocabulary has only {size:,} tokens."
+                )
             streams = (part.read(load_streams, self.codec)[0] for part in parts or [self.data_source])
             counts = sum((own["train"].counts(size) for own in streams if "train" in own), np.ones(size))
             objective.candidates = Candidates(self.config.sampled_softmax, counts)

@@ -253,6 +253,13 @@ def test_a_wrong_export_is_not_kept(cli, monkeypatch):
 
 
 @pytest.mark.llama_cpp
+def test_a_check_on_training_text_says_so(cli):
+    saved(*DECODERS[4])
+    run = tiny.fit("wikitext", model="model", max_length=32, data=tiny.DATA["text"] / "train.txt")
+    assert exported(cli, run.dir)[0]["checked_on"] == "training text"
+
+
+@pytest.mark.llama_cpp
 def test_a_lora_checkpoint_is_merged(cli):
     saved(*DECODERS[4])
     run = tiny.fit("wikitext", model="model", lora_rank=2, max_length=32, lr=0.05)

@@ -26,15 +26,16 @@ def shape(setup):
 @pytest.fixture
 def small_budgets(monkeypatch):
     """So that the sample is a large text for them."""
-    monkeypatch.setattr(BUILT_IN["wikitext"], "budgets", {"quick": 5e11, "speedrun": 1e12})
+    monkeypatch.setattr(BUILT_IN["wikitext"], "budgets", {"quick": 2e11, "speedrun": 3e11})
 
 
 @pytest.mark.parametrize(
-    ("name", "preset", "flops"), [("wikitext", None, 5e11), ("wikitext", "speedrun", 1e12)]
+    ("name", "preset", "flops"), [("wikitext", None, 2e11), ("wikitext", "speedrun", 3e11)]
 )
 def test_a_preset_is_its_budget(name, preset, flops, small_budgets):
-    by_name, by_amount = (
-        values_of(planned(name, **given).config) for given in ({"preset": preset}, {"budget": flops})
+    by_name, by_amount = (  # with the vocabulary of a large text
+        values_of(planned(name, vocab_size=4096, **given).config)
+        for given in ({"preset": preset}, {"budget": flops})
     )
     assert {key for key in by_name if by_name[key] != by_amount[key]} <= {"budget", "preset"}
 
@@ -47,10 +48,27 @@ def test_a_length_keeps_the_presets_model_and_sets_the_regularisation():
     assert short.config.dropout == 0 < plain.config.dropout < long.config.dropout
 
 
+def test_other_settings_keep_the_presets_model_and_it_can_be_quantized():
+    plain = planned()
+    for given in ({"sampled_softmax": 256}, {"optimizer": "adamw"}, {"batch_size": 64}, {"max_length": 32}):
+        assert shape(planned(**given)) == shape(plain)
+    assert shape(planned(data=tiny.DATA["text"])) == shape(plain)
+    assert plain.config.embed_dim % 32 == planned(preset="speedrun").config.embed_dim % 32 == 0
+
+
+def test_the_opening_lines_say_what_turned_the_budget_off():
+    assert (
+        planned(init_std=0.02).describe()["Recipe"].startswith("fixed, because of --init-std; add --budget")
+    )
+    assert "Recipe" not in planned(preset="reference", tokenizer="train", num_layers=1).describe()
+
+
 def test_a_small_text_ends_a_preset_early_and_a_large_one_gets_a_notice(capsys, monkeypatch):
     few, more = planned(data=tiny.DATA["text"], batch_size=2, max_length=64), planned()
-    assert few.plan.updates == pytest.approx(300, rel=0.1)
-    assert more.plan.updates / more.plan.updates_per_epoch == pytest.approx(10, rel=0.1)
+    assert few.plan.updates == 300
+    for each in (more, planned("mlm"), planned("electra"), planned(vocab_size=8192)):
+        assert each.plan.updates == max(300, 10 * each.plan.updates_per_epoch)
+    assert more.describe()["Budget"].endswith("FLOPs of the preset's 2.80e13")
     assert budgeting.spent(more.workload, more.plan, more.datasets["train"]) < 1e13
     assert "preset" not in capsys.readouterr().err
     monkeypatch.setattr(BUILT_IN["wikitext"], "budgets", {"quick": 1e10})
