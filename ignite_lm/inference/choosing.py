@@ -54,7 +54,8 @@ def score_choices(path: Path, spec: opening.Spec, changes: Values, ranks: Ranks)
             options, config, objective, codec, bool(alone), config.eval_limit
         )
     apply_patches(objective.model)
-    name = choose_precision(config.precision, ranks.device, objective.model.config.model_type)
+    asked = changes.get("precision", config.precision if alone else workload.config.precision)
+    name = choose_precision(asked, ranks.device, objective.model.config.model_type)
     with (precision := Precision(name, ranks.device)).backend_settings():
         found = choices.likelihoods(SingleProcess(objective, ranks), precision, config.eval_batch_size)
     result = Result(choice_scores(questions, found), choice_predictions(questions, found))

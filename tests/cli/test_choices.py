@@ -83,7 +83,8 @@ def test_encoders_are_scored_as_a_plain_loop_scores_them(name, cli):
 
     for rows in (QUESTIONS[:3], PAIRS):
         expected = [score(asked(row)[0], choice) for row in rows for choice in asked(row)[1]]
-        found = evaluated(cli, "bare" if "bare" in name else "run", rows, "--eval-batch-size", 1)[1]
+        more = ("--eval-batch-size", 1, "--precision", "fp32")
+        found = evaluated(cli, "bare" if "bare" in name else "run", rows, *more)[1]
         assert sum(found, []) == pytest.approx(expected, abs=1e-3)
 
 

@@ -76,6 +76,7 @@ def test_muon_is_not_compiled_where_each_rank_would_tune_its_own(monkeypatch):
     with compiling.using(lambda graph, inputs: graphs.append(graph.code) or graph):
         run = tiny.build(compile=True, optimizer="muon")
         update = run.trainer.update
-        monkeypatch.setattr(update, "_ranks", SimpleNamespace(size=2, rank=0, device=run.device, sum=list))
+        two = SimpleNamespace(size=2, rank=0, device=run.device, sum=list, gather=lambda own: [own])
+        monkeypatch.setattr(update, "_ranks", two)
         run.fit()
     assert graphs and not any("baddbmm" in code or "lerp" in code for code in graphs)

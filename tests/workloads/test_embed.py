@@ -251,7 +251,8 @@ def test_a_sentence_transformers_folder_keeps_its_settings(st):
         shutil.copytree("run/best", "copy"),
     ):
         for name, theirs in ((None, model.encode), ("passage", model.encode_document)):
-            found = [row["prediction"] for row in ignite_lm.load(path).predict(TEXTS, prompt_name=name)]
+            rows = ignite_lm.load(path, precision="fp32").predict(TEXTS, prompt_name=name)
+            found = [row["prediction"] for row in rows]
             np.testing.assert_allclose(found, theirs(TEXTS), atol=1e-5)
     np.testing.assert_allclose(st.SentenceTransformer("copy").encode(TEXTS), model.encode(TEXTS), atol=1e-5)
     saved("dense", parts.Dense(16, 8)), saved("max", pooling="max")

@@ -226,7 +226,9 @@ def test_other_data_is_scored_against_the_model_that_the_run_started_from(start,
     Path("run/reference.safetensors").write_text("damaged")
 
     def scored(*more):
-        status, output, errors = cli("evaluate", *more, "--test", "pairs/test.jsonl", "--json")
+        status, output, errors = cli(
+            "evaluate", *more, "--test", "pairs/test.jsonl", "--json", "--precision", "fp32"
+        )
         return errors if status else json.loads(output)["test"]
 
     assert scored("run") == pytest.approx(expected, abs=1e-5) and expected["margin"] > 1e-3
