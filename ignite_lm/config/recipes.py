@@ -57,8 +57,8 @@ _KEPT_WHEN_CONTINUING = ("max_length", "batch_size", "mlm_probability")
 
 # A command with one of these describes its own model or length, which a preset's budget is not made for.
 _UNPLANNED = ("budget", "model", "weights", "teacher", "min_steps")
-_PLANNED = ("vocab_size", "max_length", "batch_size", "epochs", "min_steps", "lr", "warmup_steps")
-_PLANNED += ("weight_decay", "dropout")
+_PLANNED_SIZES = ("vocab_size", "max_length", "batch_size", "epochs", "min_steps")
+_PLANNED = (*_PLANNED_SIZES, "lr", "warmup_steps", "weight_decay", "dropout")
 
 
 class _Pretraining(Recipe):
