@@ -64,6 +64,9 @@ def stand_ins(tmp_path_factory):
         tiny.write_rows(
             "questions.jsonl", ({"question": q, "choices": [a, q], "label": 0} for q, a in rows[:4])
         )
+        tiny.write_rows(
+            "data/blimp/test.jsonl", ({"sentence_good": q, "sentence_bad": a} for q, a in rows[:4])
+        )
         tiny.write_rows("preferences.jsonl", ({"prompt": q, "chosen": a, "rejected": q} for q, a in rows))
         write(Path("preferences.jsonl").read_text(), "data/nlg-ratings/train.jsonl")
         spans = (
