@@ -141,6 +141,10 @@ class Rule:
         }
         if self._causal:
             recipe |= {"decay_share": 1.0, "sampled_softmax": self.sampled_softmax(shape, batch)}
+        if self.arch == "electra" and "generator_size" in quick:
+            # In whole heads, since a GPU's fused attention needs their width to be a multiple of 8.
+            heads = shape["num_heads"]
+            recipe["generator_size"] = max(1, round(quick["generator_size"] * heads)) / heads
         if self.arch == "lfm2" and shape["num_layers"] > 1:
             recipe |= {"induction_init": True, "residual_lr_scale": 0.125 if self._muon else 1.0}
         return recipe

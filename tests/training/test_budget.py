@@ -40,6 +40,17 @@ def test_a_plan_spends_its_budget_to_the_last_update(name):
     assert 3e11 - one < spent(setup) <= 3e11
 
 
+@pytest.mark.parametrize(("width", "wanted"), [(128, 32), (160, 64), (192, 64), (256, 64)])
+def test_electras_generator_has_about_a_third_of_the_heads_at_their_full_width(width, wanted):
+    generator = planned("electra", budget=3e11, embed_dim=width).workload.objective.generator.config
+    assert generator.hidden_size == wanted
+    assert generator.hidden_size // generator.num_attention_heads == (64 if width == 256 else 32)
+
+
+def test_a_given_size_of_generator_is_kept():
+    assert planned("electra", budget=3e11, generator_size=0.7).config.generator_size == 0.7
+
+
 def test_far_budgets_follow_the_published_law():
     for budget in (1e18, 1e19, 1e21):
         rule = scaling.Rule(budget, 10**13, "lfm2", 1.0, {})
