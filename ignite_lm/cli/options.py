@@ -7,7 +7,7 @@ import click
 from ignite_lm.config import reference
 from ignite_lm.config.given import hint
 from ignite_lm.config.option import Setting, Trait, declared, flag, named
-from ignite_lm.config.recipes import Recipe
+from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 

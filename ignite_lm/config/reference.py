@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ignite_lm.config.option import Setting, declared, flag
-from ignite_lm.config.recipes import BUILT_IN, Recipe
+from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.resolve import is_honoured
 from ignite_lm.config.schema import Config
 

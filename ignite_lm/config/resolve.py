@@ -7,7 +7,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.config.given import overlay, typed
 from ignite_lm.config.option import Trait, Values, declared, flag
-from ignite_lm.config.recipes import Recipe
+from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 

@@ -14,7 +14,7 @@ from ignite.metrics import Metric, MetricsLambda
 
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, flag, values_of
-from ignite_lm.config.recipes import Recipe
+from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import RULES, PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example

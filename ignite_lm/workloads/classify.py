@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
-from ignite_lm.config.recipes import ClassifyRecipe
+from ignite_lm.config.recipes.finetuning import ClassifyRecipe
 from ignite_lm.config.schema import ClassifyConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Input

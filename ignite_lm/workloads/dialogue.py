@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from ignite_lm.config.recipes import DialogueRecipe
+from ignite_lm.config.recipes.finetuning import DialogueRecipe
 from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.paired.chat_template import set_template

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from ignite.metrics import Metric
 
-from ignite_lm.config.recipes import ElectraRecipe
+from ignite_lm.config.recipes.pretraining import ElectraRecipe
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import Masking

@@ -10,7 +10,7 @@ from ignite.metrics import Metric
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
-from ignite_lm.config.recipes import EmbedRecipe
+from ignite_lm.config.recipes.finetuning import EmbedRecipe
 from ignite_lm.config.schema import EmbedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example, to_device

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.config.option import Values, flag
-from ignite_lm.config.recipes import PreferRecipe
+from ignite_lm.config.recipes.finetuning import PreferRecipe
 from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.files.columns import Account, Input

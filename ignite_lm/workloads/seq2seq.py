@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from ignite_lm.config.recipes import Seq2SeqRecipe
+from ignite_lm.config.recipes.finetuning import Seq2SeqRecipe
 from ignite_lm.config.schema import Seq2SeqConfig
 from ignite_lm.data.tokenization import languages
 from ignite_lm.legacy import rules

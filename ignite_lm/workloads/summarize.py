@@ -4,7 +4,7 @@ from functools import cached_property
 
 from ignite.metrics import Metric
 
-from ignite_lm.config.recipes import SummarizeRecipe
+from ignite_lm.config.recipes.finetuning import SummarizeRecipe
 from ignite_lm.config.schema import SummarizeConfig
 from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores

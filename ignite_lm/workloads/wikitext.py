@@ -10,7 +10,7 @@ import torch
 from ignite.metrics import Metric
 
 from ignite_lm import console
-from ignite_lm.config.recipes import WikitextRecipe
+from ignite_lm.config.recipes.pretraining import WikitextRecipe
 from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, Masking

@@ -1,0 +1,50 @@
+"""How a preset gives the settings that lie under the user's."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from ignite_lm.config import schema as schemas
+from ignite_lm.config.option import Trait, Values, defaults_of
+from ignite_lm.errors import InputError
+
+# Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
+FROM_SCRATCH_LR = {"lr": 1e-3}
+
+
+class Recipe:
+    schema: ClassVar[type[schemas.Config]] = schemas.Config
+    presets: ClassVar[Mapping[str, Values]] = {"quick": {"epochs": 1}}
+
+    @classmethod
+    def defaults(cls, given: Values) -> Values:
+        """The settings that lie under those that the user gave."""
+        preset = given.get("preset", "quick")
+        if preset not in cls.presets:
+            raise InputError(f"This workload has no --preset {preset}. Choose from {', '.join(cls.presets)}.")
+        values = dict(cls.presets[preset])
+        if not issubclass(cls.schema, schemas.ModelConfig):
+            return values
+        brings_own = "model" not in given and (
+            cls._is_sized(given) or {"weights", "tokenizer"} <= given.keys()
+        )
+        from_scratch = brings_own and values.pop("model", None) and "weights" not in given
+        return values | (
+            FROM_SCRATCH_LR if from_scratch or given.get("random_init") or "lora_rank" in given else {}
+        )
+
+    @classmethod
+    def decided(cls, given: Values) -> Values:
+        """What the preset says beside the settings."""
+        return {}
+
+    @classmethod
+    def fixed_defaults(cls, given: Values) -> Values:
+        """The `defaults` that start-up does not choose anew."""
+        return cls.defaults(given)
+
+    @classmethod
+    def _is_sized(cls, given: Values) -> bool:
+        """Whether the user describes a model from scratch."""
+        return any(
+            given.get(name, own) != own for name, own in defaults_of(cls.schema, Trait.SCRATCH).items()
+        )
