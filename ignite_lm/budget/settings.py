@@ -10,7 +10,7 @@ from ignite_lm.budget import flops
 from ignite_lm.budget.rule import FEWEST_UPDATES, MOST_EPOCHS, Rule
 from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import PretrainingOptions
-from ignite_lm.config.option import Trait, Values, flag, named
+from ignite_lm.config.option import Values, flag, values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
@@ -153,14 +153,14 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
     return rows
 
 
-def describe_fixed(workload: Workload) -> dict[str, str]:
+def describe_fixed(workload: Any) -> dict[str, str]:
     """Why a preset that is a budget does not follow it."""
     config = workload.config
     amount = getattr(workload, "budgets", {}).get(config.preset)
     if not (amount and from_scratch(config)):
         return {}
-    given = (*named(config, Trait.SCRATCH), "tokenizer", "teacher", "min_steps")
-    own = [flag(name) for name in given if name in config.chosen]
+    given = {name: value for name, value in values_of(config).items() if name in config.chosen}
+    own = [flag(name) for name in workload.unplanned_by(given)]
     said = f"fixed, because of {console.some(own)}; add --budget {console.flops(amount)} to have it fitted"
     return {"Recipe": said} if own else {}
 

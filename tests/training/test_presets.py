@@ -57,9 +57,8 @@ def test_other_settings_keep_the_presets_model_and_it_can_be_quantized():
 
 
 def test_the_opening_lines_say_what_turned_the_budget_off():
-    assert (
-        planned(init_std=0.02).describe()["Recipe"].startswith("fixed, because of --init-std; add --budget")
-    )
+    setup = planned(init_std=0.02, tokenizer="train", embedding_scale=1.0)  # the last two change nothing
+    assert setup.describe()["Recipe"].startswith("fixed, because of --init-std; add --budget")
     assert "Recipe" not in planned(preset="reference", tokenizer="train", num_layers=1).describe()
 
 

@@ -25,7 +25,7 @@ class Recipe:
         if not issubclass(cls.schema, schemas.ModelConfig):
             return values
         brings_own = "model" not in given and (
-            cls._is_sized(given) or {"weights", "tokenizer"} <= given.keys()
+            cls._describing(given) or {"weights", "tokenizer"} <= given.keys()
         )
         from_scratch = brings_own and values.pop("model", None) and "weights" not in given
         return values | (
@@ -43,8 +43,7 @@ class Recipe:
         return cls.defaults(given)
 
     @classmethod
-    def _is_sized(cls, given: Values) -> bool:
-        """Whether the user describes a model from scratch."""
-        return any(
-            given.get(name, own) != own for name, own in defaults_of(cls.schema, Trait.SCRATCH).items()
-        )
+    def _describing(cls, given: Values) -> list[str]:
+        """The options with which the user describes a model from scratch."""
+        defaults = defaults_of(cls.schema, Trait.SCRATCH)
+        return [name for name, own in defaults.items() if given.get(name, own) != own]

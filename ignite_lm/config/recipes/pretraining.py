@@ -22,12 +22,15 @@ class _Pretraining(Recipe):
     budgets: ClassVar[Mapping[str, float]] = {}  # the FLOPs of the presets that follow budget/rule.py
 
     @classmethod
+    def unplanned_by(cls, given: Values) -> list[str]:
+        """The options that turn a preset's budget off."""
+        tokenizer = ["tokenizer"] if given.get("tokenizer", "train") != "train" else []
+        return [*cls._describing(given), *tokenizer, *(name for name in _UNPLANNED if name in given)]
+
+    @classmethod
     def decided(cls, given: Values) -> Values:
-        is_own = cls._is_sized(given) or given.get("tokenizer", "train") != "train"
         amount = cls.budgets.get(given.get("preset", "quick"))
-        return (
-            {"budget_flops": amount} if amount and not is_own and given.keys().isdisjoint(_UNPLANNED) else {}
-        )
+        return {"budget_flops": amount} if amount and not cls.unplanned_by(given) else {}
 
     @classmethod
     def fixed_defaults(cls, given: Values) -> Values:
