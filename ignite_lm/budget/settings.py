@@ -113,7 +113,7 @@ def model_settings(
     return _free(config, shape | recipe)
 
 
-def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Values:
+def length_settings(workload: Any, datasets: Mapping[str, Dataset]) -> Values:
     """The most updates that the FLOPs pay for, by the model as it was built."""
     config, cost = workload.config, flops.cost(workload, datasets["train"])
     examples, held_out = (len(datasets[split].examples) for split in ("train", "valid"))
@@ -125,7 +125,9 @@ def length_settings(workload: Workload, datasets: Mapping[str, Dataset]) -> Valu
     enough = max(_ENOUGH_EPOCHS * math.ceil(examples / config.batch_size), _ENOUGH_UPDATES)
     if not config.budget and enough < updates:
         updates, amount = enough, cost.total(enough, examples, config)
-    evaluations = min(max(int(_EVALUATING * amount / (held_out * cost.per_example / 3)), 1), 20)
+    whole = flops.Sizes.of_blocks(config.max_length, config.scored_fraction)  # no softmax is sampled there
+    each = held_out * sum(flops.forward(model, whole) for model in workload.objective.parts().values())
+    evaluations = min(max(int(_EVALUATING * amount / each), 1), 20)
     every = _free(config, {"eval_every": math.ceil(updates / evaluations)})
     return {"max_steps": updates, "epochs": None, "min_steps": None} | every
 

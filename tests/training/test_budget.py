@@ -1,6 +1,7 @@
 """--budget: the FLOPs are counted right, the user's options win, and a plan is made once."""
 
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -80,6 +81,16 @@ def test_given_options_win_and_the_updates_make_up_for_them(given):
     setup = planned(budget=3e11, **given)
     assert {name: getattr(setup.config, name) for name in given} == given
     assert spent(setup) == pytest.approx(3e11, rel=0.02)
+
+
+@pytest.mark.parametrize("sampled_softmax", [0, 256])
+def test_evaluation_takes_its_share_with_the_whole_vocabulary(sampled_softmax):
+    setup = planned(data="sample", budget=3e11, vocab_size=4096, sampled_softmax=sampled_softmax)
+    model, config = setup.workload.objective.model, setup.config
+    matrices = sum(param.numel() for param in model.parameters() if param.ndim == 2)
+    attention = 2 * config.max_length * config.embed_dim * model.config.layer_types.count("full_attention")
+    each = 2 * (matrices + attention) * config.max_length * len(setup.datasets["valid"].examples)
+    assert math.ceil(setup.plan.updates / config.eval_every) == int(0.05 * 3e11 / each) < 20
 
 
 def test_given_updates_are_made_up_for_by_the_models_size():
