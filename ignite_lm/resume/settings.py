@@ -51,7 +51,8 @@ def resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[st
     chosen = config.chosen if restated else config.chosen | set(stored["chosen"])
     stated = config.chosen | set(stored["chosen"]) if restated else set()
     differences = [
-        f"  {flag(name)}: the run has {before[name]!r}, this command "
+        f"  {flag(name)}: the run {'leaves it out' if before[name] is None else f'has {before[name]!r}'}, "
+        + "this command "
         + (repr(getattr(config, name)) if name in config.chosen else "leaves it out")
         for name in defining
         if name in stated and getattr(config, name) not in (before[name], "auto") and name not in same_files

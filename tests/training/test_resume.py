@@ -131,6 +131,7 @@ def test_a_finished_run_does_nothing_until_its_budget_grows(cli):
     ("changes", "said"),
     [
         ({"lr": 0.5, "seed": 3}, r"(?s)--lr: the run has 0.003, this command 0.5.*--seed"),
+        ({"eval_limit": 2}, "--eval-limit: the run leaves it out, this command 2"),
         ({"max_steps": 3}, "can only grow"),
         ({"valid": "other.txt"}, "is not what the run in run started on"),
     ],
