@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Speed:
     def __init__(self, device: torch.device) -> None:
         self._device, self._seen, self._since = device, 0, 0.0
         self._totals = dict.fromkeys(("updates", "examples", "tokens", "seconds"), 0.0)
-        self._asked = dict(self._totals)
+        self._at_start, self._asked = dict(self._totals), dict(self._totals)
         self.flops_of: Callable[[int], float] = lambda updates: 0.0
 
     def _lap(self, wait: bool = False) -> None:
@@ -56,19 +56,23 @@ class Speed:
         finally:
             self._since = time.perf_counter()
 
+    def _rate(self, name: str, since: Mapping[str, float]) -> float:
+        amount, seconds = (self._totals[each] - since.get(each, 0.0) for each in (name, "seconds"))
+        return amount / seconds if seconds else 0.0
+
     def per_second(self, name: str) -> float:
-        return self._totals[name] / self._totals["seconds"] if self._totals["seconds"] else 0.0
+        """Since this start, as a run may resume on other devices."""
+        return self._rate(name, self._at_start)
 
     def lately(self) -> float:
         """Tokens a second since the last call."""
-        tokens, seconds = (self._totals[name] - self._asked[name] for name in ("tokens", "seconds"))
-        self._asked = dict(self._totals)
-        return tokens / seconds if seconds else 0.0
+        rate, self._asked = self._rate("tokens", self._asked), dict(self._totals)
+        return rate
 
     def summary(self, updates: int) -> dict[str, Any]:
         return {
-            "examples_per_second": self.per_second("examples"),
-            "tokens_per_second": self.per_second("tokens"),
+            "examples_per_second": self._rate("examples", {}),
+            "tokens_per_second": self._rate("tokens", {}),
             "train_seconds": self._totals["seconds"],
             "train_flops": self.flops_of(updates),
             "peak_memory_mb": peak_memory_mb(self._device),
@@ -78,4 +82,4 @@ class Speed:
         return dict(self._totals)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self._totals, self._asked = dict(state), dict(state)
+        self._totals, self._at_start, self._asked = dict(state), dict(state), dict(state)

@@ -199,6 +199,20 @@ def test_the_logged_speed_is_the_current_one(monkeypatch):
     assert speeds[-1] == pytest.approx(speeds[-2] / 10)
 
 
+def test_progress_has_the_pace_since_a_resume_and_the_metrics_that_of_the_whole_run(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr("ignite_lm.handlers.speed.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("ignite_lm.handlers.progress.LINE_SECONDS", 0)
+    for steps, seconds in ((6, 10), (16, 1)):
+        run = tiny.build(train_limit=8, max_steps=steps, run_dir="run")
+        run.add_batch_transform(lambda _, seconds=seconds: now.__setitem__(0, now[0] + seconds))
+        run.fit()
+    tokens = run.config.batch_size * run.config.max_length
+    assert re.search(rf"step 11/16 .* {tokens} tokens/s  00:05 left", "".join(capsys.readouterr()))
+    # The first three updates of each start are not timed.
+    assert tiny.metrics(run.dir)["speed"]["tokens_per_second"] == pytest.approx(tokens * 10 / (3 * 10 + 7))
+
+
 def test_runs_are_ranked_over_their_seeds(cli):
     ttest_ind = pytest.importorskip("scipy.stats").ttest_ind
 
