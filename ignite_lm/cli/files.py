@@ -15,7 +15,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.inference.opening import run_of
 from ignite_lm.inference.trained import Trained
 from ignite_lm.store import atomic
-from ignite_lm.workloads.base import Query
+from ignite_lm.workloads.queries import Query
 
 
 class Asked(NamedTuple):

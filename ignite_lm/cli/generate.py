@@ -14,7 +14,7 @@ from ignite_lm.data.files import records, writing
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.inference.trained import Prediction, Trained
 from ignite_lm.models.generation import Decoding
-from ignite_lm.workloads.base import Query
+from ignite_lm.workloads.queries import Query
 
 
 class _Streamer:

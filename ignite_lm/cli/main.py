@@ -103,7 +103,7 @@ def predict(
     RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
     """
     from ignite_lm.cli import predict as command
-    from ignite_lm.workloads.base import Wanted
+    from ignite_lm.workloads.queries import Wanted
 
     with console.quiet_libraries():
         model, decoding, asked = opened(**options)

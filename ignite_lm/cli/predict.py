@@ -8,7 +8,7 @@ from ignite_lm.cli.files import Asked
 from ignite_lm.data.files import writing
 from ignite_lm.inference.trained import Trained, row_of
 from ignite_lm.models.generation import Decoding
-from ignite_lm.workloads.base import Wanted
+from ignite_lm.workloads.queries import Wanted
 
 
 def _line(row: dict[str, Any], form: dict[str, Any]) -> str:

@@ -25,7 +25,8 @@ from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import choose_device
 from ignite_lm.patches import global_state
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.workloads.base import Query, Wanted, Workload
+from ignite_lm.workloads.base import Workload
+from ignite_lm.workloads.queries import Query, Wanted
 
 T = TypeVar("T")
 _SORTED_AT_ONCE = 1024  # queries

@@ -13,7 +13,7 @@ import numpy as np
 from ignite.metrics import Metric, MetricsLambda
 
 from ignite_lm.config.groups import AdapterOptions
-from ignite_lm.config.option import Trait, Values, flag, values_of
+from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import RULES, PairedConfig
 from ignite_lm.data import sampling
@@ -36,6 +36,7 @@ from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.objectives.mistakes import logged_sums
+from ignite_lm.workloads.queries import Query, Wanted
 
 Examples = Mapping[str, Sequence[Example]]
 
@@ -45,31 +46,6 @@ class Prepared(NamedTuple):
 
     examples: Examples
     accounts: dict[str, Account]  # the columns that are used and unused, and the rows kept, cut and skipped
-
-
-class Query(NamedTuple):
-    """One input of a trained model."""
-
-    text: str
-    content: Any  # in the workload's own form, such as a conversation or a pair of texts
-    fields: Mapping[str, Any] = {}  # the columns of the row that it came from
-    form: Mapping[str, Any] = {}  # the fields in which its prediction has another type than the workload's
-
-
-class Wanted(NamedTuple):
-    """The options of `predict` that only some workloads have."""
-
-    threshold: float | None = None
-    prompt_name: str | None = None
-    dims: int | None = None
-
-    def refuse_but(self, workload: str, *taken: str) -> None:
-        for name, value in self._asdict().items():
-            if value is not None and name not in taken:
-                purpose = "probabilities" if name == "threshold" else "vectors"
-                raise InputError(
-                    f"{flag(name)} is for {purpose}, and this {workload} model gives none. Drop it."
-                )
 
 
 class Workload(Recipe, ABC):

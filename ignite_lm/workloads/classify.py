@@ -26,8 +26,8 @@ from ignite_lm.metrics import calibration
 from ignite_lm.metrics import labels as scores
 from ignite_lm.models import classifier, loading
 from ignite_lm.models.generation import Decoding
-from ignite_lm.workloads.base import Query, Wanted
 from ignite_lm.workloads.labelling import Guess, LabellingWorkload
+from ignite_lm.workloads.queries import Query, Wanted
 
 _BEST = {"single": "accuracy", "multi": "micro_f1", "regression": "pearson"}
 _MOST_LIKELY = 100  # labels of a row that thresholds are tried on, and that a run's folder keeps

@@ -28,7 +28,8 @@ from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import adapting, embedder
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.contrastive import Contrastive
-from ignite_lm.workloads.base import Prepared, Query, Wanted, Workload
+from ignite_lm.workloads.base import Prepared, Workload
+from ignite_lm.workloads.queries import Query, Wanted
 
 _FEW = 40  # queries or passages
 _TRIED = 2000  # rows that a tokenizer is tried on

@@ -25,8 +25,9 @@ from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores
 from ignite_lm.models import adapting, generation, loading
 from ignite_lm.objectives.token_prediction import TokenPrediction
-from ignite_lm.workloads.base import Prepared, Query, Workload
+from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.framings import Framing
+from ignite_lm.workloads.queries import Query
 
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
 _TRIED = 5000  # rows that a tokenizer is tried on

@@ -27,7 +27,8 @@ from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import loading, scratch, weights
 from ignite_lm.objectives.preference import KTO, Compared, Preference
 from ignite_lm.workloads import finetuning, framings
-from ignite_lm.workloads.base import Prepared, Query
+from ignite_lm.workloads.base import Prepared
+from ignite_lm.workloads.queries import Query
 
 _LESS_LIKELY = 0.05  # nats a token
 _UNBALANCED = 2  # times as much weight on one kind of reply

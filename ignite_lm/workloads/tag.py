@@ -25,8 +25,8 @@ from ignite_lm.metrics import calibration
 from ignite_lm.metrics import labels as scores
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.labelling import UNKNOWN
-from ignite_lm.workloads.base import Query, Wanted
 from ignite_lm.workloads.labelling import Guess, LabellingWorkload
+from ignite_lm.workloads.queries import Query, Wanted
 
 _OF_WORDS = ("accuracy", "macro_f1", "majority_accuracy", "words")
 

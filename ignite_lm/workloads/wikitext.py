@@ -23,8 +23,8 @@ from ignite_lm.models import adapting, generation, loading
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.objectives.sampled_softmax import Candidates
 from ignite_lm.objectives.token_prediction import TokenPrediction
-from ignite_lm.workloads.base import Query
 from ignite_lm.workloads.pretraining import Pretraining
+from ignite_lm.workloads.queries import Query
 
 
 class Wikitext(WikitextRecipe, Pretraining):
