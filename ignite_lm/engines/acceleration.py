@@ -39,7 +39,7 @@ def accelerate(
 ) -> Acceleration:
     """Patch the models, and set up activation checkpointing, rounded shapes and compilation."""
     for model in objective.parts().values():
-        apply_patches(model)
+        apply_patches(model, config.max_length)
         if config.activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(
@@ -53,7 +53,9 @@ def accelerate(
     whole_layers = compiles or config.activation_checkpointing or rules.WHOLE_LAST_LAYER(config)
     whole_layers |= config.shard and ranks.size > 1
     multiple = 1 if rules.UNROUNDED_TOKENS(config) else row_multiple(ranks.device, dtype)
-    objective.configure_step(StepSettings(shapes, ranks.device, dtype, whole_layers, multiple))
+    objective.configure_step(
+        StepSettings(shapes, ranks.device, dtype, whole_layers, multiple, config.max_length)
+    )
     full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
     return Acceleration(
         Compilation(objective, shapes if compiles else None, full_batch),

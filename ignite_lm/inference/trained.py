@@ -21,9 +21,9 @@ from ignite_lm.errors import InputError
 from ignite_lm.inference import python_rows
 from ignite_lm.inference.opening import open_any
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import choose_device
 from ignite_lm.patches import global_state
+from ignite_lm.patches.probe import probing
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.queries import Query, Wanted

@@ -27,6 +27,7 @@ class StepSettings(NamedTuple):
     dtype: torch.dtype
     whole_layers: bool  # each must run at every position, as when they are recomputed or compiled
     token_multiple: int = 1  # without `shapes`, what the tokens of packed rows are rounded up to
+    length: int = 16  # the most tokens that an example has
 
 
 class Objective(nn.Module):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, to_device
+from ignite_lm.data.batches import IGNORE, Batch, collate, to_device
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.distillation import divergence
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import scored_positions
+from ignite_lm.patches import probe
 from ignite_lm.patches.attention import known_padding
 from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
@@ -42,10 +42,9 @@ class Labelling(Objective):
         self.register_buffer("weights", weights, persistent=False)
         self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
         self._first_position, self._causal, self.packs = packing.first_position(model), False, False
-        for causal in () if packing.window_within(model, length) else (False, True):
-            if not self.packs:
-                self._causal = causal
-                self.packs = self._packs_exactly()
+        self._probe_texts = probe.texts(model, length)
+        if packing.may_pack(model, length):
+            self.packs = self._packs_exactly(causal=False) or self._packs_exactly(causal=True)
 
     def learn_from(self, teacher: Self, weight: float, temperature: float, order: list[int]) -> None:
         """`order` has the teacher's output for each of ours. One past its last stands for none."""
@@ -65,13 +64,14 @@ class Labelling(Objective):
         """Most heads read a text's first token alone, and then the last layer can end there."""
         inputs = self._probe_batch()
         inputs = to_device(inputs | self._packed(inputs, None), self.model.device)
-        with probing(self), packing.no_zero_matrices(self.model):
-            try:
-                expected, self._first_only = self.logits(inputs), ScoredOnly(self.model)
-                same = self._first_only.found and torch.allclose(self.logits(inputs), expected, 1e-4, 1e-6)
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
-                same = False
-        self._first_only = self._first_only if same else None
+        candidate = ScoredOnly(self.model)
+
+        def narrowed() -> Tensor:
+            self._first_only = candidate
+            return self.logits(inputs)
+
+        if not (candidate.found and probe.agrees(self, lambda: self.logits(inputs), narrowed)):
+            self._first_only = None
 
     def count(self, batch: Batch) -> dict[str, int]:
         """What has no label, or one that the model lacks, is no part of the loss."""
@@ -189,18 +189,16 @@ class Labelling(Objective):
 
     def _probe_batch(self) -> Batch:
         pad = self.model.config.get_text_config().pad_token_id
-        return collate([{"input_ids": ids} for ids in ([5, 6, 7], [8, 4, 9, 5, 6])], pad or 0)
+        return collate([{"input_ids": ids} for ids in self._probe_texts], pad or 0)
 
-    def _packs_exactly(self) -> bool:
-        """Whether packed examples give what padded ones do, and would not if the masks let them mix."""
-        batch = self._probe_batch()
-        plain = batch | ({"positions": torch.tensor([0, 2, 5, 9])} if self.problem == "tags" else {})
-        with probing(self), packing.no_zero_matrices(self.model):
-            try:
-                packed = plain | self._packed(batch, Shapes(4, 1, int(lengths(batch).max()), False, 8))
-                mixed = packed | {"segments": torch.zeros_like(packed["segments"])}
-                expected = self.logits(plain)
-                error, leak = ((self.logits(inputs) - expected).abs().max() for inputs in (packed, mixed))
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError):
-                return False
-        return packing.is_exact(error, leak, expected.abs().max(), self.model)
+    def _packs_exactly(self, causal: bool) -> bool:
+        self._causal, batch = causal, self._probe_batch()
+        if self.problem == "tags":
+            batch["positions"] = batch["attention_mask"].flatten().nonzero()[:, 0]
+        packed = batch | self._packed(batch, packing.one_row(self._probe_texts))
+        return probe.agrees(
+            self,
+            lambda: self.logits(batch),
+            lambda: self.logits(packed),
+            lambda: self.logits(packing.mixed(packed)),
+        )

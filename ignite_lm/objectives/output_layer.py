@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ignite_lm import console
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.distillation import Logits
 from ignite_lm.objectives.log_probs import chunked_log_probs
 from ignite_lm.objectives.shapes import row_multiple
 from ignite_lm.objectives.tying import Relay
+from ignite_lm.patches import probe
 from ignite_lm.patches.autocast import autocast_dtype
 from ignite_lm.patches.model import replaced_forward
 from ignite_lm.patches.scored_only import ScoredOnly
@@ -30,17 +30,6 @@ class Features(NamedTuple):
     aux_loss: Tensor | None  # the balancing loss of a mixture of experts
 
 
-@contextlib.contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
-
-
 class OutputLayer:
     """The chunked cross-entropy takes the output layer's input and applies that layer itself.
 
@@ -54,10 +43,6 @@ class OutputLayer:
         self._scored_only: ScoredOnly | None = None
         self._cap = getattr(model.config, "final_logit_softcapping", None)
         self.chunked = type(model.get_output_embeddings()) is nn.Linear and self._probe()
-        if not self.chunked:
-            console.notice(
-                "This model computes its logits in its own way, so its loss is not chunked, and is slower."
-            )
 
     @property
     def can_sample(self) -> bool:
@@ -72,22 +57,19 @@ class OutputLayer:
             or getattr(self.model.config, "output_router_logits", False)
         )
         if self.chunked and not steady and (candidate := ScoredOnly(self.model)).found:
-            self._scored_only = candidate if self._same_with(candidate) else None
+            self._scored_only = candidate if self._same_with(candidate, settings.length) else None
 
-    def _same_with(self, scored_only: ScoredOnly) -> bool:
-        ids = torch.tensor([[5, 6, 7, 8], [9, 4, 6, 5]], device=self.model.device)
-        inputs = {"input_ids": ids} | (
-            {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
-        )
-        positions = ids.new_tensor([1, 3, 6])
-        with probing(self.model):
-            try:
-                found = self._without_logits(inputs, positions, scored_only).hidden
-                expected = self._without_logits(inputs, positions, None).hidden
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
-                return False
-        return found.shape == expected.shape and bool(
-            (found - expected).norm() <= (1e-5 if found.dtype == torch.float32 else 0.02) * expected.norm()
+    def _same_with(self, scored_only: ScoredOnly, length: int) -> bool:
+        long = probe.texts(self.model, length)[1]
+        ids = torch.tensor([long, long[::-1]], device=self.model.device)
+        inputs = {"input_ids": ids}
+        if self.model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        positions = ids.new_tensor([1, len(long) - 1, 2 * len(long) - 2])
+        return probe.agrees(
+            self.model,
+            lambda: self._without_logits(inputs, positions, None).hidden,
+            lambda: self._without_logits(inputs, positions, scored_only).hidden,
         )
 
     @contextlib.contextmanager
@@ -107,7 +89,7 @@ class OutputLayer:
         made_up = torch.linspace(-60, 60, 2 * vocabulary, device=ids.device).view(1, 2, vocabulary)
         decoder = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
         with (
-            probing(self.model),
+            probe.probing(self.model),
             replaced_forward(self.model.get_output_embeddings(), lambda hidden: made_up.clone()),
         ):
             logits = self.model(input_ids=ids, **decoder).logits

@@ -1,9 +1,7 @@
 """Several examples in one row, each seeing only itself, so that next to no padding is computed."""
 
-import contextlib
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,9 @@ from torch.nn import functional
 from ignite_lm.data.batches import IGNORE, Batch, lengths, sides
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.patches import probe
 from ignite_lm.patches.varlen import BOUNDARIES
 
-_WINDOW = re.compile(r"(\w+_)?window(_size)?|attention_chunk_size|local_(attention|radius)|\w*block_size")
 _ATTENTION_COST = 2048  # the row width at which attention costs about as much as the rest of a layer
 
 
@@ -124,38 +122,18 @@ def first_position(model: Any) -> int:
     return max((table.padding_idx + 1 for table in tables if table.padding_idx is not None), default=0)
 
 
-def _windows(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
-    """Each setting, at any depth, that limits how far attention reaches."""
-    for name, value in settings.items():
-        if isinstance(value, dict) and "vision" not in str(name) and "audio" not in str(name):
-            yield from _windows(value)
-        elif type(value) is int and value > 0 and _WINDOW.fullmatch(str(name)):
-            yield name, value
-
-
-def window_within(model: Any, length: int) -> str | None:
-    """A setting that keeps attention from reaching `length` tokens. Our masks would override it."""
-    return next((name for name, size in _windows(model.config.to_dict()) if size < length), None)
-
-
-@contextlib.contextmanager
-def no_zero_matrices(model: Any) -> Iterator[None]:
-    """A layer that starts at zero would hide what its attention sees."""
-    zeros = [param.data for param in model.parameters() if param.ndim == 2 and not param.any()]
-    for zero in zeros:
-        zero.copy_(torch.arange(zero.numel()).view(zero.shape).sin() / zero.shape[1] ** 0.5)
-    try:
-        yield
-    finally:
-        for zero in zeros:
-            zero.zero_()
-
-
-def is_exact(error: Tensor, leak: Tensor, scale: Tensor, model: Any) -> bool:
-    """Whether packing changed an output by rounding alone, and far less than letting examples mix did."""
+def may_pack(model: Any, length: int) -> bool:
+    """Whether the probe can tell if packing is exact, for texts of up to `length` tokens."""
     # A convolution reaches into the example before, by too little to see while its weights are small.
-    if any(isinstance(layer, torch.nn.Conv1d) and layer.kernel_size[0] > 1 for layer in model.modules()):
-        return False
-    in_fp32 = all(param.dtype == torch.float32 for param in model.parameters())
-    rounding, margin = (1e-4, 10) if in_fp32 else (0.05, 3)
-    return bool(error <= rounding * scale and leak > margin * error)
+    convolves = any(isinstance(each, torch.nn.Conv1d) and each.kernel_size[0] > 1 for each in model.modules())
+    return not convolves and probe.reaches_every_window(model, length)
+
+
+def one_row(texts: list[list[int]]) -> Shapes:
+    """For the probe: shapes that put all its texts into one row, with some padding."""
+    return Shapes(4, 1, sum(map(len, texts)), False, 8)
+
+
+def mixed(packed: Batch) -> Batch:
+    """For the probe: with masks that let the examples of a row see each other."""
+    return {name: torch.zeros_like(own) if name.endswith("segments") else own for name, own in packed.items()}

@@ -13,8 +13,8 @@ from ignite_lm.data.batches import Batch, collate, widened
 from ignite_lm.models import sentence_modules
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import Objective, StepSettings
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.shapes import Shapes
+from ignite_lm.patches import probe
 from ignite_lm.patches.attention import known_padding
 
 _HALVES = ("long/", "short/")
@@ -38,11 +38,10 @@ class Pooling(Objective):
         self._shapes: Shapes | None = None
         self._token_multiple, self._causal, self.packs = 1, False, False
         self._no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
-        for causal in () if packing.window_within(model, length) else (False, True):
-            if not self.packs:
-                self._causal = causal
-                self.packs = self._packs_exactly()
-        with probing(self):
+        if packing.may_pack(model, length):
+            texts = probe.texts(model, length)
+            self.packs = self._packs_exactly(texts, causal=False) or self._packs_exactly(texts, causal=True)
+        with probe.probing(self):
             self.width = self.vectors(self.rows([[5]])).shape[1]
 
     def configure_step(self, settings: StepSettings) -> None:
@@ -93,21 +92,19 @@ class Pooling(Objective):
         tokens, sizes = self._hidden(inputs).index_select(0, inputs["places"]).float(), inputs["sizes"]
         return packing.sums(tokens, sizes) / sizes[:, None]
 
-    def _packs_exactly(self) -> bool:
-        """Whether packed texts give what padded ones do, and would not if the masks let them mix."""
-        texts, sizes = [[5, 6, 7], [8, 4, 9, 5, 6]], np.array([3, 5])
+    def _packs_exactly(self, texts: list[list[int]], causal: bool) -> bool:
+        self._causal, sizes = causal, np.array(list(map(len, texts)))
+        packed = self._packed(texts, packing.one_row(texts))
 
         def run(inputs: Batch) -> Tensor:
-            return self._hidden(inputs)[np.argsort(inputs["owners"].numpy(), kind="stable")[-8:]]
+            return self._hidden(inputs)[np.argsort(inputs["owners"].numpy(), kind="stable")[-sizes.sum() :]]
 
-        with probing(self), packing.no_zero_matrices(self.model):
-            expected, packed = run(self._padded(texts, sizes)), self._packed(texts, Shapes(4, 1, 5, False, 8))
-            try:
-                mixed = packed | {"segments": torch.zeros_like(packed["segments"])}
-                error, leak = ((run(inputs) - expected).abs().max() for inputs in (packed, mixed))
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError):
-                return False
-        return packing.is_exact(error, leak, expected.abs().max(), self.model)
+        return probe.agrees(
+            self,
+            lambda: run(self._padded(texts, sizes)),
+            lambda: run(packed),
+            lambda: run(packing.mixed(packed)),
+        )
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         super().export(folder, tokenizer)

@@ -12,8 +12,8 @@ from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, sides
 from ignite_lm.data.paired.compared import joined
 from ignite_lm.objectives import packing
 from ignite_lm.objectives.base import StepSettings
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.token_prediction import TokenPrediction
+from ignite_lm.patches import probe
 
 _SHIFT = 32  # bits; a label carries the number of its part through packing
 
@@ -77,13 +77,16 @@ class Replies(TokenPrediction):
 
     def _takes_positions(self) -> bool:
         """Whether a second reply can be told that it follows the prompt, and not the first reply."""
-        batch, inputs = collate([joined([5, 6, 7], [[8, 4, 9, 5, 6], [9, 7, 4]])], 0), {}
+        batch, inputs = (
+            collate([joined(self._probe_texts[1][:-4] or [5], [[8, 4, 9, 5, 6], [9, 7, 4]])], 0),
+            {},
+        )
         for self.shares_prompt in (False, True):
             inputs[self.shares_prompt] = self.rows(batch)
         in_a_row = inputs[True] | {"position_ids": torch.arange(inputs[True]["input_ids"].shape[1])[None]}
-        with probing(self), packing.no_zero_matrices(self.model):
-            expected = self.log_probs(inputs[False])[1]
-            error, leak = ((self.log_probs(own)[1] - expected).abs() for own in (inputs[True], in_a_row))
-        if not expected.numel():  # the model shows no input of its output layer
-            return False
-        return packing.is_exact(error.max(), leak.max(), expected.abs().max(), self.model)
+        return probe.agrees(
+            self,
+            lambda: self.log_probs(inputs[False])[1],
+            lambda: self.log_probs(inputs[True])[1],
+            lambda: self.log_probs(in_a_row)[1],
+        )

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from ignite_lm import console
-from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, widened
+from ignite_lm.data.batches import IGNORE, Batch, collate, lengths, to_device, widened
 from ignite_lm.objectives import distillation, packing
 from ignite_lm.objectives.base import Objective, StepSettings
-from ignite_lm.objectives.output_layer import Features, OutputLayer, probing
+from ignite_lm.objectives.output_layer import Features, OutputLayer
 from ignite_lm.objectives.sampled_softmax import Candidates
 from ignite_lm.objectives.shapes import Shapes
-from ignite_lm.patches import varlen
+from ignite_lm.patches import probe, varlen
 from ignite_lm.patches.attention import known_padding, mask_of_no_padding
-from ignite_lm.patches.gpu_attention import head_size
 
 
 def scored_positions(labels: Tensor) -> Batch:
@@ -58,20 +57,10 @@ class TokenPrediction(Objective):
             self.terms = self.terms | {"aux_loss": (getattr(config, "router_aux_loss_coef", 1.0), "examples")}
         elif balancing and (routes or getattr(config, "add_router_probs", False)):
             console.notice("This model's loss for balancing its experts is not part of the training loss.")
-        if ragged_up_to:
-            self._choose_layout(ragged_up_to)
-
-    def _choose_layout(self, length: int) -> None:
-        if "aux_loss" in self.terms:
-            reason = "its balancing loss needs to know the padding"
-        elif window := packing.window_within(self.model, length):
-            reason = f"packing would override its {window}"
-        else:
-            with packing.no_zero_matrices(self.model):
-                self.layout = next((name for name in ("packed", "rows") if self._isolates(name)), "padded")
-            reason = "it cannot keep packed examples apart"
-        if self.layout == "padded":
-            console.notice(f"This model's batches are padded and not packed, which is slower: {reason}.")
+        self._probe_texts = probe.texts(model, ragged_up_to or 0)
+        # A balancing loss needs to know the padding.
+        if ragged_up_to and "aux_loss" not in self.terms and packing.may_pack(model, ragged_up_to):
+            self.layout = next((name for name in ("packed", "rows") if self._isolates(name)), "padded")
 
     def learn_from(self, teacher: Self, weight: float, temperature: float, vocabulary: int) -> None:
         self.teacher, self._temperature, self._vocabulary = self.hold_frozen(teacher), temperature, vocabulary
@@ -83,7 +72,10 @@ class TokenPrediction(Objective):
         self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
         self.output_layer.configure_step(settings)
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
-            self.attends_by_boundaries = varlen.agrees(settings.device, settings.dtype, head_size(self.model))
+            with varlen.by_masks() as widths:
+                is_exact = self._isolates("boundaries")
+            kernels = (varlen.agrees(settings.device, settings.dtype, width) for width in widths)
+            self.attends_by_boundaries = is_exact and bool(widths) and all(kernels)
         if self.teacher:
             self.teacher.configure_step(settings)
             self.attends_by_boundaries &= self.teacher.attends_by_boundaries
@@ -165,20 +157,22 @@ class TokenPrediction(Objective):
         return inputs | {"decoder_input_ids": ids.masked_fill(ids == ours, theirs)}
 
     def _isolates(self, layout: str) -> bool:
-        """Whether examples give in `layout` what they give alone, and would not if the masks let them mix."""
+        """Whether examples give in `layout` what they give alone. `boundaries` is packed, with no masks."""
         sides = ["input_ids", "labels"] + ["decoder_input_ids"] * (self.lm_type == "seq2seq")
-        examples = [dict.fromkeys(sides, ids) for ids in ([5, 6, 7], [8, 4, 9, 5, 6])]
+        examples = [dict.fromkeys(sides, ids) for ids in self._probe_texts]
+        packed = packing.pack(collate(examples, 0), [[0], [1]] if layout == "rows" else [[0, 1]])
+        if layout == "boundaries":
+            packed["boundaries"] = packing.boundaries(packed["segments"])
 
         def run(inputs: Batch) -> Tensor:
-            features = self.features(inputs | scored_positions(inputs["labels"]))
+            features = self.features(
+                to_device(inputs | scored_positions(inputs["labels"]), self.model.device)
+            )
             return features.hidden if features.logits is None else features.logits
 
-        with probing(self):
-            try:
-                alone = torch.cat([run({k: torch.tensor([v]) for k, v in e.items()}) for e in examples])
-                packed = packing.pack(collate(examples, 0), [[0, 1]] if layout == "packed" else [[0], [1]])
-                mixed = {k: torch.zeros_like(v) if k.endswith("segments") else v for k, v in packed.items()}
-                error, leak = ((run(inputs) - alone).abs().max() for inputs in (packed, mixed))
-            except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no such masks
-                return False
-        return packing.is_exact(error, leak, alone.abs().max(), self.model)
+        def alone() -> Tensor:
+            return torch.cat([run({name: torch.tensor([ids]) for name, ids in e.items()}) for e in examples])
+
+        # In rows of their own no examples can mix, and boundaries go round the masks.
+        broken = (lambda: run(packing.mixed(packed))) if layout == "packed" else None
+        return probe.agrees(self, alone, lambda: run(packed), broken)

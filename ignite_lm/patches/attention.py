@@ -45,7 +45,7 @@ def _attention(
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     causal = bool(causal and attention_mask is None and query.shape[2] > 1)
     boundaries, scale = options.get(varlen.BOUNDARIES), options.get("scaling") or query.shape[3] ** -0.5
-    if boundaries is not None and not p and bias is None:
+    if boundaries is not None and not p and bias is None and value.shape[3] == query.shape[3]:
         query, key, value = (x.to(dtype) for x in (query, *ungrouped(query, key, value)))
         return varlen.attend(query, key, value, boundaries, scale), None
     if query.is_cpu and dtype != torch.float16:

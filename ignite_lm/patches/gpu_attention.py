@@ -17,8 +17,10 @@ _reported: set[int] = set()  # widths of heads
 
 
 def head_size(model: Any) -> int:
-    """0 for a model without attention."""
+    """Of the first layer, where they differ. 0 for a model without attention."""
     config = model.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]
     heads = getattr(config, "num_attention_heads", 0)
     return heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
 

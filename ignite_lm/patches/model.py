@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from ignite_lm.patches import probe
 from ignite_lm.patches.attention import replace_attention
 from ignite_lm.patches.autocast import skip_adapter_casts
 from ignite_lm.patches.layers import replace_layers
@@ -28,14 +31,40 @@ def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
 def _no_warning(*arguments: Any, **options: Any) -> None: ...
 
 
-def apply_patches(model: Any) -> None:
-    # It reads the ids back from the device at each step, to warn of padding that our batches account for.
-    model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
+def _patch(model: Any) -> None:
     replace_layers(model, layer_stacks(model))
     replace_rotations(model)
-    skip_adapter_casts(model)
     replace_short_convolutions(model)
     replace_attention(model)
+
+
+def apply_patches(model: Any, length: int = 16) -> None:
+    """Unless the whole model then differs from the stock one, on texts of up to `length` tokens."""
+    # It reads the ids back from the device at each step, to warn of padding that our batches account for.
+    model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
+    skip_adapter_casts(model)
+    modules = [(each, dict(each.named_children()), "forward" in vars(each)) for each in model.modules()]
+    configs = [each.config for each in model.modules() if isinstance(each, PreTrainedModel)]
+    attentions = [config._attn_implementation for config in configs]
+
+    def hidden() -> torch.Tensor:
+        ids = torch.tensor(probe.texts(model, length)[1:], device=model.device)
+        decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        return model.base_model(input_ids=ids, attention_mask=torch.ones_like(ids), **decoder)[0]
+
+    def patched() -> torch.Tensor:
+        _patch(model)
+        return hidden()
+
+    if probe.agrees(model, hidden, patched):
+        return
+    for module, children, had_forward in modules:
+        for name, child in children.items():
+            setattr(module, name, child.train(module.training))
+        if not had_forward:
+            vars(module).pop("forward", None)
+    for config, attention in zip(configs, attentions, strict=True):
+        config._attn_implementation = attention
 
 
 @contextlib.contextmanager

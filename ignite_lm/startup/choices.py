@@ -19,10 +19,10 @@ from ignite_lm.metrics.choices import choice_scores
 from ignite_lm.models.loading import usable_positions
 from ignite_lm.objectives import choices as scorers
 from ignite_lm.objectives.base import Objective
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.replaced_token_detection import ReplacedTokenDetection
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.parallel.strategies import Strategy
+from ignite_lm.patches.probe import probing
 
 SCORE = "choices_accuracy"
 _AN_EXAMPLE = 128  # tokens of a pass, for each of --eval-batch-size

@@ -21,11 +21,11 @@ from ignite_lm.data.loaders import Dataset, EvaluationLoader
 from ignite_lm.engines.precision import Precision
 from ignite_lm.errors import InputError
 from ignite_lm.models.weights import signature
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.objectives.preference import Preference, Reference
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches.model import apply_patches
+from ignite_lm.patches.probe import probing
 from ignite_lm.resume import origins
 from ignite_lm.resume.settings import as_stored
 from ignite_lm.startup.model import assemble
@@ -130,7 +130,7 @@ def provide(
             said = str(error).strip() + " Name it with --reference." * (not workload.config.reference)
             raise InputError(f"The reference model cannot be used. {said}") from None
         if other:
-            apply_patches(other.objective.model)
+            apply_patches(other.objective.model, other.max_length)
         own = SingleProcess(other.objective, ranks) if other else strategy
         return own, _content(own)
 

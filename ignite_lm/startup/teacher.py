@@ -64,7 +64,7 @@ def open_teacher(workload_class: type[Workload], config: Any, source: Source, co
 
 def attach(teacher: Workload, student: Any) -> None:
     config, classes = student.config, student.teacher_classes(teacher)
-    apply_patches(teacher.objective.model)
+    apply_patches(teacher.objective.model, teacher.max_length)
     student.objective.learn_from(
         teacher.objective, config.teacher_weight, config.teacher_temperature, classes
     )

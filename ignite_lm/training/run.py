@@ -25,9 +25,9 @@ from ignite_lm.handlers.order import Handlers
 from ignite_lm.metrics.by_source import attach_for_sources
 from ignite_lm.metrics.directions import SEPARATOR, check_metric
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.output_layer import probing
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import global_state
+from ignite_lm.patches.probe import probing
 from ignite_lm.resume.exported import source_columns
 from ignite_lm.startup import choices, reference
 from ignite_lm.startup.sequence import Setup

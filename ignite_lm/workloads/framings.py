@@ -17,7 +17,7 @@ from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.legacy import rules
 from ignite_lm.legacy.dialogue import FirstDialogueFormat
 from ignite_lm.models.generation import decoder_start
-from ignite_lm.objectives.output_layer import probing
+from ignite_lm.patches.probe import probing
 
 _GREETING = (Turn("user", "Hello!"), Turn("assistant", "Hello! How can I help you today?"))
 _ENDS_ITS_TURN = 0.02  # a chat model gives the end of that reply far more probability, a base model far less
