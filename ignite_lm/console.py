@@ -16,8 +16,8 @@ from tqdm import tqdm
 T = TypeVar("T")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-_listeners: list[list[str]] = []
-_unrepeated: list[list[str]] = []
+_said: list[set[str]] = []  # by the blocks in which nothing is said twice
+_remarks: list[list[str]] = []  # by the blocks that collect them
 
 
 def speaks() -> bool:
@@ -45,25 +45,45 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
+def status(text: str) -> None:
+    """How the work is going. It is no part of a command's output."""
+    if speaks():
+        tqdm.write(printable(text), file=sys.stderr)
+
+
 def notice(text: str) -> None:
-    for heard in _listeners:
-        heard.append(text)
-    if speaks() and not any(said.count(text) > 1 for said in _unrepeated):
-        tqdm.write(f"Note: {printable(text)}", file=sys.stderr)
+    """For the rare thing that the user should act on. It is no remedy for a wrong result."""
+    if not any(text in said for said in _said):
+        status(f"Note: {text}")
+    for said in _said:
+        said.add(text)
+
+
+def remark(text: str) -> None:
+    """How an input was read. A run has it among its opening lines, and other commands say it at once."""
+    if not _remarks:
+        notice(text)
+    elif text not in _remarks[-1]:
+        _remarks[-1].append(text)
 
 
 @contextlib.contextmanager
-def recorded_notices(once: bool = False) -> Iterator[list[str]]:
-    """The notices of this block. With `once`, none is shown twice."""
-    heard: list[str] = []
-    stacks = [_listeners, _unrepeated] if once else [_listeners]
-    for stack in stacks:
-        stack.append(heard)
+def _on_top(stack: list[T], item: T) -> Iterator[T]:
+    stack.append(item)
     try:
-        yield heard
+        yield item
     finally:
-        for stack in stacks:
-            stack.pop()
+        stack.pop()
+
+
+def collected_remarks() -> contextlib.AbstractContextManager[list[str]]:
+    """The remarks of this block, which are then not shown."""
+    return _on_top(_remarks, list[str]())
+
+
+def no_repeats() -> contextlib.AbstractContextManager[set[str]]:
+    """In this block no notice is shown twice."""
+    return _on_top(_said, set[str]())
 
 
 def _in_a_notebook() -> bool:
@@ -88,12 +108,13 @@ def watched(label: str, items: Iterable[T], total: int, unit: str) -> Iterator[T
             bar.update()
             if bar.disable and time.monotonic() - spoke > 30:
                 spoke = time.monotonic()
-                notice(f"{label}: {done:,} of {total:,} so far.")
+                status(f"{label}: {done:,} of {total:,} so far.")
 
 
 def table(rows: dict[str, str]) -> None:
     width = max(map(len, rows)) + 2
-    say("\n".join(f"{label:{width}}{text}" for label, text in rows.items()))
+    indented = {label: text.replace("\n", "\n" + " " * width) for label, text in rows.items()}
+    say("\n".join(f"{label:{width}}{text}" for label, text in indented.items()))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,8 @@ from typing import Any
 
 from ignite_lm.errors import InputError
 
+NO_HANDLER = "none"  # as a --handler, it lets a resume go on without those that the run had
+
 
 def load_module(spec: str) -> tuple[ModuleType, str | None]:
     """The module and the name in `file.py[:name]` or `package.module[:name]`."""

@@ -51,6 +51,26 @@ def no_charts(monkeypatch):
 
 
 @pytest.fixture
+def opening(monkeypatch):
+    """Gives the opening lines of the start-ups since it was last called."""
+    from ignite_lm.training import build
+
+    lines, start_up = [], build.start_up
+
+    def recorded(*arguments):
+        setup = start_up(*arguments)
+        lines.extend(f"{label}: {text}" for label, text in setup.describe().items())
+        return setup
+
+    def taken():
+        text, lines[:] = "\n".join(lines), []
+        return text
+
+    monkeypatch.setattr(build, "start_up", recorded)
+    return taken
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command line in this process, and gives its status, output and errors."""
     from ignite_lm.cli.main import invoke

@@ -10,7 +10,7 @@ import transformers
 import tiny
 from ignite_lm.data.tokenization.tokenizer import train_tokenizer
 
-_TOKENS = {"vocab_size": 330, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+_TOKENS = {"vocab_size": 336, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 _SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 32}
 _GROUPED = {"num_key_value_heads": 1}
 _LATENT = {"num_key_value_heads": 2, "first_k_dense_replace": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
@@ -45,7 +45,7 @@ DECODERS = {
     "minicpm3": _LATENT,
 }
 OTHERS = {
-    "gemma4_text": _GROUPED | _BOTH | {"vocab_size_per_layer_input": 330, "hidden_size_per_layer_input": 8},
+    "gemma4_text": _GROUPED | _BOTH | {"vocab_size_per_layer_input": 336, "hidden_size_per_layer_input": 8},
     "minimax": _GROUPED | {"num_local_experts": 2},
     "big_bird": {"sep_token_id": 1},
 }
@@ -78,11 +78,11 @@ def write(family, head, name="model", config=None, **changes):
     return model
 
 
-def word_pieces(name="model"):
-    """A cased tokenizer that has Latin letters alone, for a BERT."""
+def word_pieces(name="model", lower=False):
+    """A tokenizer that has Latin letters alone, for a BERT."""
     letters = [chr(code) for code in range(33, 127)]
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{each}" for each in letters)]
     for old in Path(name).glob("tokenizer*"):
         old.unlink()
     vocabulary = {piece: at for at, piece in enumerate(pieces)}
-    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(name)
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=lower).save_pretrained(name)

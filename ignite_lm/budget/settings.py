@@ -174,31 +174,31 @@ def warn(workload: Workload, plan: Plan, train: Dataset) -> None:
     if not config.budget:
         said = f"The {config.preset} preset pays for {updates:,} updates"
         if not fixed and passes < _MOST_OF_IT:
-            console.notice(
+            console.remark(
                 f"{said}, which read {passes:.1%} of the training text. For more, give a --budget, such as "
                 "30m, or --epochs."
             )
         elif not fixed and updates < FEWEST_UPDATES:
-            console.notice(f"{said}, too few to learn much. Lower --batch-size, or give a --budget.")
+            console.remark(f"{said}, too few to learn much. Lower --batch-size, or give a --budget.")
     elif fixed:
         tokens = updates * config.batch_size * config.max_length
         if not 1 / _NEAR < (amount := spent(workload, plan, train)) / config.budget_flops < _NEAR:
-            console.notice(
+            console.remark(
                 f"With {fixed} this run takes {console.flops(amount)} FLOPs, which is far from {said}."
             )
         elif (
             from_scratch(config) and tokens < sum(p.numel() for p in workload.objective.own_parameters()) / 2
         ):
-            console.notice(
+            console.remark(
                 f"With {fixed}, {said} buys a model too large to learn from so few tokens. Drop one."
             )
     elif updates < FEWEST_UPDATES:
-        console.notice(
+        console.remark(
             f"{said} pays for only {updates} update{'s' * (updates > 1)}, too few to learn much more than "
             f"which tokens are common. Raise it, until there are {FEWEST_UPDATES}."
         )
     elif passes > MOST_EPOCHS:
-        console.notice(
+        console.remark(
             f"{said} is far more than this corpus can use: it makes {passes:,.0f} passes, and little is "
             f"gained after {MOST_EPOCHS}. Add text, or lower it."
         )

@@ -7,7 +7,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.cli.files import check_output
 from ignite_lm.config.option import Values
-from ignite_lm.data.files import records, writing
+from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.errors import InputError
 from ignite_lm.inference.opening import run_of
 from ignite_lm.store.folder import RunFolder
@@ -36,12 +36,12 @@ def _described(judged: Judged) -> str:
 
 def audit(path: Path, output: Path | None, folds: int, changes: Values) -> None:
     if output:
-        if output.suffix.lower() not in records.TABLES:
+        if text_encoding.suffix(output) not in records.TABLES:
             raise InputError(
                 f"--output {output} names no kind of table. End it in one of {', '.join(records.TABLES)}."
             )
         check_output(output, path)
-    with console.recorded_notices(once=True):
+    with console.no_repeats():
         found = Audit(run_of(path) or RunFolder(path), folds, changes)
         like = (_row(Judged(split, row, found.form)) for split, rows in found.rows for row in rows)
         table = output and writing.Output(output, like, last=[*found.form, "actual_labels", "split", "place"])

@@ -13,7 +13,7 @@ from ignite_lm.handlers.progress import show_scores
 from ignite_lm.inference import choosing, opening, scoring
 from ignite_lm.metrics.calibration import threshold_record
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.reporting.summary import bm25_line
+from ignite_lm.reporting.summary import bm25_line, describe_rows
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
 
@@ -54,6 +54,7 @@ def _report(scored: scoring.Scored, path: Path, test: str | None, as_json: bool)
             )
         console.say("" if scored.groups else f"{examples_of(predictions)}\n".lstrip())
         rows = {split.capitalize(): show_scores(scores) or "no row has a label"} | bm25_line("BM25", scores)
+        rows |= {"Rows": said} if (said := describe_rows([scored.account])) else {}
         rows |= {"Questions": f"{scores['examples']:,}"} if "chance" in scores else {}
         console.table(rows | {"Folder": str(output.path)})
 

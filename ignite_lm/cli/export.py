@@ -4,42 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.metrics.directions import DIRECTIONS
-
-_MOSTLY = 0.95
-_COSTLY = {"perplexity": 0.1, "mse": 0.1}  # of their value; other scores lose at most a point
 
 
-def _warn(found: dict[str, Any]) -> None:
-    if found["equal_tokenizations"] < _MOSTLY:
-        console.notice(
-            "Many texts get other tokens than the model was trained on, so it may do worse than its scores "
-            "say."
-        )
-    if found.get("equal_labels", 1) < _MOSTLY:
-        console.notice("Many rows get other labels than the model gives them.")
-    if found.get("same_prompt") is False:
-        console.notice(
-            "llama.cpp writes another prompt than the run did. "
-            "Send its /completion the prompt as text or tokens."
-        )
-    if (score := found.get("score")) and found["type"] not in ("f16", "fp32"):
-        loss = (score["after"] - score["before"]) * (
-            1 if DIRECTIONS.get(score["name"], "lower") == "lower" else -1
-        )
-        if loss > (_COSTLY[score["name"]] * score["before"] if score["name"] in _COSTLY else 0.01):
-            console.notice(
-                f"{found['type']} costs this model much of its {score['name']}. Consider more bits."
-            )
-
-
-def show(found: dict[str, Any], output: Path) -> None:
+def show(found: dict[str, Any], output: Path, remarks: list[str]) -> None:
     rows = {
         "Model": f"{output / ('model.' + found['format'])}, {found['type']}, {found['bytes'] / 1e6:,.1f} MB"
     }
+    notes = {"Notes": "\n".join(remarks)} if remarks else {}
     if not found["checked"]:
         rows["Checked"] = "no, since llama-server and llama-perplexity are not on PATH"
-        console.table(rows)
+        console.table(rows | notes)
         return
     rows["Checked"] = f"in {found['runtime']}, on {found['checked_on']} ({found['texts']:,})"
     rows["Tokens"] = f"equal for {found['equal_tokenizations']:.1%} of the texts"
@@ -58,5 +32,4 @@ def show(found: dict[str, Any], output: Path) -> None:
         )
     elif found["format"] == "gguf" and "least_cosine" not in found:
         rows["Score"] = "none, since there is too little text for llama-perplexity"
-    console.table(rows)
-    _warn(found)
+    console.table(rows | notes)

@@ -1,9 +1,12 @@
 """How the command line ends on an error: one message, from the rank that failed first."""
 
+import contextlib
 import os
+import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 import click
@@ -42,6 +45,18 @@ def fail(error: BaseException) -> NoReturn:
     if ranked:
         exit_now(status)
     sys.exit(status)
+
+
+@contextlib.contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind as Ctrl-C does, so that no half-written file or started program stays."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with contextlib.ExitStack() as undo:
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                before = signal.signal(number, lambda number, _: sys.exit(128 + number))
+                undo.callback(signal.signal, number, before)
+        yield
 
 
 def _disk_trouble(error: BaseException | None) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ignite_lm import console
+from ignite_lm.data.files import writing
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.records import TABLES
 from ignite_lm.errors import InputError
@@ -42,14 +43,16 @@ class Asked(NamedTuple):
                 "Name it with --input."
             )
         if len(self.texts) == 1 and Path(self.texts[0]).suffix in TABLES and os.path.isfile(self.texts[0]):
-            console.notice(f"{self.texts[0]} is taken as a text. To read that file, put --input before it.")
+            raise InputError(
+                f"{self.texts[0]} would be taken as a text. To read that file, put --input before it."
+            )
         if self.output:
             check_output(self.output, Path(model).expanduser(), self.table)
 
     @contextlib.contextmanager
     def queries(self, model: Trained) -> Iterator[Callable[[], Iterator[Query]]]:
         """With --output they are read twice: what cannot be read or written is found before the work."""
-        with console.recorded_notices(once=True), contextlib.ExitStack() as stack:
+        with console.no_repeats(), contextlib.ExitStack() as stack:
             if self.table:
                 reading = model.reading(self.encoding, self.no_header, self.sheet)
                 given = Input(self.table, reading, None, True, self.source, self.second_source)
@@ -82,7 +85,13 @@ def _is_a_runs_own(path: Path, model: Path) -> bool:
     for parent in list(path.parents)[:4]:
         if (folder := run_of(parent)) and folder.path == parent and (parent / "config.json").is_file():
             own: list[Any] = [folder.config, folder.metrics, folder.history, folder.report, folder.reference]
-            own += [folder.best, folder.checkpoints, folder.tokenizer, folder.architecture]
+            own += [
+                folder.best,
+                folder.checkpoints,
+                folder.tokenizer,
+                folder.architecture,
+                folder.trained_rows,
+            ]
             own += map(folder.predictions, ("baseline", "train", "valid", "test"))
             if any(map(path.is_relative_to, own)) or path.name.startswith("."):
                 return True
@@ -95,6 +104,7 @@ def _is_a_runs_own(path: Path, model: Path) -> bool:
 
 
 def check_output(output: Path, model: Path, table: Path | None = None) -> None:
+    writing.check_format(output)
     if output.is_dir() or (table and output.resolve() == table.resolve()):
         raise InputError(f"--output {output} is a folder or the input. Name another file.")
     if _is_a_runs_own(output.resolve(), model):

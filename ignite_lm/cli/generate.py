@@ -10,11 +10,11 @@ import torch
 
 from ignite_lm import console
 from ignite_lm.cli.files import Asked
-from ignite_lm.data.files import records, writing
+from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.inference.trained import Prediction, Trained
 from ignite_lm.models.generation import Decoding
-from ignite_lm.workloads.queries import Query
+from ignite_lm.workloads.queries import Cut, Query
 
 
 class _Streamer:
@@ -66,13 +66,15 @@ def _chat(model: Trained, decoding: Decoding) -> None:
             reply = _answer_aloud(model, asked, decoding)
 
 
-def _rows(predictions: Iterable[Prediction], output: Path) -> Iterator[dict[str, Any]]:
+def _rows(predictions: Iterable[Prediction], output: Path, marks_cuts: bool) -> Iterator[dict[str, Any]]:
     for asked, texts in predictions:
         adds_source = "source" not in asked.fields and (
-            not asked.fields or output.suffix.lower() in records.JSON
+            not asked.fields or text_encoding.suffix(output) in records.JSON
         )
         kept = {**asked.fields, "source": asked.text} if adds_source else asked.fields
-        yield from (writing.beside(kept, {"prediction": text}) for text in texts)
+        for text in texts:
+            cut = {"cut": isinstance(text, Cut)} if marks_cuts else {}
+            yield writing.beside(kept, {"prediction": str(text)} | cut)
 
 
 def generate(model: Trained, decoding: Decoding, asked: Asked) -> None:
@@ -82,9 +84,12 @@ def generate(model: Trained, decoding: Decoding, asked: Asked) -> None:
     with asked.queries(model) as queries:
         if asked.output:
             count = decoding.num_return_sequences or 1 if model.workload.takes_decoding() else 1
-            like = _rows((Prediction(query, [""] * count) for query in queries()), asked.output)
-            output = writing.Output(asked.output, like, last=["prediction"])
-            output.write(_rows(model.answer(queries(), decoding, output.rows // count), asked.output))
+            marks_cuts = model.workload.marks_cuts
+            like = _rows((Prediction(query, [""] * count) for query in queries()), asked.output, marks_cuts)
+            output = writing.Output(asked.output, like, last=["prediction", "cut"])
+            output.write(
+                _rows(model.answer(queries(), decoding, output.rows // count), asked.output, marks_cuts)
+            )
             console.say(f"Wrote {output.rows:,} rows to {asked.output}.")
         elif len(asked.texts) == 1:
             _answer_aloud(model, next(queries()), decoding)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ignite_lm import __version__, console, workloads
-from ignite_lm.cli.failure import fail
+from ignite_lm.cli.failure import ending_cleanly, fail
 from ignite_lm.cli.model_options import (
     DECODING,
     PATH,
@@ -70,8 +70,11 @@ class Commands(click.Group):
     },
 )
 @click.version_option(__version__)
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Train small and mid-sized language models. COMMAND may also be a workload's file.py."""
+    if context.invoked_subcommand in ("generate", "predict", "audit", "report", "export"):
+        context.with_resource(ending_cleanly())
 
 
 @cli.add_command
@@ -243,13 +246,13 @@ def sweep(
 @cli.command()
 @click.argument("checkpoint", type=PATH)
 @click.argument("output", type=PATH)
-@click.option("--adapter", is_flag=True, help="The LoRA adapter alone; of a run, that of its best model.")
+@click.option("--adapter", is_flag=True, help="The LoRA adapter alone.")
 @click.option(
     "--format",
     "format_",
     type=click.Choice(["transformers", "gguf", "onnx"]),
     default="transformers",
-    help="gguf is for llama.cpp and Ollama, and onnx for onnxruntime. Of a run, they take its best model.",
+    help="gguf is for llama.cpp and Ollama, and onnx for onnxruntime.",
 )
 @click.option(
     "--quantize",
@@ -267,7 +270,7 @@ def export(
     format_: str,
     quantize: str | None,
 ) -> None:
-    """Turn a checkpoint, a run's newest one, or RUN/best into a transformers folder, or into GGUF or ONNX."""
+    """Turn a run's best model or a checkpoint into a transformers folder, or into GGUF or ONNX."""
     if quantize and format_ == "transformers":
         raise InputError("--quantize needs --format gguf or --format onnx.")
     if adapter and format_ != "transformers":
@@ -278,7 +281,9 @@ def export(
 
     with console.quiet_libraries():
         if format_ != "transformers":
-            show(export_for(format_, checkpoint, output, quantize, workload, model), output)
+            with console.collected_remarks() as remarks:
+                found = export_for(format_, checkpoint, output, quantize, workload, model)
+            show(found, output, remarks)
             return
         step = export_run(checkpoint, output, workload, adapter, model)
     console.say(f"{'The adapter of step' if adapter else 'Step'} {step} is in {output}.")

@@ -47,6 +47,7 @@ def model_command(function: Any) -> Any:
             "prefix",
             "source_lang",
             "target_lang",
+            "max_length",
             "eval_batch_size",
             "device",
             "precision",

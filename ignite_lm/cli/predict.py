@@ -51,4 +51,4 @@ def predict(model: Trained, decoding: Decoding, wanted: Wanted, asked: Asked, as
         )
         rows = model.predictions(queries(), decoding, wanted, output.rows)
         output.write(_printed(rows) if as_json else rows)
-    (console.notice if as_json else console.say)(f"Wrote {output.rows:,} rows to {asked.output}.")
+    (console.status if as_json else console.say)(f"Wrote {output.rows:,} rows to {asked.output}.")

@@ -124,9 +124,9 @@ def gather(schema: type[Config], options: Mapping[str, Any]) -> Values:
     in_file = typed(schema, _read_file(schema, Path(path))) if path else {}
     given = overlay(schema, in_file, typed(schema, options))
     if "preset" in in_file and in_file["preset"] != given["preset"]:
-        console.notice(
-            f"{path} was made for --preset {in_file['preset']}, and its settings take the place of "
-            f"{given['preset']}'s. Drop --config to get that preset."
+        raise InputError(
+            f"{path} was made for --preset {in_file['preset']}, and its settings would take the place of "
+            f"{given['preset']}'s. Drop --config or --preset."
         )
     lists = (name for name in named(schema, Trait.LIST) if len(given.get(name, ())) == 1)
     return given | {name: tuple(part.strip() for part in given[name][0].split(",")) for name in lists}

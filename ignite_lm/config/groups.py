@@ -58,7 +58,7 @@ class ModelOptions(Group):
     vocab_size: int | None = option(None, "Size of a trained tokenizer.", low=261, high=1 << 22)
     add_token: tuple[str, ...] = option((), "A token to add; the embedding grows to fit. Repeatable.")
     dropout: float | None = option(None, "The probability of every dropout in the model, a pretrained one too.", low=0, high=0.99, traits=Trait.LOADING, needs=(TRAINING,))
-    max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window.", low=2, also=("num_max_positions",), traits=Trait.FORMAT, elsewhere=("block_size", "max_seq_length", "max_source_length"))
+    max_length: int = option(128, "Tokens in a training sequence, and in an evaluation window. In fine-tuning the default grows to hold the data, up to what the model takes.", low=2, also=("num_max_positions",), traits=Trait.FORMAT, elsewhere=("block_size", "max_seq_length", "max_source_length"))
 
     def _check(self) -> None:
         if self.vocab_size and self.tokenizer != "train":
@@ -126,7 +126,7 @@ class TrainingOptions(Group):
 @dataclass(frozen=True, kw_only=True)
 class HardwareOptions(Group):
     _heading = "Hardware"
-    precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True, elsewhere=("bf16", "fp16"))
+    precision: str = option("auto", "Of the forward pass; weights stay fp32.", choices=("auto", "bf16", "fp16", "fp32"), free=True, traits=Trait.STICKY, elsewhere=("bf16", "fp16"))
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda", "mps"), free=True, elsewhere=("use_cpu",))
     compile: bool = option(False, "On a GPU, torch.compile the layers, the loss and Muon.", free=True, elsewhere=("torch_compile",))
     shard: bool = option(False, "Under torchrun, spread the weights, gradients and optimizer state over the ranks (FSDP2).", free=True, elsewhere=("fsdp",))
@@ -162,7 +162,7 @@ class SavingOptions(Group):
     max_time: str | None = option(None, "Save and exit within this time: 90, 45m, 2h or 1:30:00.", free=True)
     log_every: int = option(10, "Updates between lines of the history.", low=1, also=("verbose_period",), free=True, traits=Trait.STICKY, elsewhere=("logging_steps",))
     tracker: tuple[str, ...] = option((), "Also log to this experiment tracker. Repeatable.", choices=("wandb", "mlflow", "neptune"), free=True, elsewhere=("report_to",))
-    handler: tuple[str, ...] = option((), "file.py[:name] or package.module[:name], then any ,key=value. Repeatable.", free=True, traits=Trait.NAME)
+    handler: tuple[str, ...] = option((), "file.py[:name] or package.module[:name], then any ,key=value. Repeatable. On a resume, `none` drops those of the run that are not named again.", free=True, traits=Trait.NAME)
 
     def _check(self) -> None:
         if not re.fullmatch(r"all|[1-9]\d*", self.keep_checkpoints):
@@ -221,7 +221,7 @@ class ChoicesOptions(Group):
 class PretrainingOptions(Group):
     _heading = "Pretraining"
     budget: str | None = option(None, "Choose the model and its recipe for this much training: a time (30m, 2h) or FLOPs (2e14).", needs=(TRAINING,))
-    documents: str = option("file", "Where a document ends. A table's row counts as one line.", choices=("line", "blank-line", "file"), traits=Trait.READING | Trait.FORMAT)
+    documents: str | None = option(None, "Where a document ends. A table's row counts as one line. Default: at each row of a table, and at the end of a text file.", choices=("line", "blank-line", "file"), traits=Trait.READING | Trait.FORMAT)
     mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1, traits=Trait.FORMAT, needs=(Need(lambda config: config.masks, "without --mlm"),))
     recut: bool = option(False, "Cut the training text into blocks at new places in each epoch.", needs=(TRAINING,))
     budget_flops: float | None = decided(None)  # what --budget came to, or the preset's own
@@ -255,7 +255,7 @@ class PairOptions(Group):
 class DecodingOptions(Group):
     _heading = "Decoding"
     beam_size: int = option(1, "Beams in decoding; 1 is greedy.", low=1, high=1024, traits=Trait.DECODING | Trait.FORMAT, elsewhere=("num_beams", "generation_num_beams"))
-    max_new_tokens: int = option(64, "The longest output, in tokens.", low=1, traits=Trait.DECODING | Trait.FORMAT, elsewhere=("generation_max_length", "max_target_length"))
+    max_new_tokens: int = option(64, "The longest output, in tokens. The default grows to hold the training targets.", low=1, traits=Trait.DECODING | Trait.FORMAT, elsewhere=("generation_max_length", "max_target_length"))
     min_new_tokens: int = option(0, "The shortest output, in tokens.", low=0, traits=Trait.DECODING | Trait.FORMAT)
     length_penalty: float | None = option(None, "With beams, above 1 favours longer outputs and below 1 shorter ones.", traits=Trait.DECODING | Trait.FORMAT)
     repetition_penalty: float | None = option(None, "Above 1, tokens that have come before are less likely.", low=1e-9, traits=Trait.DECODING | Trait.FORMAT)

@@ -10,7 +10,7 @@ from ignite_lm.config.groups import TRAINING
 from ignite_lm.config.option import Need, Trait, decided, option
 from ignite_lm.errors import InputError
 
-RULES = 4  # legacy/rules.py says what the earlier ones did
+RULES = 5  # legacy/rules.py says what the earlier ones did
 LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
 _OWN_TEACHER = "A workload of your own loads its teacher itself, and marks it with hold_frozen()."
 
@@ -32,9 +32,12 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
 
     # What a user's workload has asked to remember, as JSON.
     remembered: str = decided("")
+    # What decides whether a row is held out: its `content`, or in a stored run its `position`.
+    hold_out: str = decided("content")
 
     loads_model: ClassVar[bool] = False  # through ignite_lm, which honours the options for that
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example
+    follows_data: ClassVar[bool] = False  # its lengths grow to hold the rows, unless they are given
     reads_turns: ClassVar[bool] = False  # a list as the source is a conversation
     # The workloads from whose runs it takes over how --model is prompted.
     inherits_from: ClassVar[tuple[str, ...]] = ()
@@ -77,6 +80,8 @@ class WikitextConfig(groups.TeacherOptions, groups.AdapterOptions, PretrainingCo
     residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures whose --dropout is in attention alone.", low=0, high=0.99, traits=Trait.TUNING, needs=(TRAINING,))
     sampled_softmax: int = option(0, "In training, score about this many of the vocabulary's tokens: the batch's targets and a sample of the rest. 0 scores all.", low=0, traits=Trait.TUNING, needs=(TRAINING,))
 
+    inherits_from = ("wikitext",)
+
     @property
     def masks(self) -> bool:
         return self.mlm
@@ -96,6 +101,7 @@ class ElectraConfig(PretrainingConfig):
     d_loss_weight: float = option(50.0, "Weight of the discriminator's loss.", low=0, traits=Trait.FORMAT)
     correction_weight: float = option(0.0, "Weight of a loss in which the discriminator names the original tokens too.", low=0, traits=Trait.FORMAT)
 
+    inherits_from = ("electra",)
     lacks_because = dict.fromkeys((groups.AdapterOptions, groups.TeacherOptions), "ELECTRA trains two whole models together, and its generator is its teacher.")
 
     @property
@@ -105,7 +111,7 @@ class ElectraConfig(PretrainingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PairedConfig(groups.ChoicesOptions, groups.DecodingOptions, groups.PairOptions, ModelConfig):
-    pass
+    follows_data = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +125,16 @@ class SummarizeConfig(FinetuningConfig):
 
     separator: str = option(" TL;DR:", "The text between document and summary.", traits=Trait.FORMAT | Trait.PROMPT)
 
+    inherits_from = ("summarize", "prefer")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Seq2SeqConfig(FinetuningConfig):
     """Fine-tune an encoder-decoder model to rewrite text."""
 
     prefix: str = option("", "Text put before every source, such as T5's 'summarize: '.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("source_prefix",))
+
+    inherits_from = ("seq2seq", "prefer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +149,7 @@ class DialogueConfig(FinetuningConfig):
     generate_on: str = option("last", "The replies that --generate generates: each conversation's last, or all.", choices=("last", "replies"), traits=Trait.FORMAT)
 
     reads_turns = True
+    inherits_from = ("dialogue", "prefer")
 
     def _check(self) -> None:
         if self.generate_on != "last" and not self.generate:
@@ -189,6 +200,7 @@ class EmbedConfig(ModelConfig):
     similarity_scale: float = option(20.0, "What cosines are multiplied by in the loss: 1 over the temperature.", low=1, high=1e3, traits=Trait.FORMAT, elsewhere=("scale", "temperature"))
     modules: str = decided("")  # what a sentence-transformers folder says beside those, as JSON
 
+    follows_data = True
     inherits_from = ("embed",)
     lacks_because = {groups.TeacherOptions: "To learn from another model, write its similarities into a column and name that with --score-column."}
 
@@ -208,6 +220,8 @@ class LabellingConfig(groups.TeacherOptions, ModelConfig):
     target: str | None = option(None, "The column with the labels, or A,B,C for a 0/1 column for each label. In a CoNLL file, its number from 1, or a CoNLL-U field.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING, elsewhere=("label_column_name",))
     label_names: tuple[str, ...] = option((), "The labels in the order of their numbers, as A,B,C. Default: from the file's metadata, the model or the rows.", traits=Trait.LIST | Trait.INFERRED)
     label_origin: str = decided("")  # where those came from
+
+    follows_data = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_VERSION = 2  # raise it when the same input would give another entry
+_VERSION = 3  # raise it when the same input would give another entry
 SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "reference", "hashes")
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
@@ -66,8 +65,6 @@ class Cache:
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / "lock"):
                 if not _is_whole(path):
-                    if path.exists():
-                        console.notice(f"{path} in the cache is damaged, and is made again.")
                     atomic.sweep(home)
                     with atomic.new_folder(path) as aside:
                         build(aside)

@@ -18,14 +18,16 @@ from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
 _LISTS = ("choices", "endings", "options", "candidates")
-_ONE_EACH = re.compile(r"[a-j]|(sol|option|choice|ending|answer)_?(\d+|[a-j])")
+_ONE_EACH = re.compile(r"[a-j]|(sol|option|choice|ending|answer)_?(\d+|[a-z])")
 _QUESTIONS, _CONTEXTS = (
     ("question", "question_stem", "goal"),
     ("ctx", "context", "query", "prompt", "premise"),
 )
+_PASSAGES = ("passage", "article", "paragraph", "story", "support")
 _ANSWERS = ("label", "answerkey", "answer_key", "answer_index", "gold", "answer", "correct", "target")
 _GROUPS = ("subject", "linguistics_term", "category", "group")
 
@@ -82,7 +84,7 @@ _WAYS: dict[str, Callable[[_Row], int | None]] = {
 _SAID = {"letter": "letter or label", "from-0": "number from 0", "text": "text", "from-1": "number from 1"}
 
 
-def _answers(rows: list[_Row], asked: str | None, usual: str | None) -> list[int]:
+def _answers(rows: list[_Row], asked: str | None, usual: str | None, asks: bool) -> list[int]:
     """A file gives all its answers in one way. `usual` is that of its layout, where several would do."""
     each: dict[str, Any] = {name: list(map(_WAYS[name], rows)) for name in ([asked] if asked else _WAYS)}
     best, path = min(each, key=lambda name: (each[name].count(None), name != usual)), rows[0].record.path
@@ -100,18 +102,18 @@ def _answers(rows: list[_Row], asked: str | None, usual: str | None) -> list[int
         )
     if others := [name for name, own in each.items() if None not in own and own != each[best]]:
         said = f"{path}: an answer may be a choice's {_SAID[best]}, or its {_SAID[others[0]]}."
-        if best != usual:
+        if asks or best != usual:
             raise InputError(f"{said} Say which with --choices-key {best} or {others[0]}.")
-        console.notice(f"{said} The first is taken, unless you add --choices-key {others[0]}.")
     return each[best]
 
 
 def _prompt(table: Table, spec: str | None) -> Callable[[Record], str]:
     if spec:
-        (field := Field(spec, "--choices-prompt")).check(table.path, table.names)
+        (field := Field(spec, "--choices-prompt")).check(table)
         return field.text
     question, context = table.find(*_QUESTIONS), table.find(*_CONTEXTS)
-    if bool(question) == bool(context):
+    has_passage = table.find(*_PASSAGES) and not rules.ASKS_LESS(table.reading)
+    if has_passage or bool(question) == bool(context):
         raise table.doubt(
             "What comes before the choices?", "Give a column or a template with --choices-prompt."
         )
@@ -123,13 +125,18 @@ def _prompt(table: Table, spec: str | None) -> Callable[[Record], str]:
     )
 
 
+def _in_order(name: str) -> tuple[int, str]:
+    """`option2` comes before `option10`, and `a` before `B`."""
+    return len(normal(name)), normal(name)
+
+
 def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Question]:
     table = Table(path, reading, [*itertools.chain(*_PAIRS), *_LISTS, *_QUESTIONS, *_ANSWERS])
     pair = next((list(own) for own in _PAIRS if all(map(table.find, own))), None)
     listed, answer = table.find(*_LISTS), table.find(*_ANSWERS)
-    columns = pair or (
-        [listed] if listed else sorted(n for n in table.names if _ONE_EACH.fullmatch(normal(n)))
-    )
+    asks = not rules.ASKS_LESS(reading)
+    apart = sorted((n for n in table.names if _ONE_EACH.fullmatch(normal(n))), key=_in_order if asks else str)
+    columns = pair or ([listed] if listed else apart)
     if not (pair or (columns and answer)):
         raise table.doubt(
             "Which are the choices, and which is the answer?",
@@ -137,7 +144,7 @@ def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Questio
         )
     prompt = None if pair and not options.choices_prompt else _prompt(table, options.choices_prompt)
     if group := (spec := options.choices_group or table.find(*_GROUPS)) and Field(spec, "--choices-group"):
-        group.check(path, table.names)
+        group.check(table)
     rows = [
         _Row(
             record,
@@ -149,9 +156,17 @@ def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Questio
     usual = "from-0" if listed and normal(answer or "") in ("label", "gold", "answer_index") else None
     usual = "letter" if normal(answer or "") in ("answerkey", "answer_key") else usual
     questions, key = [], "from-0" if pair else options.choices_key
-    if prompt and all(" _ " in prompt(row.record) for row in rows[:20]):
-        console.notice(f"{path}: each choice is put after its whole question, and not into the blank.")
-    for (record, choices, *_), right in zip(rows, _answers(rows, key, usual), strict=True):
+    if (
+        prompt
+        and asks
+        and not options.choices_prompt
+        and all(" _ " in prompt(own.record) for own in rows[:20])
+    ):
+        raise InputError(
+            f"{path}: its questions have a blank, and a choice can only follow its question. Give what "
+            "comes before the blank with --choices-prompt, and put the rest into the choices."
+        )
+    for (record, choices, *_), right in zip(rows, _answers(rows, key, usual, asks), strict=True):
         if prompt and not prompt(record).strip():
             raise InputError(f"{record.place}: the question is empty. Mend or remove that row.")
         context, own = prompt(record) if prompt else "", group.text(record) if group else ""
@@ -164,10 +179,20 @@ def read_questions(options: ChoicesOptions, config: Config) -> list[Question]:
     named: Any = {"data" if is_folder else "test": options.choices}
     only = replace(Config(), **named, eval_only=True, cache_dir=config.cache_dir)
     try:
-        *others, (split, paths) = find_splits(only, dict).files.items()
+        files = find_splits(only, dict).files
     except InputError as error:
         raise InputError(re.sub("--(test|data)", "--choices", str(error))) from None
-    if others:
-        console.notice(f"Of the splits in {options.choices}, {split} is scored.")
-    reading = Reading.of(replace(only, encoding=config.encoding))
-    return [question for path in paths for question in _read(path, reading, options)]
+    split = list(files)[-1]
+    if (
+        is_folder and config.trains and not rules.ASKS_LESS(config)
+    ):  # training must not be steered by the test
+        split = next(name for name in ("valid", "train", "test") if name in files)
+        if split == "test" and config.best_metric == "choices_accuracy":
+            raise InputError(
+                f"{options.choices} has only a test split, and --best-metric would pick the model by it. "
+                "Name validation questions with --choices."
+            )
+    if len(files) > 1:
+        console.remark(f"Of the splits in {options.choices}, {split} is scored.")
+    reading = Reading(config.encoding, rules=config.rules)
+    return [question for path in files[split] for question in _read(path, reading, options)]

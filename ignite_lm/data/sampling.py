@@ -5,9 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ignite_lm.config.schema import Config
-from ignite_lm.errors import InputError
-
+TRIED = 5000  # rows of a split that a tokenizer is tried on
 T = TypeVar("T")
 # Each use of randomness has a stream of its own.
 ORDER, EXAMPLE, EVALUATION, HELD_OUT, LIMIT, DROPOUT, HANDLERS, SOURCE, RECUT, PARTNER, SWEEP, UPDATE = range(
@@ -28,29 +26,6 @@ def in_pass(items: Sequence[T], index: int, seed: int, number: int) -> T:
     """An item as the `number`-th pass over them sees it. Most are the same in every pass."""
     own = getattr(items, "in_pass", None)
     return own(index, seed, number) if own else items[index]
-
-
-def missing_splits(config: Config, present: Sequence[str]) -> list[str]:
-    return [split for split in ("valid", "test")[: 1 + bool(config.test_size)] if split not in present]
-
-
-def held_out(size: int, config: Config, present: Sequence[str], unit: str) -> dict[str, list[int]]:
-    """Which of `size` training units to move into each split that is not `present`."""
-
-    def amount(asked: float) -> int:
-        return max(1, round(asked * size)) if asked < 1 else int(asked)
-
-    valid = amount(config.valid_size) if config.valid_size else min(amount(0.05), 1000)
-    sizes = {"valid": valid, "test": amount(config.test_size)}
-    counts = {split: sizes[split] for split in missing_splits(config, present)}
-    total = sum(counts.values())
-    if total and total >= size:
-        raise InputError(
-            f"The data has {size:,} {unit}: too few to hold out {total:,} and train on the rest. "
-            "Give more data, a --valid file, or a smaller --valid-size."
-        )
-    picked, first = fixed_sample(size, total, HELD_OUT), counts.get("valid", 0)
-    return {split: sorted(picked[:first] if split == "valid" else picked[first:]) for split in counts}
 
 
 class Subset(Sequence[T]):

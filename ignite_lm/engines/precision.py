@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import torch
 
-from ignite_lm import console
 from ignite_lm.patches import gpu_attention
 from ignite_lm.patches.global_state import no_tf32
 from ignite_lm.patches.hardware import cpu_has_bf16
@@ -26,8 +25,6 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def choose_precision(asked: str, device: torch.device, family: str) -> str:
     overflows = "t5" in family
-    if asked == "fp16" and overflows:
-        console.notice("T5 models often overflow in fp16, and then cannot train. Prefer bf16 or fp32.")
     if asked != "auto":
         return asked
     return (

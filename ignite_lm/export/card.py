@@ -9,6 +9,8 @@ from typing import Any
 from ignite_lm import __version__
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, flag, values_of
+from ignite_lm.data.files.splits import WIKITEXT
+from ignite_lm.models.loading import public_name
 from ignite_lm.objectives.base import EXTRAS
 from ignite_lm.objectives.pooling import Pooling
 from ignite_lm.store import atomic
@@ -52,9 +54,15 @@ def _code(text: str) -> str:
     return f"{fence} {' '.join(text.split())} {fence}" if len(fence) > 1 else f"`{' '.join(text.split())}`"
 
 
-def _public(name: str) -> str:
-    """Cards get uploaded, and a home folder's path should not go with them."""
-    return Path(name).name if Path(name).expanduser().is_absolute() else name
+def _data(name: str) -> str:
+    """Cards get uploaded, and the names of local files should not go with them."""
+    return _code(name) if name.startswith("hf:") or name in ("sample", *WIKITEXT) else "local data"
+
+
+def _start(config: Any) -> str:
+    if config.random_init or not (config.model or config.weights):
+        return "from scratch"
+    return f"from {_code(name)}" if (name := public_name(config.model)) else "from a local model"
 
 
 def _scores(splits: Mapping[str, Mapping[str, Any]]) -> str:
@@ -89,13 +97,13 @@ def write(
 ) -> None:
     """`splits` has the scores that are known by now."""
     config = workload.config
-    start, rank = config.model or config.weights, AdapterOptions.of(config).lora_rank
+    rank = AdapterOptions.of(config).lora_rank
     text = _CARD.format(
         workload=workload.name,
         architecture=type(workload.objective.model).__name__,
         version=__version__,
-        start=f"from {_code(_public(start))}" if start and not config.random_init else "from scratch",
-        data=" and ".join(_code(_public(name)) for name in data.split(" + ")),
+        start=_start(config),
+        data=" and ".join(dict.fromkeys(map(_data, data.split(" + ")))),
         step=step,
         lora=f" What trained were LoRA adapters of rank {rank}, which are merged in." if rank else "",
         extras=_EXTRAS * bool(workload.objective.extra_tensors())

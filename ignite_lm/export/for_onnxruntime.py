@@ -83,6 +83,11 @@ class Plan:
                 f"{model.config.model_type} "
                 "model generates text. Use --format gguf for a decoder, or serve it with transformers."
             )
+        if getattr(model.config, "attention_type", None) == "block_sparse":
+            raise InputError(
+                f"A {model.config.model_type} model changes its attention with the length of its input, "
+                "which one ONNX graph cannot do. Serve it with transformers."
+            )
         if not hasattr(self._workload.tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"{type(self._workload.tokenizer).__name__} is written in Python, so the tokenizers library "
@@ -153,6 +158,10 @@ class Plan:
                     reduce_range=True,
                     use_external_data_format=self._is_large,
                 )
+        # With no tokenizer_config.json, AutoTokenizer takes its family's defaults, such as lower case.
+        stock = copy.deepcopy(self._workload.tokenizer)
+        stock.model_max_length = self._workload.max_length
+        stock.save_pretrained(folder)
         self._tokenizer().save(str(folder / "tokenizer.json"))
         config = copy.deepcopy(self._subject.model.config)
         config.name_or_path = ""

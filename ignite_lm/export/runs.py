@@ -40,7 +40,7 @@ def check_free(output: Path) -> None:
 
 
 def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, model: str | None) -> int:
-    """The step that was exported. A run's folder means its newest checkpoint, or its best adapter."""
+    """The step that was exported. A run's folder means its best model, or if it has none yet its newest."""
     check_free(output)
     source = source.resolve()
     folder = opening.run_of(source) or RunFolder(source)
@@ -51,7 +51,7 @@ def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, mo
         )
     named = source if opening.is_checkpoint(source) else None
     with atomic.new_folder(output.resolve()) as aside:
-        if source == folder.best or (adapter and not named and folder.best.is_dir()):
+        if source == folder.best or (not named and folder.best.is_dir()):
             if _copy_best(folder, best or 0, aside, adapter):
                 return best or 0
             named = checkpoint.path_of(folder.checkpoints, best or 0)
@@ -63,8 +63,4 @@ def export_run(source: Path, output: Path, spec: opening.Spec, adapter: bool, mo
             exported.write(aside, workload, stored["data"])
         else:
             write_folder(workload, stored["data"], aside, step, {})
-    if not named and best not in (None, step):
-        console.notice(
-            f"This is the newest checkpoint. The best model is of step {best}: name {folder.best} for it."
-        )
     return step

@@ -15,21 +15,24 @@ from ignite_lm.store import atomic
 _PACKAGES = {"gguf": ("gguf",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
 _TYPES = {"gguf": ("f16", "q8_0", "q4_0"), "onnx": ("fp32", "int8")}
 # Beyond these, an export that is not quantized is wrong, and not just rounded.
-_MOST_DIFFERENCE, _LEAST_COSINE = 0.5, 0.99
+_MOST_DIFFERENCE, _LEAST_COSINE, _MOSTLY = 0.5, 0.99, 0.95
 
 
-def _refuse_if_wrong(found: dict[str, Any]) -> None:
-    difference, cosine = found.get("largest_difference", 0), found.get("least_cosine", 1)
-    if not (difference <= _MOST_DIFFERENCE and cosine >= _LEAST_COSINE):
-        how = (
-            f"differ by up to {difference:.3g}"
-            if "largest_difference" in found
-            else f"have a cosine of {cosine:.3g}"
-        )
-        raise RunError(
-            f"In {found['runtime']} the export's outputs and the model's {how}, so it was not kept. "
-            "Serve the model with transformers."
-        )
+def _fault(found: dict[str, Any], is_quantized: bool, known_to_differ: float) -> str | None:
+    """What shows that the export is not the model. What fewer bits cost is reported, and no fault."""
+    if found.get("equal_tokenizations", 1) < _MOSTLY - known_to_differ:
+        return f"only {found['equal_tokenizations']:.0%} of the texts get the model's tokens"
+    if found.get("same_prompt") is False:
+        return "the chat template writes another prompt than the run did"
+    if is_quantized:
+        return None
+    if not found.get("largest_difference", 0) <= _MOST_DIFFERENCE:
+        return f"the export's outputs and the model's differ by up to {found['largest_difference']:.3g}"
+    if not found.get("least_cosine", 1) >= _LEAST_COSINE:
+        return f"the export's outputs and the model's have a cosine of {found['least_cosine']:.3g}"
+    if found.get("equal_labels", 1) < _MOSTLY:
+        return f"only {found['equal_labels']:.0%} of the rows get the model's labels"
+    return None
 
 
 def export_for(
@@ -56,8 +59,11 @@ def export_for(
                     if plan.vocabulary.differing
                     else {}
                 )
-            if not quantize:
-                _refuse_if_wrong(found)
+            known = plan.vocabulary.differing if isinstance(plan, writing.Plan) else 0
+            if fault := _fault(found, bool(quantize), known):
+                raise RunError(
+                    f"In {found['runtime']} {fault}, so it was not kept. Serve the model with transformers."
+                )
             size = sum(path.stat().st_size for path in aside.glob("model.*"))
             record = {
                 "format": format_,

@@ -1,7 +1,6 @@
 """The model that an export for another runtime is of, and the rows that it is checked on."""
 
 import contextlib
-import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,11 +42,11 @@ class Subject:
         if not self.folder:
             return []
         try:
-            with contextlib.redirect_stderr(io.StringIO()):  # the run has said it all
+            with console.collected_remarks():  # the run has said it all
                 identity.check_data(self.folder.require(), self.workload.data_source, self.folder)
                 datasets = build_datasets(self.workload, self.workload.data_source).datasets
         except InputError as error:
-            console.notice(f"The export is checked on built-in text. {first_line(error)}")
+            console.remark(f"The export is checked on built-in text. {first_line(error)}")
             return []
         return list(sampling.limited(datasets["valid"].examples, MOST_ROWS)) if "valid" in datasets else []
 

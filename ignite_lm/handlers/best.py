@@ -37,7 +37,10 @@ class BestModel:
         if self.step is None:
             return True
         gain = scores[self.metric] - self.result.scores[self.metric]
-        return gain < 0 if self.lower_is_better else gain > 0
+        if gain:
+            return gain < 0 if self.lower_is_better else gain > 0
+        loss = "loss" if "loss" in scores else "nll"  # it breaks a tie
+        return scores.get(loss, 0) < (self.result.scores.get(loss) or 0)
 
     def consider(self, step: int, result: Result) -> None:
         if step == 0:  # the baseline is no candidate

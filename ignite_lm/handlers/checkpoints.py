@@ -14,6 +14,7 @@ from ignite_lm import console, shards
 from ignite_lm.config.schema import Config
 from ignite_lm.engines.events import RunEvents
 from ignite_lm.engines.trainer import Trainer
+from ignite_lm.errors import InputError
 from ignite_lm.handlers.best import BestModel
 from ignite_lm.handlers.evaluation import Evaluation
 from ignite_lm.handlers.history import History
@@ -23,6 +24,7 @@ from ignite_lm.handlers.stopping import Stopping
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.strategies import Strategy
 from ignite_lm.patches.engine import count_handlers
+from ignite_lm.plugins import NO_HANDLER
 from ignite_lm.store import atomic, checkpoint
 
 _DISK_SPEED = 100e6  # bytes a second, until a save has been timed
@@ -113,8 +115,11 @@ class Checkpoints:
             for key, holder in self.tracked.items():
                 if key in state:
                     holder.load_state_dict(self._strategy.placed(state.pop(key), holder.state_dict))
-            if state:
-                console.notice(f"No handler claims the saved {console.some(state)}. It is kept for later.")
+            if state and NO_HANDLER not in self._config.handler:
+                raise InputError(
+                    f"The run had a handler that saved {console.some(state)}, and none claims it now. "
+                    f"Attach that handler again, or go on without it with --handler {NO_HANDLER}."
+                )
             self._unclaimed = self._strategy.placed(state, dict)
             self._trainer.seek(checkpoint.step_of(path))
             self._saved = self._moment()

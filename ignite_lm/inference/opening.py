@@ -14,7 +14,7 @@ from ignite_lm.config.option import Values, declared, flag, undecided
 from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
-from ignite_lm.data.source import Source
+from ignite_lm.data.source import NO_ROWS, Source
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import records
@@ -23,8 +23,9 @@ from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
-from ignite_lm.resume import exported, origins
+from ignite_lm.resume import exported, origins, trained_rows
 from ignite_lm.resume.settings import as_stored
+from ignite_lm.startup import texts
 from ignite_lm.startup.model import as_trained, assemble
 from ignite_lm.startup.tokenizer import find_codec
 from ignite_lm.store import checkpoint, exports
@@ -91,9 +92,9 @@ def _training_data(workload_class: type[Workload], config: Any, folder: RunFolde
         said = f"The data of the run in {folder.path} is needed, and is not where it was. {error}"
         raise InputError(f"{said} {advice * (not workload_class.is_built_in())}".strip()) from None
     if splits.fingerprint(Cache(config.cache_dir)) != stored["data"]["fingerprint"]:
-        console.notice(
-            f"{splits.name} has changed since the run started, and the workload builds its model from it. "
-            f"If its labels have changed, the outputs are wrong. {advice}"
+        raise InputError(
+            f"The data in {splits.name} has changed since the run in {folder.path} started on it. "
+            f"Restore it. {'' if workload_class.is_built_in() else advice}".strip()
         )
     return splits
 
@@ -101,10 +102,12 @@ def _training_data(workload_class: type[Workload], config: Any, folder: RunFolde
 def _opened(
     workload_class: type[Workload], config: Any, folder: RunFolder | None, stand_in: Values
 ) -> Workload:
-    source = Source(config, lambda: _training_data(workload_class, config, folder))
-    workload = assemble(
-        workload_class, config, source, find_codec(workload_class, config, source, folder), stand_in
-    )
+    seen = trained_rows.before(folder, config) if folder and folder.trained_rows.is_file() else NO_ROWS
+    source = Source(config, lambda: _training_data(workload_class, config, folder), seen)
+    codec = find_codec(workload_class, config, source, folder)
+    if not folder:
+        config = replace(config, **texts.lengths(config, None, codec, workload_class.lm_type_for(config)))
+    workload = assemble(workload_class, config, source, codec, stand_in)
     record = exported.read(config.model)
     workload.source_columns = (
         exported.source_columns(folder.require()["data"]) if folder else record.get("source_columns", [])

@@ -1,26 +1,28 @@
 """Scoring a trained model on its run's own data or on other data."""
 
 import contextlib
-import io
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ignite_lm import console
 from ignite_lm.config.option import Values, flag
+from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.data.source import Source
 from ignite_lm.engines.acceleration import accelerate
 from ignite_lm.engines.evaluator import Evaluator
 from ignite_lm.engines.precision import Precision, choose_precision
-from ignite_lm.errors import InputError
+from ignite_lm.errors import InputError, RunError
 from ignite_lm.handlers.evaluation import Result, result_of
 from ignite_lm.handlers.progress import EvaluationProgress
 from ignite_lm.inference import opening
 from ignite_lm.metrics.by_source import attach_for_sources
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
-from ignite_lm.resume import identity
+from ignite_lm.resume import exported, identity, trained_rows
 from ignite_lm.startup import reference
 from ignite_lm.startup.datasets import build_datasets
 from ignite_lm.store.folder import RunFolder
@@ -43,10 +45,11 @@ class Scored(NamedTuple):
     result: Result
     scoring: dict[str, Any]  # the settings that the scores depend on
     groups: dict[str, dict[str, Any]] = {}  # of multiple choice
+    account: Account = {}  # of the split's rows
 
 
 def _check_own_data(source: Source, folder: RunFolder) -> None:
-    with contextlib.redirect_stderr(io.StringIO()):  # the run has said it all
+    with console.collected_remarks():  # the run has said it all
         identity.check_data(folder.require(), source, folder)
 
 
@@ -60,13 +63,23 @@ def _has_own_data(folder: RunFolder, spec: opening.Spec, changes: Values) -> boo
     return False
 
 
-def _other_data(workload: Workload, test: str, with_own: bool) -> Source:
+def _other_data(workload: Workload, test: str, folder: RunFolder | None, with_own: bool) -> Source:
     only = replace(workload.config, data=None, train=None, valid=None, test=test, eval_only=True, pinned=())
-    other = find_splits(only, dict)
+    other, seen = find_splits(only, dict), trained_rows.after(folder)
+    data = exported.read(str(folder.best) if folder else only.model).get("data", {})
+    if not len(seen) and set(data.get("train", ())) & set(other.contents("test", workload.data_source.cache)):
+        raise InputError(
+            f"The model was trained on {test}, so a score would flatter it. Name other rows with --test."
+        )
+    if other.left_out:
+        console.remark(f"Left out: {console.some(other.left_out)}.")
     if not with_own:
-        return Source.of(only, other)
+        return Source.of(replace(only, hold_out="content"), other, seen)
     own = workload.data_source.splits
-    return Source.of(workload.config, replace(own, files=own.files | other.files, sources=()))
+    files = own.files | other.files
+    return Source.of(
+        replace(workload.config, hold_out="content"), replace(own, files=files, sources=()), seen
+    )
 
 
 def score(
@@ -86,8 +99,8 @@ def score(
         workload = opening.open_any(path, spec, changes)[0]
         if folder and (with_own or not test):  # which also finds its files, with no word
             _check_own_data(workload.data_source, folder)
-        source = _other_data(workload, test, with_own) if test else workload.data_source
-        datasets = build_datasets(workload, source).datasets
+        source = _other_data(workload, test, folder, with_own) if test else workload.data_source
+        datasets, accounts = build_datasets(workload, source)
     if test and "test" not in datasets:
         raise InputError(
             f"The {workload.name} workload builds no test split. Return one from build_datasets()."
@@ -109,4 +122,8 @@ def score(
     with precision.backend_settings():
         loader = EvaluationLoader(datasets[split], config.eval_batch_size, ranks.rank, ranks.size)
         result = result_of(evaluator.score(split, loader))
-    return Scored(workload.name, split, result, workload.scoring() | {"precision": precision.name})
+    if not all(math.isfinite(result.scores.get(name, 0)) for name in ("loss", "nll")):
+        remedy = "Add --precision fp32." if precision.name == "fp16" else "Has its training diverged?"
+        raise RunError(f"The model's outputs are not finite in {precision.name}. {remedy}")
+    scoring = workload.scoring() | {"precision": precision.name}
+    return Scored(workload.name, split, result, scoring, account=accounts.get(split, {}))

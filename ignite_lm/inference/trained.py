@@ -17,7 +17,7 @@ from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
 from ignite_lm.engines.precision import Precision, choose_precision
-from ignite_lm.errors import InputError
+from ignite_lm.errors import InputError, RunError
 from ignite_lm.inference import python_rows
 from ignite_lm.inference.opening import open_any
 from ignite_lm.models.generation import Decoding
@@ -26,10 +26,20 @@ from ignite_lm.patches import global_state
 from ignite_lm.patches.probe import probing
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
-from ignite_lm.workloads.queries import Query, Wanted
+from ignite_lm.workloads.queries import Cut, Query, Wanted
 
 T = TypeVar("T")
 _SORTED_AT_ONCE = 1024  # queries
+
+
+class _NotFinite(Exception): ...
+
+
+def _check_finite(model: Any, inputs: Any, output: Any) -> None:
+    """A logit of minus infinity only rules its token out."""
+    values = output[0] if isinstance(output, tuple | dict) else output
+    if isinstance(values, torch.Tensor) and not (values < torch.inf).all():
+        raise _NotFinite
 
 
 class Prediction(NamedTuple):
@@ -62,7 +72,7 @@ class Trained:
     def generate(self, texts: Any, **decoding: Any) -> list[str]:
         """What the `generate` command would answer."""
         return [
-            text
+            str(text)
             for each in self.answer(self._queries(texts, None, None), Decoding.of(decoding))
             for text in each.outputs
         ]
@@ -113,8 +123,11 @@ class Trained:
             each = len(texts) // len(batch)
             return [texts[at : at + each] for at in range(0, len(texts), each)]
 
+        cut = 0
         for query, outputs in self._stream(queries, work, decoding, total):
+            cut += sum(isinstance(text, Cut) for text in outputs or ())
             yield Prediction(query, outputs or [""] * (decoding.num_return_sequences or 1))
+        _say_cut(cut)
 
     def form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
         if (threshold := wanted.threshold) is not None and not (
@@ -134,14 +147,16 @@ class Trained:
     ) -> Iterator[dict[str, Any]]:
         """A row for each query. An empty one has null in the fields of its prediction."""
         empty, decoding = dict.fromkeys(self.form(decoding, wanted)), self._usable(decoding, but="top_k")
-        unsure = 0
+        unsure = cut = 0
         for query, found in self._stream(
             queries, lambda batch: self.workload.predict_queries(batch, decoding, wanted), decoding, total
         ):
             unsure += bool(found and found["prediction"] is None)
+            cut += bool(found and found.get("cut"))
             yield row_of(query, found or empty)
+        _say_cut(cut)
         if unsure:
-            console.notice(
+            console.status(
                 f"{unsure:,} rows are less certain than --threshold {wanted.threshold:g}, and have no "
                 "prediction."
             )
@@ -166,23 +181,37 @@ class Trained:
                 found: dict[int, T] = {}
                 for start in range(0, len(filled), size):
                     batch = [chunk[at] for at in filled[start : start + size]]
-                    with self.in_use():
-                        found |= zip(filled[start : start + size], work(batch), strict=True)
+                    found |= zip(filled[start : start + size], self._finite(work, batch), strict=True)
+                    with console.quiet_libraries():
                         cut += sum(self.workload.cuts(query, decoding) for query in batch)
                     bar.update(len(batch))
                     if bar.disable and time.monotonic() - spoke > 15:
                         spoke = time.monotonic()
-                        console.notice(
+                        console.status(
                             f"{done + len(found):,}{f' of {total:,}' if total else ''} rows are done."
                         )
                 done, empty = done + len(chunk), empty + len(chunk) - len(filled)
                 yield from ((query, found.get(at)) for at, query in enumerate(chunk))
         if cut:
             console.notice(
-                f"To fit --max-length {self.workload.max_length}, {cut:,} of {done:,} texts were cut."
+                f"To fit --max-length {self.workload.max_length}, {cut:,} of {done:,} texts were cut. "
+                "Raise it, if the model takes more."
             )
         if empty:
-            console.notice(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
+            console.status(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
+
+    def _finite(self, work: Callable[[list[Query]], list[T]], batch: list[Query]) -> list[T]:
+        """A model that overflows in fp16 goes on in fp32."""
+        try:
+            with self.in_use(), self.model.register_forward_hook(_check_finite):
+                return work(batch)
+        except _NotFinite:
+            if (name := self._precision.name) != "fp16":
+                raise RunError(
+                    f"The model's outputs are not finite in {name}. Has its training diverged?"
+                ) from None
+        self._precision = Precision("fp32", self.model.device)
+        return self._finite(work, batch)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -205,6 +234,11 @@ class Trained:
             verb = "has" if len(given) == 1 else "have"
             console.notice(f"{console.some(given, 12)} {verb} no effect on a model that generates no text.")
         return Decoding(top_k=decoding.top_k if but == "top_k" else None)
+
+
+def _say_cut(outputs: int) -> None:
+    if outputs:
+        console.notice(f"{outputs:,} of the outputs stop at --max-new-tokens, before their end. Raise it.")
 
 
 def row_of(query: Query, prediction: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from ignite_lm.config.option import Trait, declared, named
 from ignite_lm.store import atomic
 
-UNDECIDED = {"token_rows": (), "label_origin": "the run"}  # or a resume would choose some
+UNDECIDED = {"token_rows": (), "label_origin": "the run", "hold_out": "position"}  # or a resume would choose
 _FIRST_WORKLOADS = ("wikitext", "electra", "summarize", "seq2seq", "dialogue")
 
 

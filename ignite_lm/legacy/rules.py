@@ -21,6 +21,8 @@ ALL_HUB_SHARDS = Switch(1)
 ALWAYS_HOLDS_OUT = Switch(1)  # even where nothing trains, and whatever --model was trained on
 NO_SPLIT_ENDINGS = Switch(3)  # `ptb.valid` in a folder is no data
 TRAINS_ON_REJECTED = Switch(3)  # a file of preferences is read as any other
+# Today such input is refused, or gives other rows or another head, which a stored run could not go on with.
+ASKS_LESS = Switch(4)
 # Numbers have no names, -1 and 0/1 vectors are classes, each row is a sentence, and numbered tags have an f1.
 LABELS_AS_WRITTEN = Switch(3)
 

@@ -40,8 +40,12 @@ class Corpus:
         return overlap.rouge(leads, self.references, ["rouge1"])["rouge1"]
 
     def predictions(self) -> list[dict[str, Any]]:
-        shown = ("source", "prediction", "references")
-        return [beside(row.get("fields", {}), {key: row[key] for key in shown}) for row in self.rows]
+        def shown(row: dict[str, Any]) -> dict[str, Any]:
+            return {key: row[key] for key in ("source", "prediction", "references")} | {
+                "cut": row["at_limit"]
+            }
+
+        return [beside(row.get("fields", {}), shown(row)) for row in self.rows]
 
 
 class Generations(Metric):

@@ -84,7 +84,7 @@ def add_adapters(model: Any, config: Any) -> Any:
         raise InputError("--lora-rank needs peft. Run `pip install peft`.") from None
     targets, rank = _targets(model, config.lora_target), config.lora_rank or 0
     if experts := sum(p.numel() for name, p in model.named_parameters() if "experts" in name and p.ndim == 3):
-        console.notice(
+        console.remark(
             f"LoRA does not reach this model's experts, so their {experts:,} parameters stay as they are."
         )
     heads = [

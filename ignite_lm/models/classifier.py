@@ -12,6 +12,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.data.labelled import names
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 from ignite_lm.models import loading
 from ignite_lm.models.adapting import is_head
 
@@ -33,6 +34,12 @@ def own_labels(architecture: Any, problem: str | None) -> tuple[str, ...]:
 def own_problem(architecture: Any) -> str:
     declared = (name for name, kind in PROBLEM_TYPES.items() if kind and kind == architecture.problem_type)
     return next(declared, "regression" if architecture.num_labels == 1 else "single")
+
+
+def keeps_one_output(own: Sequence[str], labels: Sequence[str], problem: str, config: Any) -> bool:
+    """Whether a head of one output, such as a reranker's, stays so. It is the second label's log-odds."""
+    fits = len(own) == 1 and len(labels) == 2 and problem == "single"
+    return fits and not (config.random_init or rules.ASKS_LESS(config))
 
 
 def _relabel(model: Any, outputs: Sequence[int | None]) -> None:
@@ -67,6 +74,8 @@ def _kept_outputs(own: Sequence[str], config: LabellingConfig, problem: str) -> 
     labels, renamed = config.label_names, config.label_origin in (names.OPTION, names.FILE)
     renamed &= names.are_placeholders(own) or not config.trains
     outputs = names.Names(own, problem).outputs_for(labels, renamed)
+    if len(own) == 1 < len(labels) and names.are_placeholders(own):  # a score, and not the class 0
+        outputs = [None] * len(labels)
     if own and config.trains and not (config.adapter or config.random_init) and tuple(own) != labels:
         new = [label for label, row in zip(labels, outputs, strict=True) if row is None]
         gone = [label for row, label in enumerate(own) if row not in outputs]
@@ -74,7 +83,7 @@ def _kept_outputs(own: Sequence[str], config: LabellingConfig, problem: str) -> 
         said += [
             f"{what}: {console.some(some, 10)}." for what, some in (("New", new), ("Dropped", gone)) if some
         ]
-        console.notice(" ".join(said))
+        console.remark(" ".join(said))
     return outputs
 
 
@@ -90,10 +99,13 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
             f"transformers has no {head} head for {architecture.model_type}. Choose another --model."
         )
     own = own_labels(architecture, problem)
-    outputs = _kept_outputs(own, config, problem)
-    fresh = own != config.label_names and (config.random_init or not own)
+    labels = config.label_names
+    if has_one_output := keeps_one_output(own, labels, problem, config):
+        own = labels = labels[1:]
+    outputs = [0] if has_one_output else _kept_outputs(own, config, problem)
+    fresh = own != labels and (config.random_init or not own)
     if fresh:
-        _name_outputs(architecture, config.label_names)
+        _name_outputs(architecture, labels)
     architecture.problem_type = PROBLEM_TYPES[problem] if fresh else architecture.problem_type
     architecture.get_text_config().pad_token_id = (
         tokenizer.pad_token_id
@@ -105,8 +117,8 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
     ):
         architecture.classifier_pooling = "mean"  # with so narrow a window, the first token sees little
     model = loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)
-    if not fresh and own != config.label_names:
+    if not fresh and own != labels:
         _relabel(model, outputs)
-    _name_outputs(model.config, config.label_names)
-    model.config.problem_type = PROBLEM_TYPES[problem]
+    _name_outputs(model.config, labels)
+    model.config.problem_type = None if has_one_output else PROBLEM_TYPES[problem]
     return model

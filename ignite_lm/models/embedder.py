@@ -20,7 +20,7 @@ def settings(config: EmbedConfig) -> Values:
     usual = "last" if kind == "causal" or config.arch in scratch.ARCHS_OF["causal"] else "mean"
     own = (config.model and sentence_modules.read(config.model)) or Modules()
     if config.trains and own.similarity not in (None, "cosine") and not own.normalizes:
-        console.notice(f"{config.model} compares vectors by {own.similarity}, and this run by cosine.")
+        console.remark(f"{config.model} compares vectors by {own.similarity}, and this run by cosine.")
     found: Values = {"pooling": own.pooling or usual}
     found |= {"query_prompt": own.prompts.get("query", ""), "passage_prompt": own.passage_prompt}
     found = {name: value for name, value in found.items() if getattr(config, name) is None}

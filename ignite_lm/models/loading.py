@@ -1,11 +1,13 @@
 """The model that the settings ask for, checked against the workload and the tokenizer."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers.models.auto import modeling_auto
 
 from ignite_lm import console
@@ -40,6 +42,16 @@ def locate(name: str) -> str:
     return str(path) if path.is_dir() else name
 
 
+def public_name(name: str | None) -> str | None:
+    """A model's name on the hub, or None for a local one. Exports get uploaded, and paths should not."""
+    if not name or Path(name).expanduser().exists():
+        return None
+    try:
+        return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else None
+    except ValueError:
+        return None
+
+
 def _unavailable(name: str, error: Exception) -> InputError:
     return InputError(
         f"Cannot load the model {name}: {first_line(error)}. "
@@ -66,14 +78,24 @@ def lm_type_of(architecture: Any) -> str | None:
     return "causal" if family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
 
 
+def _dropouts(architecture: Any, layers_too: bool) -> Iterator[tuple[Any, str]]:
+    """Each probability of dropout with the config that has it, which may lie inside this one."""
+    for name, value in vars(architecture).items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            yield from _dropouts(value, layers_too)
+        elif type(value) in (int, float) and (
+            "dropout" in name or name.endswith("pdrop") or (layers_too and "layerdrop" in name)
+        ):
+            yield architecture, name
+
+
 def with_dropout(architecture: Any, dropout: float | None) -> Any:
     if dropout is not None:
-        for name, value in architecture.to_dict().items():
-            is_probability = (
-                "dropout" in name or name.endswith("pdrop") or ("layerdrop" in name and not dropout)
-            )
-            if is_probability and type(value) in (int, float):
-                setattr(architecture, name, dropout)
+        found = list(_dropouts(architecture, layers_too=not dropout))
+        if dropout and not found and architecture.model_type != "lfm2":
+            raise InputError(f"A {architecture.model_type} model has no dropout to set. Drop --dropout.")
+        for own, name in found:
+            setattr(own, name, dropout)
     return architecture
 
 
@@ -165,16 +187,14 @@ def load_pretrained(
     }
     for key, param in model.named_parameters():
         param.made_at_start = key in made
-    in_body = (
-        name
-        for name in report["missing_keys"]
-        if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name
-    )
     # A bare model's pooler was never trained where a masked model is loaded as one.
-    if missing := sorted(
-        n for n in (in_body if new_head else report["missing_keys"]) if not n.startswith("pooler.")
-    ):
-        console.notice(f"{name} lacks {console.some(missing)}, which start from random values.")
+    missing = sorted(key for key in report["missing_keys"] if "pooler." not in key)
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if in_body := [key for key in missing if key.startswith(prefix)]:
+        raise InputError(
+            f"{name} lacks the weights {console.some(in_body, 3)}. Fetch it again, or name another."
+        )
+    model.untrained_head = missing
     return model
 
 
@@ -206,7 +226,7 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
         scratch.initialize(model)
         start_as_asked(model, config)
     if state is not None:
-        weights.load_weights(model, state, str(config.weights))
+        weights.load_weights(model, state, str(config.weights), bool(config.model and not config.random_init))
     fit_vocabulary(model, tokenizer)
     if config.dropout and architecture.model_type == "lfm2" and not rules.NO_LFM2_DROPOUT(config):
         # It has none of its own.
@@ -271,7 +291,6 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> None:
         )
     if len(tokenizer) <= rows:
         return
-    console.notice(f"The embedding grows from {rows:,} to {len(tokenizer):,} rows for the added tokens.")
     head = model.get_output_embeddings()
     untied = head is not None and head.weight is not model.get_input_embeddings().weight
     old = head.weight.detach().clone() if untied else None

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ignite_lm.models.loading import public_name
+
 ADAPTER = "adapter"  # its folder inside an export; at the top, from_pretrained would take it for the model
 _FILE_BYTES = 1 << 27
 Whole = Callable[[Tensor], Tensor]  # a parameter's values, wherever they are
@@ -27,6 +29,7 @@ def save_adapter(wrapper: Any, folder: Path, whole: Whole | None = None) -> None
     # peft writes a set, in another order each time.
     settings = json.loads((folder / "adapter_config.json").read_text())
     settings["target_modules"] = sorted(settings["target_modules"])
+    settings["base_model_name_or_path"] = public_name(settings["base_model_name_or_path"])
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 

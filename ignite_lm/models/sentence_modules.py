@@ -8,13 +8,24 @@ from typing import Any, NamedTuple
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 _POOLINGS = {"mean_tokens": "mean", "mean": "mean", "cls_token": "cls", "cls": "cls", "lasttoken": "last"}
 _PASSAGE_NAMES = ("document", "passage", "corpus")
 _KEPT = ("Transformer", "Pooling", "Normalize")
+_FAMILIES = (
+    "bert",
+    "roberta",
+    "distilbert",
+    "camembert",
+    "albert",
+    "xlm-roberta",
+    "xlnet",
+)  # in a file's name
+# Any other setting of the first module is refused, since it may change the vectors.
+_USUAL = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
+_HARMLESS = ("max_seq_length", "modality_config", "unpad_inputs")
 
 
 class Modules(NamedTuple):
@@ -41,7 +52,10 @@ def _file(model: str, name: str) -> Any:
     except LocalEntryNotFoundError as error:  # a mirror's 404 comes as this too
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         if status != 404 and try_to_load_from_cache(model, name) is None:
-            console.notice(f"The hub does not answer, so any {name} of {model} is not used.")
+            raise InputError(
+                f"The hub does not say whether {model} has a {name}, which would decide its vectors. "
+                "Check the network, or give --model a local folder."
+            ) from None
         return {}
     except (FileNotFoundError, EntryNotFoundError):
         return {}
@@ -72,12 +86,23 @@ def _read(model: str) -> Modules | None:
     modes = [named] if isinstance(named, str) else named
     if len(modes) != 1 or modes[0] not in _POOLINGS:
         raise _refusal(model, f"the pooling {' and '.join(modes)}" if modes else "no pooling of its tokens")
-    body, whole = _file(model, "sentence_bert_config.json"), _file(model, "config_sentence_transformers.json")
-    odd = {"do_lower_case": body.get("do_lower_case"), "truncate_dim": whole.get("truncate_dim")}
+    body: dict[str, Any] = next(
+        filter(None, (_file(model, f"sentence_{family}_config.json") for family in _FAMILIES)), {}
+    )
+    whole, tokenizer = (
+        _file(model, "config_sentence_transformers.json"),
+        _file(model, "tokenizer_config.json"),
+    )
+    odd = {name: value for name, value in body.items() if value != _USUAL.get(name) and name not in _HARMLESS}
+    odd |= {f"modality_config.{name}": name != "text" for name in body.get("modality_config") or ()}
+    odd |= {
+        "truncate_dim": whole.get("truncate_dim"),
+        "truncation_side left": tokenizer.get("truncation_side") == "left",
+    }
     odd["a pooling without the prompt"] = pooling.get("include_prompt") is False
     if any(odd.values()):
         raise _refusal(model, next(name for name, on in odd.items() if on))
-    length = body.get("max_seq_length") or _file(model, "tokenizer_config.json").get("model_max_length")
+    length = body.get("max_seq_length") or tokenizer.get("model_max_length")
     return Modules(
         _POOLINGS[modes[0]],
         length if length and length < 1 << 30 else None,

@@ -61,7 +61,8 @@ def gpt2_architecture(state: State, config: Config, tokenizer: Any) -> Any:
     )
 
 
-def load_weights(model: Any, state: State, name: str) -> None:
+def load_weights(model: Any, state: State, name: str, is_trained: bool) -> None:
+    """`is_trained` says that the model has weights of its own, where the state has none."""
     own, prefix = model.state_dict(keep_vars=True), model.base_model_prefix + "."
     state = {prefix + key if prefix + key in own else key: value for key, value in state.items()}
     fitting = {key: value for key, value in state.items() if key in own}
@@ -76,9 +77,11 @@ def load_weights(model: Any, state: State, name: str) -> None:
     model.load_state_dict(fitting, strict=False)
     loaded = {id(own[key]) for key in fitting}  # a tied tensor needs only one of its names
     if unused := [key for key in state if key not in own and not _CAUSAL_MASKS.search(key)]:
-        console.notice(f"The model has no place for these tensors of {name}: {console.some(unused)}.")
+        console.remark(f"The model has no place for these tensors of {name}: {console.some(unused)}.")
     if missing := [key for key, tensor in own.items() if id(tensor) not in loaded]:
-        console.notice(f"{name} lacks {console.some(missing)}, which stay as they were.")
+        if not is_trained:
+            raise InputError(f"--weights {name} lacks {console.some(missing, 3)}. Name its --model too.")
+        console.remark(f"{name} lacks {console.some(missing)}, which stay as they were.")
 
 
 def signature(model: Any) -> int:

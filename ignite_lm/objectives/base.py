@@ -125,13 +125,11 @@ class Objective(nn.Module):
                 f"{list(own[other[0]].shape)}. Restore the workload and the data that it was trained with."
             )
         is_export = (folder / exports.FORMAT_RECORD).is_file()
-        if (saved or (needed and is_export)) and (lacking := [name for name in own if name not in fitting]):
-            console.notice(
-                f"{folder} has no {console.some(lacking)} for this objective, so they are untrained."
-                + " The run's checkpoints have them." * (not saved)
+        if needed and (saved or is_export) and (lacking := [name for name in own if name not in fitting]):
+            raise InputError(
+                f"{folder} has no {console.some(lacking)} for this objective. "
+                "Name one of its run's checkpoints, or restore the workload that it was trained with."
             )
-        if unused := sorted(saved.keys() - own):
-            console.notice(f"{path} has {console.some(unused)}, for which this objective has no place.")
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         for name, model in self.parts().items():

@@ -150,7 +150,15 @@ class Labelling(Objective):
         )
         with packed or contextlib.nullcontext(), known_padding(True):
             logits = self.model(**{key: inputs[key] for key in _INPUTS if key in inputs}).logits.float()
-        return logits.flatten(0, 1).index_select(0, inputs["positions"]) if "positions" in inputs else logits
+        return (
+            logits.flatten(0, 1).index_select(0, inputs["positions"])
+            if "positions" in inputs
+            else self.of_each_class(logits)
+        )
+
+    def of_each_class(self, logits: Tensor) -> Tensor:
+        """A head of one output gives the log-odds of the second of two classes."""
+        return functional.pad(logits, (1, 0)) if self.problem == "single" and logits.shape[1] == 1 else logits
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         logits, targets = self.logits(inputs), inputs["targets"]

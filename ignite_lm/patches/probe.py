@@ -39,8 +39,11 @@ def _windows(settings: dict[str, Any]) -> Iterator[int]:
 
 
 def _needed_length(model: Any, length: int) -> int:
-    """A window that reaches both ways already matters in a text half as long."""
-    windows = [size for size in _windows(model.config.to_dict()) if size < 2 * length]
+    positions = getattr(model.config, "max_position_embeddings", None)
+    length = min(length, positions - 2) if positions and positions > 4 else length  # RoBERTa's start at 2
+    is_causal = {each.is_causal for each in model.modules() if hasattr(each, "is_causal")} == {True}
+    # A window that reaches both ways already matters in a text half as long.
+    windows = [size for size in _windows(model.config.to_dict()) if size < length * (1 if is_causal else 2)]
     return min(length, max(_SHORTEST, max(windows, default=0) * 3 // 2))
 
 

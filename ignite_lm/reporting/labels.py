@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ignite_lm.data.labelled.tags import spans
+from ignite_lm.data.labelled.tags import mark_entities, spans
 from ignite_lm.metrics.labels import by_class
 
 Row = dict[str, Any]
@@ -42,7 +42,11 @@ class Labels:
 
     def items(self, labels: list[str]) -> Iterable[tuple]:
         """What is counted as right or wrong. Each starts with its class."""
-        return spans(labels) if self.problem == "tags" else zip(labels)
+        return spans(labels, self._are_entities) if self.problem == "tags" else zip(labels)
+
+    @cached_property
+    def _are_entities(self) -> bool:
+        return mark_entities({tag for pair in self.pairs for tags in pair for tag in tags})
 
     @cached_property
     def classes(self) -> list[tuple[str, dict[str, float]]]:

@@ -55,7 +55,7 @@ def _lead(first: list[Stored], second: list[Stored], metric: str) -> dict[str, A
     return found | {"beyond_noise": None}
 
 
-def rank(runs: Sequence[Stored]) -> Ranked:
+def rank(runs: Sequence[Stored], is_one_sweep: bool = False) -> Ranked:
     """By the first run's --best-metric. Runs that differ in their seed alone are one entry."""
     metric = runs[0].settings.get("best_metric") or ""
     scored = [run for run in runs if isinstance(run.metrics.get("valid", {}).get(metric), int | float)]
@@ -89,6 +89,8 @@ def rank(runs: Sequence[Stored]) -> Ranked:
 
     sign, each = 1 if better == "lower" else -1, (list(seeds.values()) for seeds in groups.values())
     ordered = sorted(each, key=lambda group: sign * entry(group)["mean"])
+    if is_one_sweep:  # its winner is the best of the trials that it repeated. One seed's luck does not count
+        ordered.sort(key=lambda group: -len(group))
     names = {run.name for group in ordered for run in group}
     return {
         "metric": metric,

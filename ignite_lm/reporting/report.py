@@ -6,6 +6,7 @@ import json
 import statistics
 from collections.abc import Iterator, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -161,3 +162,10 @@ def page(runs: Sequence[Stored], ranked: ranking.Ranked | None = None) -> str:
         differently_scored=differently_scored(runs),
         seeds=_over_seeds(runs),
     )
+
+
+def is_a_report(path: Path) -> bool:
+    """Whether `page` wrote this file, by the lines that every release has opened it with."""
+    opening = Path(__file__).with_name("report.html").read_bytes().partition(b"<title>")[0]
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening

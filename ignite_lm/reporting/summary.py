@@ -1,6 +1,6 @@
 """What a run prints before it starts and when it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ignite_lm import console
@@ -22,6 +22,20 @@ def _model(workload: Workload) -> str:
     return f"{name}, {size / 1e6:,.2f}M parameters{part}, {text}"
 
 
+def describe_rows(accounts: Collection[Mapping[str, Any]]) -> str:
+    fates = {
+        "rows": "kept",
+        "cut": "of them cut",
+        "too_long": "too long to score",
+        "skipped": "skipped as empty",
+        "unusable": "skipped with nothing to compare",
+        "scored_too": "left out of training since they are scored",
+        "seen": "not scored since the model was trained on them",
+    }
+    totals = {fate: sum(account.get(key, 0) for account in accounts) for key, fate in fates.items()}
+    return ", ".join(f"{count:,} {fate}" for fate, count in totals.items() if count)
+
+
 def describe_data(
     splits: Splits, examples: Mapping[str, int], accounts: Mapping[str, Any], mixture: str
 ) -> dict[str, str]:
@@ -40,15 +54,7 @@ def describe_data(
             f"{role}: {console.excerpt(name, 60)}" for role, name in first["columns"].items()
         )
         rows["Columns"] += f"; unused: {console.some(unused, 10)}" if unused else ""
-    fates = {
-        "rows": "kept",
-        "cut": "of them cut",
-        "too_long": "too long to score",
-        "skipped": "skipped as empty",
-        "unusable": "skipped with nothing to compare",
-    }
-    totals = {fate: sum(account.get(key, 0) for account in accounts.values()) for key, fate in fates.items()}
-    rows["Rows"] = ", ".join(f"{count:,} {fate}" for fate, count in totals.items() if count)
+    rows["Rows"] = describe_rows(accounts.values())
     return {label: text for label, text in rows.items() if text}
 
 
@@ -99,12 +105,16 @@ def bm25_line(label: str, scores: Mapping[str, Any]) -> dict[str, str]:
     )
 
 
-def summarize(metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]]) -> None:
+def summarize(
+    metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]], caveat: str
+) -> None:
     if predictions:
         console.say(f"\n{examples_of(predictions)}")
     show_thresholds(metrics)
     best = f"; the best model is from step {metrics['best_step']}" if metrics["best_step"] else ""
     rows = {"Status": f"{metrics['status'].replace('_', ' ')} at step {metrics['step']}{best}"}
+    if caveat:
+        rows["Data"] = caveat
     labels = {"baseline": "Untrained", "train": "Train", "valid": "Valid", "test": "Test"}
     rows |= {
         label: show_scores(metrics[key]) or "no row has a label"

@@ -1,12 +1,15 @@
 """What an export records of its run: the format of its inputs, and the data that it was trained on."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.option import Trait, Values, named, values_of
 from ignite_lm.legacy import records
+from ignite_lm.models.loading import public_name
 from ignite_lm.models.merging import ADAPTER
 from ignite_lm.store import atomic, exports
+from ignite_lm.store.folder import run_around
 from ignite_lm.workloads.base import Workload
 
 
@@ -19,13 +22,27 @@ def source_columns(data: dict[str, Any]) -> list[list[str]]:
     return account.get("inputs") or [own.split(" + ", 1) for own in shown]
 
 
+def _without_paths(workload: Workload) -> Values:
+    """Its settings, and what it remembers. Of these, `prefer` has its reference's name."""
+    settings = values_of(workload.config, Trait.FORMAT | Trait.SPLITTING)
+    remembered = workload.config.remembered
+    if workload.is_built_in() and "reference" in settings:
+        start = json.loads(remembered or "{}").get("reference")
+        if start and not settings["reference"]:
+            remembered = json.dumps({"reference": start | {"name": public_name(start["name"])}})
+        elif start:  # rewards were not measured from where it started
+            remembered = json.dumps({"reference": start | {"name": None}})
+        settings["reference"] = public_name(settings["reference"])
+    return {"settings": settings, "remembered": remembered}
+
+
 def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
     """`data` is from the run's config.json."""
     record = {
         "workload": workload.name if workload.is_built_in() else f"own {workload.name}",
-        "settings": values_of(workload.config, Trait.FORMAT | Trait.SPLITTING),
+        **_without_paths(workload),
+        "hold_out": workload.config.hold_out,
         "rules": workload.config.rules,
-        "remembered": workload.config.remembered,
         "inferred": values_of(workload.config, Trait.INFERRED),
         "label_origin": workload.label_account().get("origin"),
         "source_columns": source_columns(data),
@@ -37,7 +54,7 @@ def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
 def write_for_adapter(folder: Path, best: Path, stored: dict[str, Any]) -> None:
     """From the record of the model that the adapter was merged into, and its run's config.json."""
     labels = {"label_names": stored["label_names"]} if stored.get("label_names") else {}
-    if record := read(str(best)):
+    if record := exports.format_record(best) or records.export_record(best):
         atomic.write_json(folder / exports.FORMAT_RECORD, {"inferred": labels} | record)
 
 
@@ -53,7 +70,14 @@ def read(model: str | None) -> dict[str, Any]:
     folder = Path(model or "").expanduser()
     if not (model and folder.is_dir()):
         return {}
-    return exports.format_record(folder) or records.export_record(folder)
+    record = exports.format_record(folder) or records.export_record(folder)
+    if "reference" in record.get("settings", {}) and (
+        run := run_around(model)
+    ):  # which knows local names too
+        stored = run.require()
+        record["settings"]["reference"] = stored["settings"]["reference"]
+        record["remembered"] = stored.get("remembered", "")
+    return record
 
 
 def settings(record: dict[str, Any], schema: Any, traits: Trait) -> Values:

@@ -59,7 +59,13 @@ def _scored(config: Config, source: Source) -> dict[str, str]:
         present = (split for split in ("valid", "test") if any(split in own for own in each))
         return {split: digest([own.get(split) for own in each]) for split in present}
     splits = source.splits
-    drawn = (config.reads_running_text, config.valid_size, config.test_size, "valid" in splits.files)
+    drawn: tuple[Any, ...] = (
+        config.reads_running_text,
+        config.valid_size,
+        config.test_size,
+        "valid" in splits.files,
+    )
+    drawn += (config.hold_out,) if config.hold_out != "position" else ()
     return {
         split: digest(
             splits.contents(split if split in splits.files else "train", source.cache),
@@ -107,6 +113,7 @@ def record(workload: Workload, config: Config, data: dict[str, Any], plan: Plan)
         "data": data,
         "plan": dataclasses.asdict(plan),
         "versions": versions(),
+        "started_in": os.getcwd(),
     }
 
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, defaults_of, named
 from ignite_lm.config.schema import Config
@@ -94,13 +92,6 @@ def same_files(schema: type[Config], given: Values, stored: Mapping[str, Any]) -
     ]
 
 
-def _is_in_the_hubs_cache(name: str) -> bool:
-    try:
-        return isinstance(try_to_load_from_cache(name, "config.json"), str)
-    except ValueError:
-        return False
-
-
 def save(folder: RunFolder, workload: Workload) -> None:
     if not folder.tokenizer.is_dir() or exports.damaged_file(folder.tokenizer):
         with atomic.new_folder(folder.tokenizer) as aside:
@@ -147,7 +138,7 @@ def stand_in(folder: RunFolder, config: Any) -> Values:
     names = (getattr(config, name) for name in ("model", *empty))
     local = (folder.stored() or {}).get("origins", {}).keys() & {"model", *empty}
     gone = any(name and (local or is_a_path(name)) and not Path(name).expanduser().exists() for name in names)
-    if gone and not local and config.model and _is_in_the_hubs_cache(config.model):  # such as `gpt2`
+    if gone and not local and config.model and loading.public_name(config.model):  # such as `gpt2`
         return {}
     usable = gone and folder.best.is_dir() and not exports.damaged_file(folder.best)
     if usable:

@@ -1,15 +1,16 @@
 """A stored run's settings, and what a command that resumes it may change in them."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ignite_lm import console
 from ignite_lm.config.given import typed
 from ignite_lm.config.option import Trait, Values, declared, flag, named, undecided, values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import records
+from ignite_lm.plugins import NO_HANDLER
 
 
 def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
@@ -37,10 +38,13 @@ def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[
     return schema(**typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(schema, stored))
 
 
-def resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[str]) -> Config:
+def resumed(
+    config: Config, stored: Mapping[str, Any], same_files: Collection[str], inherited: Collection[str]
+) -> Config:
     """Keep the run's own values where the user is silent, so that retuned presets strand no run.
 
     `same_files` are settings that name that run's files in another way, or in a new place.
+    `inherited` are those that may have come with its --model, and so need not be given again.
     """
     settings = declared(config)
     length, data = named(config, Trait.LENGTH), named(config, Trait.DATA)
@@ -48,8 +52,9 @@ def resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[st
     # Data is compared by content and the length in updates, once both are known.
     defining = [name for name, s in settings.items() if not s.rules.free and name not in length + data]
     restated = config.chosen.intersection(defining).difference(same_files)  # a new place alone states nothing
-    chosen = config.chosen if restated else config.chosen | set(stored["chosen"])
-    stated = config.chosen | set(stored["chosen"]) if restated else set()
+    earlier = set(stored["chosen"])
+    chosen = config.chosen | (earlier.intersection(inherited) if restated else earlier)
+    stated = config.chosen | earlier.difference(inherited) if restated else set()
     differences = [
         f"  {flag(name)}: the run {'leaves it out' if before[name] is None else f'has {before[name]!r}'}, "
         + "this command "
@@ -66,10 +71,24 @@ def resumed(config: Config, stored: Mapping[str, Any], same_files: Collection[st
     kept = [name for name in defining if name not in same_files]
     kept += [n for group in (length, data) if config.chosen.isdisjoint(group) for n in group]
     kept += [name for name in named(config, Trait.STICKY) if name not in config.chosen]
-    if before["handler"] and not config.handler:
-        console.notice(f"The run had --handler {console.some(before['handler'])}, and this command has none.")
-    if "precision" not in config.chosen and before["precision"] != config.precision:
-        console.notice(f"The run had --precision {before['precision']}. Give it again to keep it.")
     return dataclasses.replace(
         config, **{name: before[name] for name in kept}, chosen=chosen, **_decided(type(config), stored)
     )
+
+
+def _short(spec: str) -> str:
+    """A handler by any path to its file, and with any arguments."""
+    return re.split(r"[/\\]", re.split(r",(?=\w+=)", spec)[0])[-1]
+
+
+def handlers(config: Config, stored: Mapping[str, Any], is_over: bool) -> tuple[str, ...]:
+    """Those of a resume. One of the run's may add to its loss, so it is dropped only on purpose."""
+    before, named_now = stored["settings"].get("handler", ()), set(map(_short, config.handler))
+    dropped = [spec for spec in before if spec != NO_HANDLER and _short(spec) not in named_now]
+    if dropped and not (is_over or NO_HANDLER in config.handler):
+        raise InputError(
+            f"The run in {config.run_dir} had --handler {' --handler '.join(dropped)}. "
+            f"Name it again, or go on without it with --handler {NO_HANDLER}."
+        )
+    # What a dropped handler saved stays in the checkpoints, so the choice to drop it stays too.
+    return tuple(dict.fromkeys([*config.handler, *(spec for spec in before if spec == NO_HANDLER)]))

@@ -1,7 +1,5 @@
 """--choices: the questions, with the scorer that suits the model, shared out among the ranks."""
 
-import contextlib
-import io
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine
@@ -72,12 +70,11 @@ def prepare(
     elif objective.lm_type == "masked":
         scorer = scorers.ByMasking(objective, *given)
     else:
-        with contextlib.redirect_stderr(io.StringIO()):  # its probes would repeat the objective's notices
-            scorer = scorers.ByLikelihood(
-                model, *given, whole_layers=config.shard or config.activation_checkpointing
-            )
+        scorer = scorers.ByLikelihood(
+            model, *given, whole_layers=config.shard or config.activation_checkpointing
+        )
     if scorer.cut:
-        console.notice(f"To fit the model, {scorer.cut:,} of {len(questions):,} questions lose their start.")
+        console.remark(f"To fit the model, {scorer.cut:,} of {len(questions):,} questions lose their start.")
     return Choices(questions, scorer)
 
 

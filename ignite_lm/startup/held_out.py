@@ -1,18 +1,17 @@
-"""Keeping the rows that --model was trained on out of the held-out splits."""
+"""Keeping the rows that --model was trained on out of the held-out splits, where only its files are known."""
 
 from pathlib import Path
 from typing import Any
 
-from ignite_lm import console
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.errors import InputError
-from ignite_lm.resume import exported
+from ignite_lm.resume import exported, trained_rows
 
 
-def holding_out(config: Any, splits: Splits) -> tuple[Splits, Values]:
+def holding_out(workload: str, config: Any, splits: Splits) -> tuple[Splits, Values]:
     """The splits and settings under which no row that --model was trained on is called held out."""
     adapter, cache = AdapterOptions.of(config).adapter, Cache(config.cache_dir)
     record = (adapter and exported.of_adapter(Path(adapter))) or exported.read(config.model)
@@ -31,16 +30,24 @@ def holding_out(config: Any, splits: Splits) -> tuple[Splits, Values]:
         name: getattr(config, name) if name in config.chosen or config.trains else own[name] for name in own
     }
     drawn = _drawn(asked, list(as_trained.files))
-    if not drawn or (contents == then["train"] and asked == own and drawn == _drawn(own, then["splits"])):
+    if not drawn:
         return as_trained, asked
-    name = adapter or config.model
-    said = f"{name} was trained on this data, and the rows that would be held out now were among it."
-    if not config.trains:
-        raise InputError(
-            f"{said} Score its own held-out rows with `evaluate RUN`, or name other data with --test."
-        )
-    console.notice(f"{said} Their scores will flatter it.")
-    return splits, {}
+    if contents == then["train"] and asked == own and drawn == _drawn(own, then["splits"]):
+        return as_trained, asked | {"hold_out": record.get("hold_out", "position")}
+    is_same_task = record["workload"].removeprefix("own ") == workload
+    if is_same_task and len(
+        trained_rows.after(trained_rows.parent_of(config))
+    ):  # they are left out one by one
+        return as_trained, asked
+    if config.trains and not is_same_task:  # it has seen the texts, as in pretraining, and not these answers
+        return splits, {}
+    remedy = "Score its own held-out rows with `evaluate RUN`, or name other data with --test."
+    if config.trains:
+        remedy = "Give the data and --valid-size that its run had, or name other rows with --valid."
+    raise InputError(
+        f"{adapter or config.model} was trained on this data, and the rows that would be held out now were "
+        f"among it. {remedy}"
+    )
 
 
 def _drawn(settings: Values, present: list[str]) -> list[str]:

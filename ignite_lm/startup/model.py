@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from ignite_lm import console
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, defaults_of
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import adapting
 from ignite_lm.objectives.mistakes import check_declarations
 from ignite_lm.resume import exported
+from ignite_lm.store import exports
 from ignite_lm.workloads.base import Workload
 
 
@@ -26,6 +29,24 @@ def without_model(workload_class: type[Workload], config: Any, source: Source, c
     workload.data_source, workload.codec, workload.tokenizer = source, codec, codec.tokenizer
     workload.lm_type = workload_class.lm_type_for(config)
     return workload
+
+
+def _check_trained(workload: Workload, folder: Path) -> None:
+    """A model that is only used must have every weight from --model."""
+    if exports.format_record(folder).get("workload") == f"own {workload.name}":
+        try:  # a user's workload may have built its model without looking at --model
+            workload.objective.load_export(folder)
+        except RuntimeError as error:
+            raise InputError(
+                f"{folder} does not fit the model that the workload builds: {first_line(error)}. "
+                "Restore the workload and the data that it was trained with."
+            ) from None
+    elif (
+        lacking := getattr(workload.objective.model, "untrained_head", None)
+    ) and not workload.config.weights:
+        raise InputError(
+            f"{workload.config.model} lacks {console.some(lacking, 3)}. Train it, or name another."
+        )
 
 
 def assemble(
@@ -54,6 +75,8 @@ def assemble(
     adapting.choose_what_trains(objective, replace(building, **fitted))
     if (start := AdapterOptions.of(building).adapter or building.model) and not building.random_init:
         objective.load_extras(Path(start).expanduser(), needed=not building.trains)
+        if not building.trains and not objective.adapters:
+            _check_trained(workload, Path(start).expanduser())
     for wrapper in objective.adapters if building.model != config.model else ():
         wrapper.peft_config["default"].base_model_name_or_path = config.model
     workload.config = replace(config, **fitted)

@@ -11,10 +11,18 @@ from ignite_lm.legacy import records
 from ignite_lm.models import loading
 from ignite_lm.resume import exported
 from ignite_lm.store import atomic
+from ignite_lm.store.folder import run_around
 from ignite_lm.workloads.base import Workload
 
-_OBJECTIVE = ("mlm_probability", "d_loss_weight", "correction_weight")
-_INHERITED = ("max_length", "source_lang", "target_lang", "pooling")
+_INHERITED = (
+    "max_length",
+    "source_lang",
+    "target_lang",
+    "pooling",
+    "mlm_probability",
+    "d_loss_weight",
+    "correction_weight",
+)
 _RULED_OUT_BY = {"system": ("separator",), "separator": ("system", "chat_template")}
 _OTHER_LORAS = (
     "use_dora",
@@ -46,6 +54,8 @@ def _adapter(given: Values, folder: Path) -> Values:
             f"{flag(differing[0])} differs from that of the adapter in {folder}. Drop the option."
         )
     base = given["model"] if "adapter" in given and "model" in given else lora.get("base_model_name_or_path")
+    if not base and (run := run_around(str(folder))):  # an export does not name a local folder
+        base = run.require()["settings"]["model"]
     if not base:
         raise InputError(
             f"The adapter in {folder} names no base. Give it with --adapter, and the base with --model."
@@ -88,19 +98,19 @@ def _scores_only(given: Values) -> bool:
     return bool(given.get("eval_only") or 0 in (given.get("epochs"), given.get("max_steps")))
 
 
-def _inherited(workload_class: type[Workload]) -> list[str]:
+def inherited_settings(workload_class: type[Workload]) -> list[str]:
     """The settings that say how a model is prompted and how it replies, if the workload takes them over."""
     schema = workload_class.schema
     own = [*named_options(schema, Trait.PROMPT | Trait.DECODING), *_INHERITED]
-    return own if schema.inherits_from else []
+    return [name for name in own if name in declared(schema)] if schema.inherits_from else []
 
 
-def _with_its_format(workload_class: type[Workload], record: Values, given: Values) -> Values:
+def _with_its_format(workload_class: type[Workload], record: Values, given: Values, resumes: bool) -> Values:
     """A run's export is scored as that run scored it, and some workloads go on in its format."""
     if _scores_only(given) and record.get("workload") == workload_class.name:
         own = exported.format_of(record, workload_class.schema)
-    elif record.get("workload") in workload_class.schema.inherits_from:
-        inherited = _inherited(workload_class)
+    elif record.get("workload") in workload_class.schema.inherits_from and not resumes:
+        inherited = inherited_settings(workload_class)
         own = {n: v for n, v in exported.format_of(record, workload_class.schema).items() if n in inherited}
         # An option of one format sets aside what the run said of the other.
         own = {n: v for n, v in own.items() if given.keys().isdisjoint(_RULED_OUT_BY.get(n, ()))}
@@ -132,9 +142,6 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
     carried = set(named_options(workload_class.schema, traits)).intersection(
         stored["chosen"] if stored else ()
     )
-    if stored and not given.keys().isdisjoint(("model", "adapter")):  # which may be gone by now
-        inherited = set(_inherited(workload_class)).intersection(stored["chosen"])
-        given = {name: stored["settings"][name] for name in inherited} | given
     if stored and (again := _as_before(given, stored["settings"], carried)):
         return again
     folder, names = (
@@ -145,7 +152,10 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
     if "adapter" in given or (holds_adapter and "adapter" in names and not (folder / "config.json").exists()):
         record = exported.of_adapter(folder)
         return _with_its_format(
-            workload_class, record, _with_its_labels(workload_class, record, _adapter(given, folder))
+            workload_class,
+            record,
+            _with_its_labels(workload_class, record, _adapter(given, folder)),
+            bool(stored),
         )
     if "model" not in given:
         return given
@@ -154,15 +164,7 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
             raise InputError(
                 f"{folder} has a config and no weights, so there is nothing to score. Name another."
             )
-        console.notice(f"{folder} has a config and no weights, so that architecture starts from scratch.")
+        console.remark(f"{folder} has a config and no weights, so that architecture starts from scratch.")
         has_tokenizer = "tokenizer" in given or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
         return ({} if has_tokenizer else {"tokenizer": "train"}) | given | {"random_init": True}
-    record = exported.read(given["model"])
-    if (
-        "correction_weight" in names
-        and not _scores_only(given)
-        and record.get("settings", {}).get("correction_weight")
-    ):
-        # The paper's objective would collapse the pair that needed this one.
-        return {name: record["settings"][name] for name in _OBJECTIVE} | given
-    return _with_its_format(workload_class, record, given)
+    return _with_its_format(workload_class, exported.read(given["model"]), given, bool(stored))

@@ -41,7 +41,7 @@ def _opened(workload: Workload, folder: RunFolder | None, is_run: bool, is_new: 
     start = workload.remember("reference", dict)
     if not config.reference and (not start or (is_new and config.trains)):
         if not start and config.loss != "simpo":
-            console.notice("The model is its own reference, so every reward is 0. Name one with --reference.")
+            raise InputError("The model would be its own, so that every reward is 0.")
         return None
     first: Any = config if is_run or not stored else as_stored(type(config), stored, {})
     is_the_runs = first.trains and stored and config.reference == first.reference

@@ -3,8 +3,6 @@
 Each step takes what it needs and returns what it decides. What was asked stays as it was.
 """
 
-import contextlib
-import io
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,18 +27,19 @@ from ignite_lm.metrics.directions import check_metric
 from ignite_lm.models import scratch
 from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.parallel.ranks import Ranks, world_size
-from ignite_lm.plugins import Plugin, load_handler
+from ignite_lm.plugins import NO_HANDLER, Plugin, load_handler
 from ignite_lm.reporting import summary
-from ignite_lm.resume import identity, origins
+from ignite_lm.resume import identity, origins, trained_rows
 from ignite_lm.resume.plan import Plan
-from ignite_lm.resume.settings import resumed
+from ignite_lm.resume.settings import handlers, resumed
 from ignite_lm.startup import choices as choosing
 from ignite_lm.startup import teacher as teaching
+from ignite_lm.startup import texts
 from ignite_lm.startup.choices import Choices
 from ignite_lm.startup.datasets import Data, build_datasets, dataset
 from ignite_lm.startup.held_out import holding_out
 from ignite_lm.startup.model import assemble, without_model
-from ignite_lm.startup.model_settings import settings_of_model
+from ignite_lm.startup.model_settings import inherited_settings, settings_of_model
 from ignite_lm.startup.tokenizer import find_codec
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
@@ -66,6 +65,20 @@ class Setup:
     record: dict[str, Any]  # for config.json
     resumes: bool
     choices: Choices | None = None
+    remarks: tuple[str, ...] = ()  # on how the input was read
+
+    @property
+    def is_on_the_sample(self) -> bool:
+        return self.record["data"]["name"] == "sample"
+
+    @property
+    def caveat(self) -> str:
+        """What the last lines must say of the data, for the scores to be read rightly."""
+        if self.is_on_the_sample:
+            return "the built-in sample, which only shows that all works. Name your own with --data"
+        if self.workload.data_source.splits.validates_on_training:
+            return "--valid names the training rows, so its scores say nothing about new ones"
+        return ""
 
     def decided(self) -> Values:
         return {name: v for name, v in values_of(self.config).items() if v != getattr(self.asked, name)}
@@ -95,45 +108,48 @@ class Setup:
             rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
         elif "Preset" in rows:
             rows |= budget.describe_fixed(self.workload)
-        return rows
+        return rows | ({"Notes": "\n".join(self.remarks)} if self.remarks else {})
 
 
 def start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool = True) -> Setup:
-    """`final` says that no handler will come but those in `given`. Quick checks come before slow work."""
+    """`final` says that no handler will come but those in `given`."""
+    with console.no_repeats(), console.collected_remarks() as remarks:
+        setup = _start_up(workload_class, given, ranks, final)
+    return replace(setup, remarks=tuple(remarks))
+
+
+def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final: bool) -> Setup:
+    """Quick checks come before slow work."""
     # 1. Settings. A folder that holds a run has its say in them.
     earlier = _earlier_run(workload_class, given)
     asked = _asked(workload_class, given, earlier)
-    plugins = [load_handler(spec) for spec in asked.handler]
+    plugins = [load_handler(spec) for spec in asked.handler if spec != NO_HANDLER]
     trackers.check_installed(asked)
     amount = None if earlier else budget.budget_of(asked)
     if budget.from_scratch(asked) and (earlier or not budget.is_planned(asked)):
         scratch.check_sizes(asked)
     config = asked if earlier else replace(asked, **teaching.tokenizer_settings(asked))
 
-    # Each source of a mixture may have the same to say, and so may each trial of a budget.
-    with console.recorded_notices(once=True):
-        # 2. Data.
-        source = _find_data(workload_class, config, earlier, ranks)
-        config = source.config
+    # 2. Data.
+    source = _find_data(workload_class, config, earlier, ranks)
+    config = source.config
 
-        # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
-        if amount:
-            config = replace(config, budget_flops=_flops(amount, workload_class, source, ranks))
+    # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
+    if amount:
+        config = replace(config, budget_flops=_flops(amount, workload_class, source, ranks))
 
-        # 4. Tokenizer and model. 5. Data sets, and with them the number of updates.
-        with ranks.main_first():
-            workload = _with_model(workload_class, config, source, earlier, ranks)
-            own = ChoicesOptions.of(config)
-            choices = (
-                choosing.prepare(own, config, workload.objective, workload.codec) if own.choices else None
-            )
-            if final and not (plugins or source.parts):
-                scores = [*workload.build_metrics(), *[choosing.SCORE] * bool(choices)]
-                check_metric(workload.config.best_metric, scores, workload.better)
-            data = build_datasets(workload, source)
-            config = _with_length(workload, data, earlier, ranks)
-            if workload.may_misread(config) and ranks.is_main:
-                _compare_with_todays_rules(workload)
+    # 4. Tokenizer and model. 5. Data sets, and with them the number of updates.
+    with ranks.main_first():
+        workload = _with_model(workload_class, config, source, earlier, ranks)
+        own = ChoicesOptions.of(config)
+        choices = choosing.prepare(own, config, workload.objective, workload.codec) if own.choices else None
+        if final and not (plugins or source.parts):
+            scores = [*workload.build_metrics(), *[choosing.SCORE] * bool(choices)]
+            check_metric(workload.config.best_metric, scores, workload.better)
+        data = build_datasets(workload, source)
+        config = _with_length(workload, data, earlier, ranks)
+        if workload.may_misread(config) and ranks.is_main:
+            _compare_with_todays_rules(workload)
     plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
     if earlier:
         identity.check_plan(earlier.record, plan, earlier.folder)
@@ -160,11 +176,18 @@ def _earlier_run(workload_class: type[Workload], given: Values) -> _Earlier | No
 
 
 def _asked(workload_class: type[Workload], given: Values, earlier: _Earlier | None) -> Any:
+    left_open = {"max_length", "max_new_tokens"}.difference(given)
     given = settings_of_model(workload_class, given, earlier and earlier.record)
     config = resolve.resolve(workload_class, given, world_size())
+    if config.trains:  # lengths that came with --model may still grow to hold the data
+        config = replace(config, chosen=config.chosen - left_open)
     if earlier:
         moved = origins.same_files(workload_class.schema, given, earlier.record)
-        config = resumed(config, earlier.record, moved)
+        config = resumed(
+            config, earlier.record, moved, inherited_settings(workload_class) if config.model else ()
+        )
+        is_over = identity.is_over(config, earlier.record, earlier.folder)
+        config = replace(config, handler=handlers(config, earlier.record, is_over))
     resolve.check(config)
     return config
 
@@ -178,8 +201,9 @@ def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | 
     splits, held = found or workload_class.find_data(config), dict[str, Any]()
     with ranks.main_first():
         if not ((earlier and config.trains) or rules.ALWAYS_HOLDS_OUT(config)):
-            splits, held = holding_out(config, splits)
-        source = Source.of(replace(config, **held), splits)
+            splits, held = holding_out(workload_class.name, config, splits)
+        config = replace(config, **held)
+        source = Source.of(config, splits, trained_rows.before(earlier and earlier.folder, config))
         if earlier:
             identity.check_data(earlier.record, source, earlier.folder)
     return source
@@ -187,7 +211,10 @@ def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | 
 
 def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: Ranks) -> float:
     def trial(flops: float) -> tuple[Workload, Any, Dataset]:
-        config, own = replace(source.config, budget_flops=flops), Source.of(source.config, source.splits)
+        config, own = (
+            replace(source.config, budget_flops=flops),
+            Source.of(source.config, source.splits, source.seen),
+        )
         with ranks.main_first():
             workload = _with_model(workload_class, config, own, None, ranks)
             data = build_datasets(workload, own)
@@ -201,9 +228,17 @@ def _with_model(
     workload_class: type[Workload], config: Any, source: Source, earlier: _Earlier | None, ranks: Ranks
 ) -> Workload:
     if plans := not earlier and budget.is_planned(config):
-        lm_type = workload_class.lm_type_for(config)
-        config = replace(config, **budget.tokenizer_settings(config, lm_type, source))
+        config = replace(
+            config, **budget.tokenizer_settings(config, workload_class.lm_type_for(config), source)
+        )
     codec, teacher = find_codec(workload_class, config, source, earlier and earlier.folder), None
+    if not earlier:
+        lm_type = workload_class.lm_type_for(config)
+        rows = [
+            row for part in source.parts.values() or [source] for row in workload_class.sample_texts(part)
+        ]
+        texts.check_script(rows, codec, lm_type)
+        config = replace(config, **texts.lengths(config, rows, codec, lm_type))
     if teaching.teacher_of(config) and not (
         earlier and identity.is_over(config, earlier.record, earlier.folder)
     ):
@@ -236,6 +271,8 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
         )
     elif isinstance(workload.objective, GlobalObjective) and config.trains:  # whose batch should be large
         length = round(2 * capacity.mean_length(data.datasets["train"]))
+    elif config.follows_data and config.trains and "max_length" not in config.chosen:
+        length = max(1, config.max_length // 2)  # which has room to spare
     else:
         return config
     # A run does not keep this setting, so each start finds it.
@@ -255,11 +292,13 @@ def _compare_with_todays_rules(workload: Workload) -> None:
     config = replace(
         workload.config,
         rules=RULES,
-        **undecided(workload.config) | defaults_of(workload.config, Trait.INFERRED),
+        **undecided(workload.config)
+        | defaults_of(workload.config, Trait.INFERRED)
+        | {"hold_out": "position"},
     )
     source = Source(config, lambda: workload.find_data(config))
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with console.collected_remarks():
             # The model may be gone by now.
             alone = replace(config, model=None) if config.trains else config
             config = replace(config, **workload.settings_from_data(alone, source))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import glob
 import json
 import math
 import os
@@ -22,6 +23,13 @@ _ASIDE, _REPLACED = ".partial-", ".replaced-"
 
 def _aside(path: Path) -> Path:
     return path.with_name(f"{_ASIDE}{uuid.uuid4().hex[:8]}-{path.name}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -46,8 +54,10 @@ def _exchange(one: Path, other: Path) -> bool:
 
 
 def check_writable(path: Path) -> None:
-    """Before the work whose result goes there."""
+    """Before the work whose result goes there. What a killed writer of that path left is removed."""
     try:
+        for left in path.resolve().parent.glob(f"{_ASIDE}{'?' * 8}-{glob.escape(path.resolve().name)}"):
+            _remove(left)
         tempfile.TemporaryFile(
             dir=next(parent for parent in path.resolve().parents if parent.exists())
         ).close()
@@ -112,10 +122,7 @@ def sweep(folder: Path) -> None:
         path = old.with_name(old.name.removeprefix(_REPLACED))
         remove_folder(old) if path.exists() else old.rename(path)
     for entry in folder.glob(f"{_ASIDE}*"):
-        if entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
-        else:
-            entry.unlink(missing_ok=True)
+        _remove(entry)
 
 
 def clone_folder(source: Path, target: Path) -> None:

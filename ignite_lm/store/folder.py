@@ -14,12 +14,12 @@ from filelock import FileLock, Timeout
 
 from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.store import atomic
+from ignite_lm.store import atomic, paths
 
 FORMAT = 1
 _SPARE = ".config.json"
-# The sums and counts among a split's scores, which summaries and charts leave out.
 SWEEP = "sweep.json"  # in a sweep's folder, beside its runs
+# The sums and counts among a split's scores, which summaries and charts leave out.
 TOTALS = ("nll_sum", "tokens", "picked", "words", "bytes", "examples", "queries", "passages")
 
 
@@ -33,8 +33,8 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def new(cls, workload: str) -> "RunFolder":
-        stem = f"{workload}-{time.strftime('%Y%m%d-%H%M%S')}"
+    def new(cls, name: str) -> "RunFolder":
+        stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
             path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
             if not path.exists():
@@ -76,6 +76,10 @@ class RunFolder:
         return self.path / "reference.safetensors"
 
     @property
+    def trained_rows(self) -> Path:
+        return self.path / "rows.safetensors"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -102,7 +106,7 @@ class RunFolder:
                     console.notice(f"{self.config} is damaged, so its copy {_SPARE} is used.")
                     with contextlib.suppress(OSError):
                         atomic.write_json(self.config, stored)
-                return stored
+                return paths.from_here(stored, self.path)
         if self.history.exists() and self.tokenizer.is_dir():
             raise InputError(
                 f"{self.config} is damaged or missing, and the run cannot go on without it. Restore it, "
@@ -196,3 +200,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def run_around(model: str | None) -> RunFolder | None:
+    """The run whose best/ this is, or whose best adapter."""
+    path = Path(model or "").expanduser().resolve()
+    best = path.parent if path.name == "adapter" else path
+    is_in_a_run = model and best.name == "best" and (best.parent / "history.jsonl").is_file()
+    return RunFolder(best.parent) if is_in_a_run and (best.parent / "config.json").is_file() else None

@@ -9,14 +9,15 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from ignite_lm.config.option import Values
+from ignite_lm.config.option import Trait, Values, named
+from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.sweeping.space import Space, grid
 
 Trial = dict[str, Any]  # as in sweep.json
 _AT_RANDOM = 4  # first trials
 _BEFORE_PRUNING = 3  # finished trials
-_ATTEMPTS = 20  # at settings that have not been tried
+_GUIDED, _ATTEMPTS = 5, 300  # at settings that have not been tried
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Search:
         seed = int(sampling.generator(sampling.SWEEP, self.seed, len(ended), attempt).integers(1 << 31))
         study = optuna.create_study(
             direction="minimize" if better == "lower" else "maximize",
-            sampler=optuna.samplers.TPESampler(n_startup_trials=_AT_RANDOM, seed=seed),
+            # Among few whole numbers it keeps suggesting its favourite, so the later attempts are at random.
+            sampler=optuna.samplers.TPESampler(
+                n_startup_trials=_AT_RANDOM if attempt < _GUIDED else len(ended) + 1, seed=seed
+            ),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_BEFORE_PRUNING),
         )
         for trial in ended:
@@ -72,7 +76,11 @@ class Search:
         values, is_range = self.space[name]
         if not is_range:
             return values[param]
-        return min(max(float(f"{param:.3g}"), values[0]), values[1]) if isinstance(param, float) else param
+        if not isinstance(param, float):
+            return param
+        # Three digits, and more in a range that is narrow for the size of its values.
+        digits = 3 + max(0, round(math.log10(max(map(abs, values)) / (values[1] - values[0]))))
+        return min(max(float(f"{param:.{digits}g}"), values[0]), values[1])
 
     def next_settings(self, ended: list[Trial], better: str) -> Values | None:
         """The lists' combinations come first, each once, in an order that favours none."""
@@ -85,6 +93,11 @@ class Search:
             if (settings := {name: self._setting(name, params[name]) for name in self.space}) not in tried:
                 return settings
         return None
+
+    @property
+    def may_prune(self) -> bool:
+        """Not if the trials differ in length, since their evaluations then fall at other parts of the way."""
+        return self.space.keys().isdisjoint((*named(Config, Trait.LENGTH), "eval_every", "budget"))
 
     def should_stop(self, ended: list[Trial], better: str, curve: list[float | None]) -> bool:
         """Whether the best of these scores is behind the finished trials' median at the same evaluation."""

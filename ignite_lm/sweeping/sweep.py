@@ -25,8 +25,6 @@ _USUAL_TRIALS = 12
 
 def _number_of_trials(space: spaces.Space, asked: int | None) -> int:
     combinations = len(spaces.grid(space))
-    if asked and asked < combinations:
-        console.notice(f"--trials {asked} tries only some of the lists' {combinations} combinations.")
     if any(own.is_range for own in space.values()):
         return asked or max(_USUAL_TRIALS, combinations)
     return min(asked or combinations, combinations)
@@ -66,7 +64,9 @@ class Sweep:
             self.folder.save()
 
     def _add(self, kind: str, name: str, settings: Values) -> None:
-        trial = self._trials.run(RunFolder(self.folder.path / name), settings, may_stop=kind == "trials")
+        trial = self._trials.run(
+            RunFolder(self.folder.path / name), settings, may_stop=kind == "trials" and self._search.may_prune
+        )
         self.record[kind].append(trial)
         self.folder.save()
 

@@ -8,7 +8,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.config import resolve
 from ignite_lm.config.given import gather
-from ignite_lm.config.option import Trait, Values, declared, flag
+from ignite_lm.config.option import Trait, Values, declared, flag, named
 from ignite_lm.diagnostics.trials import silenced
 from ignite_lm.engines.events import RunEvents
 from ignite_lm.errors import InputError, RunError
@@ -82,6 +82,14 @@ class Trials:
         metric, remedy = setup.config.best_metric, "choose another --best-metric."
         if names := redefining(metric, self.search.space):
             raise InputError(f"{flag(names[0])} changes what {metric} measures. To vary it, {remedy}")
+        files = {"training data": setup.record["data"]["fingerprint"]} | setup.record["origins"]
+        if self.search.space.keys().isdisjoint(named(self.workload.schema, Trait.DATA | Trait.ORIGIN)):
+            then = self.record.setdefault("files", files)
+            if changed := [name for name in then if files.get(name) != then[name]]:
+                raise InputError(
+                    f"The sweep's {changed[0]} is not what it started on. "
+                    "Restore it, or choose another --run-dir."
+                )
         first = self.record.setdefault("basis", own := measured_on(metric, setup.record))
         if others := [name for name in first if own[name] != first[name]]:
             raise InputError(

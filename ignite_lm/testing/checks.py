@@ -18,7 +18,7 @@ from ignite_lm.cli.files import Asked
 from ignite_lm.cli.generate import generate
 from ignite_lm.config.given import hint
 from ignite_lm.config.groups import AdapterOptions, TeacherOptions
-from ignite_lm.config.option import values_of
+from ignite_lm.config.option import declared, values_of
 from ignite_lm.data.files.columns import Input
 from ignite_lm.diagnostics.trials import Enough, at_update
 from ignite_lm.export.runs import export_run
@@ -141,7 +141,9 @@ def export(subject: Subject) -> None:
     export_run(checkpoint.path_of(run.dir / "checkpoints", HALF_WAY), output, subject.workload, False, None)
     missing = type(run.model).from_pretrained(output, output_loading_info=True)[1]["missing_keys"]
     _expect(not missing, f"The export lacks {missing}.")
-    again = subject.fit("reloaded", model=output, eval_only=True)
+    # An export does not name a local model that its rewards are measured from.
+    reference = {"reference": run.config.model} if "reference" in declared(run.config) else {}
+    again = subject.fit("reloaded", model=output, eval_only=True, **reference)
     _agree(_result(again)["valid"], _logged(run, HALF_WAY, "valid"), "An export that was loaded back")
 
 

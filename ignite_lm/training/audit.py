@@ -29,7 +29,7 @@ from ignite_lm.handlers.schedule import Schedule
 from ignite_lm.inference import opening
 from ignite_lm.inference.trained import Trained, load
 from ignite_lm.parallel.ranks import Ranks, choose_device, world_size
-from ignite_lm.resume import exported, identity, origins
+from ignite_lm.resume import exported, identity, origins, trained_rows
 from ignite_lm.startup.datasets import dataset
 from ignite_lm.startup.model import assemble
 from ignite_lm.store import exports
@@ -73,7 +73,9 @@ class Audit:
             )
         self._folder, self._folds, config = folder, folds, self._config
         self._device = changes.get("device", "auto")
-        self._source = Source(config, lambda: workload_class.find_data(config))
+        self._source = Source(
+            config, lambda: workload_class.find_data(config), trained_rows.before(folder, config)
+        )
         identity.check_data(folder.require(), self._source, folder)
         self._best = load(folder.path, None, self._device, config.precision, cache_dir=config.cache_dir)
         workload: Any = self._best.workload
@@ -103,7 +105,7 @@ class Audit:
         trainer = Trainer(update, len(loader), math.ceil(made * len(examples) / sum(map(len, parts))))
         trainer.add_event_handler(Events.EPOCH_STARTED, position.seek_data, loader)
         trainer.add_event_handler(Events.ITERATION_STARTED, Schedule(update.optimizer, config))
-        console.notice(
+        console.status(
             f"Fold {fold + 1} of {self._folds}: {trainer.total:,} updates on {len(examples):,} examples."
         )
         with (
@@ -141,9 +143,9 @@ class Audit:
         if trains and set(exported.read(self._config.model).get("data", {}).get("train", ())) & set(
             self._source.splits.contents("train", self._source.cache)
         ):
-            console.notice(
+            raise InputError(
                 f"{self._config.model} was trained on these rows, so it may have memorised their wrong "
-                "labels."
+                "labels. Audit the run that it is from."
             )
         train: list[Any] = [rows for split, rows in self.rows if split == "train" and trains]
         joined: Any = Mixture({str(at): rows for at, rows in enumerate(train)}) if train else []

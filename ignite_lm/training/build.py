@@ -104,7 +104,8 @@ def _claimed(setup: Setup, ranks: Ranks, launch: str | None) -> Iterator[tuple[S
     named = setup.config.run_dir
     existed = named is not None and Path(named).expanduser().exists()
     try:
-        path = named or ranks.broadcast(ranks.is_main and str(RunFolder.new(setup.workload.name).path))
+        name = setup.workload.name + ("-sample" if setup.is_on_the_sample else "")
+        path = named or ranks.broadcast(ranks.is_main and str(RunFolder.new(name).path))
     except OSError as error:
         raise InputError(f"Cannot make a folder in runs/: {first_line(error)}. Set --run-dir.") from None
     folder = RunFolder(Path(path).expanduser())

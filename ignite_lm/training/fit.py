@@ -23,7 +23,7 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.patches import allocator, global_state
 from ignite_lm.plugins import blame
 from ignite_lm.reporting import report, stored, summary
-from ignite_lm.resume import origins
+from ignite_lm.resume import origins, trained_rows
 from ignite_lm.startup.sequence import Setup
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
@@ -72,7 +72,7 @@ class Fitting:
                     f"`export {self._folder.path} OUTPUT`."
                 )
             self._handlers.best.load()
-        summary.summarize(metrics, self._folder, [])
+        summary.summarize(metrics, self._folder, [], self._setup.caveat)
         return metrics
 
     def _attempt(self) -> dict[str, Any]:
@@ -143,6 +143,7 @@ class Fitting:
             folder.reopen()
             folder.write_config(self._setup.record)
             origins.save(folder, self._setup.workload)
+            trained_rows.save(folder, self._setup.workload.data_source)
         handlers.history.rewind()
         handlers.best.reconcile(self._trainer.update.completed)
         if self._ranks.is_main:
@@ -225,7 +226,7 @@ class Fitting:
             # Last, since this is what says that the run is over.
             atomic.write_json(self._folder.metrics, metrics)
         shown = results.get("test") or results.get("valid") or Result({}, [])
-        summary.summarize(metrics, self._folder, shown.predictions)
+        summary.summarize(metrics, self._folder, shown.predictions, self._setup.caveat)
         return metrics
 
     def _fail(self, error: Exception) -> None:

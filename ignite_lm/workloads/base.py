@@ -13,7 +13,7 @@ import numpy as np
 from ignite.metrics import Metric, MetricsLambda
 
 from ignite_lm.config.groups import AdapterOptions
-from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.option import Trait, Values, flag, values_of
 from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import RULES, PairedConfig
 from ignite_lm.data import sampling
@@ -24,7 +24,7 @@ from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.paired.conversation import Conversation
 from ignite_lm.data.paired.reading import read_inputs
-from ignite_lm.data.source import Source, table_rows
+from ignite_lm.data.source import Source, divide_rows, table_rows
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
@@ -36,8 +36,22 @@ from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.objectives.mistakes import logged_sums
-from ignite_lm.workloads.queries import Query, Wanted
+from ignite_lm.workloads.queries import Cut, Query, Texts, Wanted
 
+_OF_A_FILE = (
+    "source",
+    "second_source",
+    "target",
+    "rejected",
+    "rating",
+    "negative",
+    "score_column",
+    "class_column",
+    "conversation_column",
+    "sheet",
+    "no_header",
+    "encoding",
+)
 Examples = Mapping[str, Sequence[Example]]
 
 
@@ -57,6 +71,7 @@ class Workload(Recipe, ABC):
     better: ClassVar[Mapping[str, str]] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     scores_by_training_data = True  # such as its labels, so `evaluate --test` reads that too
+    marks_cuts = False  # an output that reaches --max-new-tokens comes as a `Cut`
     continues_text = True  # an output starts with its input
     _sample: ClassVar[str | None] = None
 
@@ -91,6 +106,8 @@ class Workload(Recipe, ABC):
             return sample_files(cls._sample, Cache(config.cache_dir))
 
         named = any(values_of(config, Trait.DATA).values())
+        if not named and (columns := [name for name in _OF_A_FILE if name in config.chosen]):
+            raise InputError(f"{flag(columns[0])} describes a file, and none is given. Name it with --data.")
         return find_splits(config if named else dataclasses.replace(config, data="sample"), sample)
 
     @classmethod
@@ -102,6 +119,11 @@ class Workload(Recipe, ABC):
         """What a new tokenizer is trained on."""
         rows = source.read(table_rows)["train"]
         return (value for row in rows for value in row.values() if isinstance(value, str))
+
+    @classmethod
+    def sample_texts(cls, source: Source) -> Iterable[Texts]:
+        """Of some rows of each split, for trying the tokenizer and for choosing the lengths."""
+        return ()
 
     @classmethod
     def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
@@ -190,8 +212,11 @@ class Workload(Recipe, ABC):
             reader.data_source = source
             vars(reader).pop("rows", None)
         examples = self._limited(reader.build_datasets())
+        if "rows" not in vars(reader):
+            return Prepared(examples, {})
+        lost = source.read(divide_rows).counts
         return Prepared(
-            examples, {split: {"rows": len(own)} for split, own in vars(reader).get("rows", {}).items()}
+            examples, {split: {"rows": len(own)} | lost.get(split, {}) for split, own in reader.rows.items()}
         )
 
     def _limit_of(self, split: str) -> int | None:
@@ -301,7 +326,8 @@ class Workload(Recipe, ABC):
     def prediction_form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
         """A made-up prediction, for the types of its fields. It refuses options that do not apply."""
         wanted.refuse_but(self.name)
-        return {"prediction": [""] if (decoding.num_return_sequences or 1) > 1 else ""}
+        form: dict[str, Any] = {"prediction": [""] if (decoding.num_return_sequences or 1) > 1 else ""}
+        return form | ({"cut": False} if self.marks_cuts else {})
 
     def predict_queries(
         self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
@@ -309,9 +335,11 @@ class Workload(Recipe, ABC):
         """The fields of each one's prediction."""
         texts = self.answer_queries(queries, decoding)
         each = len(texts) // len(queries)
+        groups = (texts[at : at + each] for at in range(0, len(texts), each))
         return [
-            {"prediction": texts[at : at + each] if each > 1 else texts[at]}
-            for at in range(0, len(texts), each)
+            {"prediction": list(map(str, own)) if each > 1 else str(own[0])}
+            | ({"cut": any(isinstance(text, Cut) for text in own)} if self.marks_cuts else {})
+            for own in groups
         ]
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:

@@ -1,6 +1,6 @@
 """A model gives each text a vector, so that texts which belong together have a high cosine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,12 @@ from ignite_lm.config.recipes.finetuning import EmbedRecipe
 from ignite_lm.config.schema import EmbedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example, to_device
-from ignite_lm.data.files.columns import Account
-from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.files.columns import Account, Input
+from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired.reading import own_fields, read_splits
 from ignite_lm.data.search.examples import EvaluatedExamples, TrainingExamples
 from ignite_lm.data.search.layouts import LAYOUTS
 from ignite_lm.data.source import Source
-from ignite_lm.data.tokenization.lost_text import report_lost
 from ignite_lm.errors import InputError
 from ignite_lm.metrics import retrieval
 from ignite_lm.metrics.embeddings import OF_PAIRS, EmbeddingScores
@@ -29,10 +28,10 @@ from ignite_lm.models import adapting, embedder
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.contrastive import Contrastive
 from ignite_lm.workloads.base import Prepared, Workload
-from ignite_lm.workloads.queries import Query, Wanted
+from ignite_lm.workloads.queries import Query, Texts, Wanted
 
+_QUERY, _NO_PROMPT = "query", "none"  # names of prompts
 _FEW = 40  # queries or passages
-_TRIED = 2000  # rows that a tokenizer is tried on
 
 
 def _has_scores(source: Source) -> bool:
@@ -63,6 +62,12 @@ class Embed(EmbedRecipe, Workload):
         return (text for row in rows for text in (row.source, *row.references))
 
     @classmethod
+    def sample_texts(cls, source: Source) -> Iterable[Texts]:
+        for rows in source.read(read_splits, LAYOUTS).conversations.values():
+            for row in sampling.limited(rows, sampling.TRIED):
+                yield from (Texts([text]) for text in (row.source, *row.references))
+
+    @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
 
@@ -76,6 +81,15 @@ class Embed(EmbedRecipe, Workload):
             has_scores, asked = _has_scores(source), config.best_metric or ""
             if asked.startswith(retrieval.SCORES if has_scores else OF_PAIRS):
                 raise InputError(f"--best-metric {asked} is no score of this kind of data. Drop it.")
+            accounts = (
+                part.read(read_splits, LAYOUTS).accounts for part in source.parts.values() or [source]
+            )
+            if config.batch_size == 1 and not any(
+                {"negatives", "matches"} & own["train"]["columns"].keys() for own in accounts
+            ):
+                raise InputError(
+                    "A pair is compared with the others of its batch, so raise --batch-size above 1."
+                )
             found["best_metric"] = asked or ("spearman" if has_scores else cls.best_metric)
         return found
 
@@ -92,8 +106,6 @@ class Embed(EmbedRecipe, Workload):
             raise InputError(f"--matryoshka-dims: this model's vectors have only {objective.width} values.")
         if any(len(self._ids("", text, length)[0]) >= length for text in modules.prompts.values() if text):
             raise InputError(f"A prompt leaves no room for a text in --max-length {length}. Raise that.")
-        if config.trains and config.batch_size == 1:
-            console.notice("Negatives come from the batch, so --batch-size 1 has hard negatives alone.")
         return objective
 
     def _ids(self, text: str, prompt: str, length: int | None = None) -> tuple[list[int], bool]:
@@ -105,8 +117,6 @@ class Embed(EmbedRecipe, Workload):
     def prepare_source(self, source: Source) -> Prepared:
         data, prompts = source.read(read_splits, LAYOUTS), (self._prompts["passage"], self._prompts["query"])
         key, found, accounts = (self.name, self.codec.identity, self.max_length, prompts), {}, {}
-        if source.is_part and any("class" in own["columns"] for own in data.accounts.values()):
-            console.notice("In a mixture, classes with the same name or number are one class.")
         for split, rows in data.conversations.items():
             found[split] = own = (TrainingExamples if split == "train" else EvaluatedExamples)(
                 rows,
@@ -119,16 +129,9 @@ class Embed(EmbedRecipe, Workload):
             own.check(split)
             if isinstance(own, EvaluatedExamples):
                 own.fields = own_fields(source, split, {row.source for row in own.rows}, LAYOUTS)
-            if cut := own.counts["cut"]:
-                console.notice(
-                    f"{split}: to fit --max-length {self.max_length}, {cut:,} of {len(own.rows):,} rows "
-                    "have a text cut."
-                )
+            cut = own.counts["cut"]
             held_out = {"columns": next(iter(data.accounts.values()))["columns"]}
             accounts[split] = data.accounts.get(split, held_out) | {"rows": len(rows), "cut": cut}
-        tried = sampling.limited(next(iter(data.conversations.values())), _TRIED)
-        texts = (text for row in tried for text in (row.source, *row.references))
-        report_lost(texts, self.codec.encode, self.codec, "texts")
         return Prepared(found, accounts)
 
     def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
@@ -175,17 +178,27 @@ class Embed(EmbedRecipe, Workload):
     def generates_nothing(cls) -> str:
         return "An embed run gives vectors, and generates no text. Use `predict`."
 
-    def to_query(self, value: str | Sequence[str]) -> Query:
-        return super().to_query(trimmed(value) if isinstance(value, str) else value)
+    def file_queries(self, given: Input) -> Iterator[Query]:
+        """The column that the run read as its queries gets their prompt."""
+        own = [normal(" + ".join(names)) for names in self.source_columns]
+        are_queries = own and given.has_columns(self.source_columns) and normal(given.source or own[0]) in own
+        for query in super().file_queries(given):
+            yield query._replace(content=_QUERY) if are_queries else query
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
         return (text for example in examples for text in example["about"].shown["texts"])
 
-    def _prompt(self, name: str | None) -> str:
-        return self._prompts.get(name or self.objective.sentence_modules.default_prompt or "", "")
+    def _prompt(self, query: Query, name: str | None) -> str:
+        name = name or (_QUERY if query.content == _QUERY else self.objective.sentence_modules.default_prompt)
+        if name is None and self._prompts["query"] != self._prompts["passage"]:
+            raise InputError(
+                "The model has one prompt for queries and another for passages. Say which these texts are "
+                f"with --prompt-name query or passage, or use no prompt with --prompt-name {_NO_PROMPT}."
+            )
+        return self._prompts.get(name or _QUERY, "")
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
-        return self._ids(query.text, self._prompt(None))[1]
+        return self._ids(query.text, "")[1]
 
     def prediction_form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
         wanted.refuse_but(self.name, "prompt_name", "dims")
@@ -194,19 +207,17 @@ class Embed(EmbedRecipe, Workload):
             raise InputError("--top-k is for labels or for sampling, and this model gives vectors. Drop it.")
         if not (type(size) is int and 0 < size <= self.objective.width):
             raise InputError(f"--dims is from 1 to {self.objective.width} for this model, not {size!r}.")
-        if name and name not in self._prompts:
+        if name not in (None, _NO_PROMPT, *self._prompts):
             raise InputError(
                 f"The model has no --prompt-name {name}. Choose from {', '.join(self._prompts)}."
             )
-        if not (name or self._prompt(None)) and any(self._prompts.values()):
-            console.notice("The model has prompts, and none is used. Add --prompt-name query or passage.")
         return {"prediction": [np.float32(0)] * size}
 
     def predict_queries(
         self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
     ) -> list[dict[str, Any]]:
-        objective, prompt = self.objective, self._prompt(wanted.prompt_name)
-        inputs = objective.rows([self._ids(query.text, prompt)[0] for query in queries])
+        objective, name = self.objective, wanted.prompt_name
+        inputs = objective.rows([self._ids(query.text, self._prompt(query, name))[0] for query in queries])
         vectors = objective.vectors(to_device(inputs, objective.model.device))[:, : wanted.dims]
         vectors = torch.nn.functional.normalize(vectors) if objective.sentence_modules.normalizes else vectors
         return [{"prediction": vector} for vector in vectors.tolist()]

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from ignite.metrics import Metric
 
-from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
@@ -18,7 +17,6 @@ from ignite_lm.data.paired.encoded import Encoded, EncodedConversations, trainin
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PairedData, own_fields, read_file, read_splits
 from ignite_lm.data.source import Source
-from ignite_lm.data.tokenization.lost_text import report_lost
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
 from ignite_lm.metrics.generated import generation_scores
@@ -27,16 +25,16 @@ from ignite_lm.models import adapting, generation, loading
 from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.framings import Framing
-from ignite_lm.workloads.queries import Query
+from ignite_lm.workloads.queries import Cut, Query, Texts
 
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
-_TRIED = 5000  # rows that a tokenizer is tried on
 
 
 class Finetuning(Workload):
     config: PairedConfig
     lm_type = "causal"
     scores_by_training_data = continues_text = False
+    marks_cuts = True
     _sample = "summaries"
     _layouts: ClassVar[Layouts | None] = None  # for rows that are no source with its target
 
@@ -44,6 +42,13 @@ class Finetuning(Workload):
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
         rows = source.read(read_splits, cls._layouts).conversations["train"]
         return (text[:_LONGEST_TEXT] for each in rows for text in (each.source, *each.references))
+
+    @classmethod
+    def sample_texts(cls, source: Source) -> Iterable[Texts]:
+        for rows in source.read(read_splits, cls._layouts).conversations.values():
+            for each in sampling.limited(rows, sampling.TRIED):
+                inputs = [turn.content + turn.fields for turn in each.context]
+                yield Texts([*inputs, each.variables] if each.variables else inputs, each.references)
 
     @property
     @abstractmethod
@@ -90,30 +95,18 @@ class Finetuning(Workload):
         rows = list(sampling.limited(by_source(rows), self.config.eval_limit))
         return EncodedConversations(rows, format_, self.data_source.cache, [each.references for each in rows])
 
-    def _try_tokenizer(self, data: PairedData) -> None:
-        rows, codec = sampling.limited(next(iter(data.conversations.values())), _TRIED), self.codec
-        report_lost((turn.content for each in rows for turn in each.context), codec.encode, codec, "sources")
-        report_lost(
-            (text for each in rows for text in each.references), codec.encode_target, codec, "targets"
-        )
-
     def _encoded(self, split: str, rows: Any, format_: Format) -> Any:
         examples: Encoded
         if split == "train":
             examples = training_examples(rows, self.config.train_limit, format_, self.data_source.cache)
         else:
             examples = self._evaluated(rows, format_)
-        self._report_cuts(split, examples, "sources", "targets are left out of the loss")
+        self._check_fit(split, examples)
         return examples
 
-    def _report_cuts(self, split: str, examples: Any, inputs: str, left_out: str) -> None:
+    def _check_fit(self, split: str, examples: Any) -> None:
         if examples.too_long == examples.rows:
             raise InputError(f"No target of the {split} split fits --max-length {self.max_length}. Raise it.")
-        if examples.cut or examples.too_long:
-            console.notice(
-                f"{split}: to fit --max-length {self.max_length}, {examples.cut:,} of {examples.rows:,} "
-                f"{inputs} are cut{f' and {examples.too_long:,} {left_out}' if examples.too_long else ''}."
-            )
 
     def prepare_source(self, source: Source) -> Prepared:
         try:
@@ -130,7 +123,6 @@ class Finetuning(Workload):
 
     def _prepared(self, source: Source) -> Prepared:
         data, format_ = source.read(read_splits, self._layouts), self._format_for()
-        self._try_tokenizer(data)
         found = {split: self._encoded(split, rows, format_) for split, rows in data.conversations.items()}
         for split, examples in found.items():
             if self._generates and split != "train":
@@ -171,7 +163,9 @@ class Finetuning(Workload):
     def data_as_read(self) -> Any:
         rows, format_ = self._data.conversations, self._format_for()
         examples = [format_.examples(each) for each in sampling.limited(next(iter(rows.values())), 100)]
-        sample = {split: (len(own), list(sampling.limited(own, _TRIED))) for split, own in rows.items()}
+        sample = {
+            split: (len(own), list(sampling.limited(own, sampling.TRIED))) for split, own in rows.items()
+        }
         return sample, [[example | {"cut": None} for example in each] for each in examples if each]
 
     def data_facts(self) -> dict[str, dict[str, Any]]:
@@ -193,7 +187,7 @@ class Finetuning(Workload):
         return self.config
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
-        rows = sampling.limited(self._data.conversations["valid"], _TRIED)
+        rows = sampling.limited(self._data.conversations["valid"], sampling.TRIED)
         return ("\n".join((each.source, *each.references[:1])) for each in rows)
 
     def prompt_ids(self, text: str) -> list[int]:
@@ -211,4 +205,4 @@ class Finetuning(Workload):
         format_ = self._format_for(decoding.max_new_tokens)
         prompts = [format_.prompt(query.content) for query in queries]
         generated = generation.generate(self.objective.model, prompts, **decoding.overrides())
-        return [trimmed(self.codec.decode(ids)) for ids, _ in generated]
+        return [(Cut if at_limit else str)(trimmed(self.codec.decode(ids))) for ids, at_limit in generated]

@@ -77,7 +77,7 @@ class Chat(Framing):
         if probability > _ENDS_ITS_TURN and not self._config.chat_template:
             return []
         markers = console.some(self._tokenizer.convert_ids_to_tokens(template.marker_ids), 10)
-        console.notice(
+        console.remark(
             f"The model has not learnt its chat template, so the embeddings of {markers} train too."
         )
         return template.marker_ids

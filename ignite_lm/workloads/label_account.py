@@ -5,9 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.data.files.columns import Account
+from ignite_lm.data.files.columns import IS_GOOD, Account, Columns
 from ignite_lm.data.labelled import deciding
-from ignite_lm.data.labelled.names import FILE, MODEL, MODELS_ROWS, OPTION, ROWS, Names, are_placeholders
+from ignite_lm.data.labelled.names import (
+    FILE,
+    MODEL,
+    MODELS_ROWS,
+    OPTION,
+    ROWS,
+    Names,
+    are_placeholders,
+    folded,
+)
 from ignite_lm.data.labelled.rows import Rows
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import rules
@@ -25,6 +34,8 @@ def _head(model: str | None, problem: str) -> Names:
     record = exports.format_record(Path(model).expanduser())
     is_ordered = not record or record.get("label_origin") in (OPTION, FILE, MODEL)
     own = classifier.own_labels(loading.read_architecture(model), problem)
+    if len(own) == 1 and problem == record.get("settings", {}).get("problem") == "single":
+        own = tuple(record["inferred"]["label_names"])  # its one output is the second one's score
     return Names(own, problem, MODEL if is_ordered else MODELS_ROWS)
 
 
@@ -47,7 +58,21 @@ def decide(
         return given, OPTION
     if not config.trains or (problem == "regression" and len(head.names) == 1):
         return head.names, head.origin
-    return (("value",), ROWS) if problem == "regression" else deciding.names_of(seen(), problem, head)
+    if problem == "regression":
+        return ("value",), ROWS
+    found, origin = deciding.names_of(seen(), problem, head)
+    if classifier.keeps_one_output(head.names, found, problem, config):
+        return _negative_first(found, config.model), origin
+    return found, origin
+
+
+def _negative_first(labels: tuple[str, ...], model: str) -> tuple[str, ...]:
+    if {IS_GOOD.get(folded(label)) for label in labels} != {True, False}:
+        raise InputError(
+            f"{model} has one output, and it is unclear whether that should rise for {labels[0]} or for "
+            f"{labels[1]}. Name the negative class first, as in --label-names {','.join(labels)}."
+        )
+    return tuple(sorted(labels, key=lambda label: IS_GOOD[folded(label)]))
 
 
 def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> list[int]:
@@ -74,23 +99,21 @@ def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> lis
     return [len(theirs) if output is None else output for output in outputs.values()]
 
 
-def note_unlabelled(split: str, rows: Rows) -> None:
-    if len(rows):
-        fate = "trained on" if split == "train" else "scored, but they are predicted"
-        console.notice(
-            f"{split}: {len(rows):,} rows have no label or -1, and are not {fate}. "
-            f"The first is {rows[0].place}."
-        )
+def check_inputs(trained_on: Columns, splits: Mapping[str, Rows]) -> None:
+    """A model reads one text or a pair, and means nothing on the other."""
+    files = [file for rows in splits.values() for file in rows.files]
+    wanted = next(iter(trained_on), None) or files[0].account["inputs"][0]
+    for file in files:
+        if len(own := file.account["inputs"][0]) != len(wanted):
+            raise InputError(
+                f"{file.path} is read as {' + '.join(own)}, and the model takes {' + '.join(wanted)}. "
+                "Give its rows the same texts."
+            )
 
 
 def check_split(config: Any, names: Names, split: str, rows: Rows, counts: Mapping[str, int]) -> None:
     """`counts` are of the labels that these rows have."""
     if names.problem == "regression":
-        if split == "valid" and len(counts) == 1 and config.best_metric != "mse":
-            console.notice(
-                "All validation rows have one value, so no correlation can pick the best model. "
-                "Add --best-metric mse, or more rows."
-            )
         return
     if not (unknown := [label for label in counts if label not in names.ids]):
         return
@@ -105,7 +128,7 @@ def check_split(config: Any, names: Names, split: str, rows: Rows, counts: Mappi
             f"{said} It has none of the {split} split's. "
             "If they are its labels by number or under other names, give those with --label-names."
         )
-    console.notice(
+    console.remark(
         f"{split}: the model has no label {console.some(unknown)}, which counts as a miss "
         f"{sum(counts[label] for label in unknown):,} times. The first is {place}."
     )

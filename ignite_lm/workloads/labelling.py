@@ -11,7 +11,6 @@ import torch
 from ignite.metrics import Metric, MetricsLambda
 from torch import Tensor
 
-from ignite_lm import console
 from ignite_lm.config.option import Values
 from ignite_lm.config.schema import RULES, LabellingConfig
 from ignite_lm.data import sampling
@@ -32,6 +31,7 @@ from ignite_lm.models import adapting, classifier
 from ignite_lm.objectives.labelling import Labelling
 from ignite_lm.workloads import label_account
 from ignite_lm.workloads.base import Prepared, Workload
+from ignite_lm.workloads.queries import Texts
 
 # Of an example: the `predicted` labels, their `scores`, and `doubts` about the actual ones.
 Guess = dict[str, Any]
@@ -124,6 +124,12 @@ class LabellingWorkload(Workload):
         return (" ".join(row.texts) for row in rows if row.labels is not None)
 
     @classmethod
+    def sample_texts(cls, source: Source) -> Iterable[Texts]:
+        for files in source.read(read_files, cls._read).values():
+            for row in sampling.limited(Rows(files, names.Names((), "tags")), sampling.TRIED):
+                yield Texts([cls._separator.join(row.texts)])
+
+    @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
@@ -155,9 +161,9 @@ class LabellingWorkload(Workload):
     def prepare_source(self, source: Source) -> Prepared:
         data, found, accounts = self._data(source), dict[str, Examples](), {}
         key = (self.name, self.codec.identity, self.max_length, self.config.label_names, self._problem)
+        label_account.check_inputs(self.source_columns, data.rows)
         for split, rows in data.rows.items():
             unlabelled, limit = data.unlabelled[split], self._limit_of(split)
-            label_account.note_unlabelled(split, unlabelled)
             if not len(rows) and (split != "test" or len(data.rows) == 1):
                 raise InputError(
                     f"No row of the {split} split has a label. Check --target, or use `predict` on it."
@@ -175,11 +181,6 @@ class LabellingWorkload(Workload):
                 split != "train",
             )
             label_account.check_split(self.config, self._names, split, kept, own.labels)
-            if own.cut:
-                console.notice(
-                    f"{split}: "
-                    f"to fit --max-length {self.max_length}, {own.cut:,} of {len(kept):,} texts are cut."
-                )
             counts = {} if self._problem == "regression" else {"labels": own.labels}
             accounts[split] = (
                 data.accounts[split]
@@ -276,7 +277,9 @@ class LabellingWorkload(Workload):
         guesses: list[Guess] = []
         for start in range(0, len(parts), size := self.config.eval_batch_size):
             batch = collate(parts[start : start + size], self.codec.pad_id)
-            guesses += self._guesses((logits or self._logits)(batch), batch, top_k, threshold)
+            guesses += self._guesses(
+                self.objective.of_each_class((logits or self._logits)(batch)), batch, top_k, threshold
+            )
         return scores.joined(
             guess | {key: part[key] for key in ("part", "actual")}
             for guess, part in zip(guesses, parts, strict=True)

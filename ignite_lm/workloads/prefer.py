@@ -96,9 +96,7 @@ class Prefer(PreferRecipe, finetuning.Finetuning):
                 f"--loss {config.loss} needs pairs, and the {split} split rates single replies. "
                 "Use --loss kto."
             )
-        self._report_cuts(split, found, "prompts", "rows are left out, since a reply is too long")
-        if counts["equal"]:
-            console.notice(f"{split}: skipped {counts['equal']:,} pairs whose replies have the same tokens.")
+        self._check_fit(split, found)
         if found.too_long > found.rows / 2:
             raise InputError(
                 f"Most replies of the {split} split do not fit --max-length {self.max_length}. Raise it."
@@ -113,6 +111,9 @@ class Prefer(PreferRecipe, finetuning.Finetuning):
         prepared: Any = super().prepare_source(source)
         for split, examples in prepared.examples.items():
             prepared.accounts[split] |= {kind: examples.counts[kind] for kind in ("good", "bad")}
+            prepared.accounts[split]["unusable"] = (
+                prepared.accounts[split].get("unusable", 0) + examples.counts["equal"]
+            )
         return prepared
 
     def _balance(self, train: Account) -> str:

@@ -19,12 +19,14 @@ from ignite_lm.data.text.blocks import EncoderBlocks
 from ignite_lm.data.text.corpus import TokenStream, load_streams
 from ignite_lm.data.text.passages import is_table, read_passages
 from ignite_lm.workloads.base import Prepared, Workload
+from ignite_lm.workloads.queries import Texts
 
 _TELLING_LINE = 40  # characters; shorter lines recur by chance
 
 
 def _texts(source: Source, split: str) -> Iterator[str]:
-    return (each.text for path in source.splits.files[split] for each in read_passages(path, source.config))
+    for path in source.splits.files[split]:
+        yield from (each.text for each in read_passages(path, source.config, source.splits.is_wikitext))
 
 
 class Pretraining(Workload):
@@ -40,7 +42,7 @@ class Pretraining(Workload):
         except HubUnavailable as error:
             if error.status == 429:  # it passes, and a run on other text would be one to do again
                 raise
-            console.notice(f"{error} Without WikiText-2, this run uses the built-in sample.")
+            console.remark(f"{error} Without WikiText-2, this run uses the built-in sample.")
             return super().find_data(config)
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
@@ -55,9 +57,14 @@ class Pretraining(Workload):
         return _texts(source, "train")
 
     @classmethod
+    def sample_texts(cls, source: Source) -> Iterable[Texts]:
+        with console.collected_remarks():  # tokenizing makes them, when it has read all
+            passages = list(itertools.islice(_texts(source, next(iter(source.splits.files))), 100))
+        return (Texts([text]) for text in passages)
+
+    @classmethod
     def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
         if config.masks and tokenizer.mask_token is None:
-            console.notice("The tokenizer has no mask token, so <mask> is added.")
             tokenizer.add_special_tokens({"mask_token": "<mask>"})
 
     def _blocks(self, stream: TokenStream, split: str) -> Sequence[Example]:
@@ -77,7 +84,7 @@ class Pretraining(Workload):
             if fraction := unknown[self.codec.unknown_id] / unknown.sum():
                 losses.append(f"gives {fraction:.2%} unknown tokens")
         if losses:
-            console.notice(f"The tokenizer {' and '.join(losses)}. Text that it loses flatters the scores.")
+            console.remark(f"The tokenizer {' and '.join(losses)}. Text that it loses flatters the scores.")
 
     def data_as_read(self) -> Any:
         files = self.data_source.splits.files

@@ -1,10 +1,21 @@
 """What a trained model is asked: an input, and the form of the answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ignite_lm.config.option import flag
 from ignite_lm.errors import InputError
+
+
+class Texts(NamedTuple):
+    """Of a row of data."""
+
+    inputs: Sequence[str]  # which the model reads together
+    targets: Sequence[str] = ()  # each of which it should write
+
+
+class Cut(str):
+    """A generated text that reached --max-new-tokens before its end."""
 
 
 class Query(NamedTuple):

@@ -12,7 +12,7 @@ from ignite_lm.workloads import finetuning, framings
 
 class Seq2Seq(Seq2SeqRecipe, finetuning.Finetuning):
     config: Seq2SeqConfig
-    best_metric = "bleu_rouge"
+    best_metric = "chrf"  # BLEU is 0 for answers of under four words
     lm_type = "seq2seq"
 
     @classmethod

@@ -48,14 +48,14 @@ class _Asked(NamedTuple):
     word: int | None = None
 
 
-def _with_calibration(rows: list[Guess]) -> dict[str, Any]:
-    actual = [tags.spans(row["actual"]) for row in rows]
+def _with_calibration(are_entities: bool, rows: list[Guess]) -> dict[str, Any]:
+    actual = [tags.spans(row["actual"], are_entities) for row in rows]
     candidates = [
         (score, span in wanted)
         for row, wanted in zip(rows, actual, strict=True)
-        for span, score in entities.scored(row["predicted"], row["scores"])
+        for span, score in entities.scored(row["predicted"], row["scores"], are_entities)
     ]
-    return scores.tag_scores(rows) | calibration.of_several(candidates, sum(map(len, actual)))
+    return scores.tag_scores(rows, are_entities) | calibration.of_several(candidates, sum(map(len, actual)))
 
 
 def _are_numbered(config: Any) -> bool:
@@ -80,7 +80,7 @@ class Tag(TagRecipe, LabellingWorkload):
         found = super().settings_from_data(config, source)
         if not (found and _are_numbered(replace(config, **found))):
             return found
-        console.notice(
+        console.remark(
             "The tags are numbers, which do not say where entities are. "
             "So words are scored, and there is no f1. "
             "Give their names with --label-names, such as O,B-PER,I-PER."
@@ -165,7 +165,9 @@ class Tag(TagRecipe, LabellingWorkload):
         ]
 
     def prediction_of(self, guess: Guess, row: Labelled, threshold: float | None = None) -> dict[str, Any]:
-        return entities.prediction(row, guess["predicted"], guess["scores"], threshold or 0)
+        return entities.prediction(
+            row, guess["predicted"], guess["scores"], threshold or 0, self._names.mark_entities
+        )
 
     def judgement(self, guess: Guess, row: Labelled) -> dict[str, Any]:
         at = guess["doubts"].index(max(guess["doubts"]))
@@ -175,7 +177,8 @@ class Tag(TagRecipe, LabellingWorkload):
     def _scores(self) -> tuple[scores.Scorer, Sequence[str]]:
         if _are_numbered(self.config):
             return scores.tag_scores, _OF_WORDS
-        return _with_calibration, ("f1", "precision", "recall", *_OF_WORDS, "calibration_error", "thresholds")
+        scorer = functools.partial(_with_calibration, self._names.mark_entities)
+        return scorer, ("f1", "precision", "recall", *_OF_WORDS, "calibration_error", "thresholds")
 
     def _kept(self, guess: Guess, row: Labelled) -> dict[str, Any]:
         return {

@@ -43,7 +43,7 @@ def test_no_row_is_judged_by_a_model_that_saw_its_text(cli):
     run = build(
         "classify",
         rows * 2,
-        valid=tiny.write_rows("valid.jsonl", rows),
+        valid="rows.jsonl",
         valid_size=None,
         max_steps=100,
         eval_every=100,

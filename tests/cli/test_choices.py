@@ -127,7 +127,7 @@ def test_in_training_it_is_a_validation_score_and_changes_nothing_else(name, cli
         cli(*tiny.flags(name, **options, choices=file, best_metric="choices_accuracy", run_dir="run"))[0] == 0
     )
     curve, found = tiny.curve("run", "valid/choices_accuracy"), tiny.metrics("run")
-    assert len(curve) == 3 and found["best_step"] == 2 + 2 * curve.index(max(curve))
+    assert len(curve) == 3 and curve[found["best_step"] // 2 - 1] == max(curve)
     assert evaluated(cli, "run", tiny.lines(file))[0]["test"]["accuracy"] == max(curve)
     assert "choices_accuracy" not in found["test"]
     plain = tiny.fit(name, **options)
@@ -155,7 +155,6 @@ def test_layouts():
     write(table([("why", "sun", "rain", "", "B")], ("question", "A", "B", "C", "answer")), "letters.csv")
     write(table([("why", "['sun', 'rain']", "rain")], ("question", "options", "answer")), "texts.csv")
     for row in (
-        {"question": "why", "choices": ["sun", "rain"], "label": 1},
         {"question": "why", "choices": {"text": ["sun", "rain"], "label": ["1", "2"]}, "answerKey": "2"},
         {"question": "why", "options": {"A": "sun", "B": "rain"}, "answer": "(B)"},
         {"goal": "why", "sol1": "sun", "sol2": "rain", "label": "rain"},
@@ -168,6 +167,10 @@ def test_layouts():
     with pytest.raises(InputError, match="--choices-key from-0 or text"):
         read(sums)
     assert [read(sums, choices_key=key)[0][2] for key in ("from-0", "text", "from-1")] == [2, 1, 1]
+    numbered = {"question": "why", "choices": ["sun", "rain"], "label": 1}
+    assert read(numbered, numbered | {"label": 0})[:1] == read(numbered, choices_key="from-0") == expected
+    with pytest.raises(InputError, match="--choices-key from-0 or from-1"):
+        read(numbered)
     assert read({"ctx": "It is", "endings": ["a", "b"], "label": "0"}) == [("It is", ["a", "b"], 0)]
     row = {"q": "why", "choices": ["a", "b"], "gold": 0}
     assert read(row, choices_prompt="Q: {{ q }}\\nA:") == [("Q: why\nA:", ["a", "b"], 0)]

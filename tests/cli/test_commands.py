@@ -115,9 +115,9 @@ def test_a_dry_run_shows_what_the_model_sees(name, shown, cli):
 def test_generate_writes_what_evaluation_wrote(name, cli, monkeypatch):
     options = {"max_steps": 100, "eval_every": 100, "lr": 0.02, "log_every": 50, "beam_size": 2}
     file = tiny.write_rows("few.jsonl", tiny.lines(tiny.DATA["pairs"] / "test.jsonl"))
-    options |= {"train": file, "valid": file}
+    options |= {"data": None, "train": file, "valid": file}
     run = tiny.fit(name, **options, generate=True if name == "dialogue" else None)
-    rows = tiny.lines(run.dir / "predictions/test.jsonl")
+    rows = tiny.lines(run.dir / "predictions/valid.jsonl")
     expected = [row["prediction"] for row in rows]
     assert len(set(expected)) > 1
     assert cli("generate", run.dir, rows[0]["source"])[1] == expected[0] + "\n"

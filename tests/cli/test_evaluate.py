@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,8 +67,9 @@ def test_best_knows_its_format_and_which_rows_it_was_trained_on():
     assert (result["valid"], result["test"], result["scoring"]) == (own["valid"], own["test"], own["scoring"])
     for other in ({"test_size": 9}, {"config": run.dir / "config.json", "valid_size": 9}):
         with pytest.raises(InputError, match="was trained on this data.*evaluate RUN"):
-            tiny.build("seq2seq", **again | other)
-    with pytest.raises(InputError, match="was trained on this data"):
+            copy = shutil.copytree(run.dir / "best", "copy", dirs_exist_ok=True)
+            tiny.build("seq2seq", **again | other | {"model": copy})
+    with pytest.raises(InputError, match="was trained on all the rows"):
         tiny.build(
             "seq2seq",
             **again | {"model": tiny.fit("seq2seq").dir / "best", "data": tiny.DATA["pairs"] / "train.jsonl"},
@@ -84,7 +86,8 @@ def test_a_users_workload_that_reads_its_rows_early_scores_the_other_file(cli):
     rows = [{"text": f"red {n}", "label": "ab"[n % 2]} for n in range(30)]
     data = ["--data", tiny.write_rows("rows.jsonl", rows), "--model", base_model("mlm"), "--run-dir", "run"]
     assert cli(own[1], *data)[0] == 0
-    found = evaluated(cli, "run", "--test", tiny.write_rows("other.jsonl", rows[:7]), *own)
+    others = [row | {"text": f"blue {row['text']}"} for row in rows[:7]]
+    found = evaluated(cli, "run", "--test", tiny.write_rows("other.jsonl", others), *own)
     assert found["test"]["examples"] == 7
 
 

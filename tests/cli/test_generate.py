@@ -134,10 +134,11 @@ def test_the_output_keeps_the_columns_and_text_stays_text(trained, ending, cli, 
     monkeypatch.setattr(Finetuning, "answer_queries", lambda self, rows, _: [f"={row.text}" for row in rows])
     write(table([("007", "a", "-3"), ("8", "b,\nc", "@SUM(1)")], ("id", "source", "note")), "in.csv")
     assert cli("generate", trained.dir, "--input", "in.csv", "--output", f"out.{ending}")[0] == 0
+    whole = "false" if ending in ("csv", "tsv", "xlsx") else False
     expected = [
-        ["id", "source", "note", "prediction"],
-        ["007", "a", "-3", "=a"],
-        ["8", "b,\nc", "@SUM(1)", "=b,\nc"],
+        ["id", "source", "note", "prediction", "cut"],
+        ["007", "a", "-3", "=a", whole],
+        ["8", "b,\nc", "@SUM(1)", "=b,\nc", whole],
     ]
     if ending in ("csv", "tsv"):
         with open(f"out.{ending}", newline="") as file:

@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import ANY
 
 import openpyxl
 import pyarrow.parquet
@@ -162,7 +163,7 @@ def test_the_runs_own_columns_are_read_or_the_input_is_refused(runs, cli):
         and cli("generate", "moved", "--input", file)[1] == "red\n"
     )
     status, output, said = cli("generate", runs / "single", "--input", write("id,review\n1,blue sun\n"))
-    assert output == "blue\n" and "trained on message, and review is read in its place" in said
+    assert (status, output) == (2, "") and "The run was trained on message" in said
     for arguments in (["--input", file], ["red fox"]):
         status, _, said = cli("predict", runs / "pair", *arguments)
         assert status == 2 and ("premise and hypothesis" in said or "a pair of texts" in said)
@@ -205,12 +206,15 @@ def test_python_takes_what_build_takes(runs):
         == chat.generate([{"messages": messages}])
         == chat.generate("red fox")
     )
-    assert chat.predict(messages) == [{"messages": messages, "prediction": chat.generate("red fox")[0]}]
+    assert chat.predict(messages) == [
+        {"messages": messages, "prediction": chat.generate("red fox")[0], "cut": ANY}
+    ]
     assert list(tiny.lines(tiny.fit("seq2seq").dir / "predictions/test.jsonl")[0]) == [
         "target",
         "source",
         "prediction",
         "references",
+        "cut",
     ]
 
 
@@ -340,7 +344,16 @@ def test_predictions_are_not_taken_for_labels(runs, cli):
     cli("predict", runs / "tag", "--input", tiny.write_rows("in.jsonl", rows), "--output", "out.jsonl")
     assert read("tag", Path("out.jsonl")) == [("fox red", "B-colour O")]
     rows = [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(TEXTS)]
-    cli("predict", runs / "single", "--input", tiny.write_rows("in.jsonl", rows), "--output", "out.csv")
+    cli(
+        "predict",
+        runs / "single",
+        "--input",
+        tiny.write_rows("in.jsonl", rows),
+        "--source",
+        "text",
+        "--output",
+        "out.csv",
+    )
     assert [label for _, label in read("classify", Path("out.csv"))] == list("aba")
 
 

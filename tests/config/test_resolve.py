@@ -28,10 +28,10 @@ def test_options_beat_the_file_and_the_file_the_preset(cli):
 
 
 @pytest.mark.parametrize(("preset", "notices"), [("speedrun", 1), ("quick", 0), (None, 0)])
-def test_a_preset_that_the_file_overrides_gets_a_notice(preset, notices, cli):
+def test_a_preset_that_the_file_overrides_is_refused(preset, notices, cli):
     Path("my.toml").write_text(cli("presets", "wikitext", "quick")[1])
     status, _, errors = cli(*tiny.flags("wikitext", config="my.toml", preset=preset), "--dry-run")
-    assert status == 0 and errors.count("my.toml was made for --preset quick") == notices
+    assert status == 2 * notices and errors.count("my.toml was made for --preset quick") == notices
 
 
 def test_a_runs_config_repeats_it(cli):

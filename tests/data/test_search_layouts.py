@@ -93,11 +93,11 @@ def test_a_text_with_a_class_gets_another_of_its_class_in_each_pass():
     assert partners == [{1, 2, 3, 4}, {5, 6, 8, 9}, {10}]
 
 
-def test_what_is_skipped_or_unused_is_named(capsys):
+def test_what_is_skipped_or_unused_is_named(opening):
     rows = [{"question": "red fox", "answer": text, "category": "a"} for text in ("old man", "", "tall tree")]
     assert len(shown(*rows)) == 2
-    said = capsys.readouterr().err
-    assert "line 2 (answer)" in said and "add --class-column category" in said
+    said = opening()
+    assert "line 2 (answer)" in said and "unused: category" in said
 
 
 @pytest.mark.parametrize(

@@ -171,8 +171,6 @@ def test_t5_never_gets_fp16_unasked(monkeypatch, capsys):
         precision.choose_precision("auto", *case) for case in ((gpu, "gpt2"), (gpu, "mt5"), (cpu, "gpt2"))
     ]
     assert chosen == ["fp16", "fp32", "fp32"]
-    tiny.build("seq2seq", precision="fp16")
-    assert "overflow in fp16" in capsys.readouterr().err
 
 
 def test_out_of_memory_halves_the_micro_batch_and_retries(capsys):

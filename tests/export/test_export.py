@@ -13,12 +13,12 @@ import tiny
 from chats import base_model
 
 
-def test_a_run_means_its_newest_checkpoint_and_best_its_best_model(cli):
+def test_a_checkpoint_means_its_step_and_best_the_best_model(cli):
     run = tiny.build(eval_every=2, best_metric="score", run_dir="run")
     tiny.scripted_scores(run, {2: 3, 4: 1, 6: 2})
     run.fit()
-    _, output, errors = cli("export", "run", "newest")
-    assert "Step 6" in output and "The best model is of step 4" in errors
+    _, output, errors = cli("export", "run/checkpoints/step-00000006", "newest")
+    assert "Step 6" in output and not errors
     _, output, errors = cli("export", "run/best", "best")
     assert "Step 4" in output and not errors
     saved = load_file("run/checkpoints/step-00000004/weights.safetensors")
@@ -59,5 +59,5 @@ def test_a_best_from_before_heads_were_exported_is_named(capsys):
     assert "objective.safetensors" in Path("run/best/README.md").read_text()
     for name in ("objective.safetensors", "training.json"):
         Path("run/best", name).unlink()
-    ignite_lm.load("run", spec)
-    assert "has no head.weight, head.bias" in capsys.readouterr().err
+    with pytest.raises(ignite_lm.InputError, match="has no head.weight, head.bias.*checkpoints"):
+        ignite_lm.load("run", spec)

@@ -360,10 +360,11 @@ def test_the_manuals_server_answers(cli):
 def test_the_check_tokenizes_the_text_as_it_was_written(cli):
     saved(*ENCODERS[0], transformers.AutoModelForMaskedLM)
     Path("korean.txt").write_text("안녕 fox\n" * 900)
-    found, said = exported(
-        cli, tiny.fit("mlm", model="model", data="korean.txt", max_length=16, max_steps=1).dir
+    run = tiny.fit("mlm", model="model", data="korean.txt", valid="korean.txt", max_length=16, max_steps=1)
+    status, _, errors = cli("export", run.dir, "out", "--format", "gguf")
+    assert (
+        status == 1 and "only 0% of the texts get the model's tokens" in errors and not Path("out").exists()
     )
-    assert found["equal_tokenizations"] == 0 and "Many texts get other tokens" in said
 
 
 def test_added_tokens_that_llama_cpp_treats_otherwise_are_named(cli):

@@ -77,7 +77,13 @@ def test_a_tagger_in_int8_has_its_score_before_and_after(cli):
         ("old", "O"),
         ("blue", "B-colour"),
     ]
-    assert sorted(os.listdir("out")) == ["check.json", "config.json", "model.onnx", "tokenizer.json"]
+    assert sorted(os.listdir("out")) == [
+        "check.json",
+        "config.json",
+        "model.onnx",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
 
 
 def test_an_encoder_gives_its_hidden_states(cli):
@@ -114,7 +120,7 @@ def test_an_embedding_model_brings_its_pooling(options, quantize, cli):
     [vectors] = session.run(
         ["sentence_embedding"], {own.name: feed[own.name] for own in session.get_inputs()}
     )
-    expected = [row["prediction"] for row in ignite_lm.load("run").predict(texts)]
+    expected = [row["prediction"] for row in ignite_lm.load("run").predict(texts, prompt_name="none")]
     np.testing.assert_allclose(vectors, expected, atol=0.05 if quantize else 1e-5)
     assert found["score"]["before"] == pytest.approx(tiny.metrics(run.dir)["valid"]["ndcg_at_10"])
     assert json.loads(Path("out/config.json").read_text())["prompts"]["query"] == options.get(

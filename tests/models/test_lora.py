@@ -50,7 +50,13 @@ def test_the_exported_adapter_gives_the_best_models_logits(cli):
 def test_training_goes_on_from_an_adapter_which_a_resume_no_longer_needs(cli):
     first = tiny.fit("dialogue", model=base_model(), **LORA)
     assert cli("export", first.dir, "adapter", "--adapter")[0] == 0
-    options = {"name": "dialogue", "model": "adapter", "max_length": 32, "eval_first": True}
+    options = {
+        "name": "dialogue",
+        "adapter": "adapter",
+        "model": "base",
+        "max_length": 32,
+        "eval_first": True,
+    }
     whole = tiny.fit(**options)
     assert tiny.metrics(whole.dir)["baseline"]["nll"] == pytest.approx(
         tiny.metrics(first.dir)["valid"]["nll"]

@@ -58,7 +58,7 @@ def saved(family):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral", "llama4_text", "gpt_neo", "gpt_oss"])
-def test_examples_longer_than_a_window_get_the_stock_models_loss(family, capsys):
+def test_examples_longer_than_a_window_get_the_stock_models_loss(family):
     stock, total = saved(family), 0
     run = tiny.build("dialogue", model="base", eval_only=True, max_length=64)
     for example in run._setup.datasets["valid"].examples:
@@ -67,7 +67,7 @@ def test_examples_longer_than_a_window_get_the_stock_models_loss(family, capsys)
             logits, torch.tensor(example["labels"]).long(), reduction="sum"
         )
     assert run.fit()["valid"]["nll_sum"] == pytest.approx(total.item(), rel=1e-5)
-    assert "padded and not packed" in capsys.readouterr().err
+    assert run.objective.layout != "packed"
 
 
 def test_the_balancing_loss_is_a_logged_term_and_the_total_is_the_stock_models():
@@ -89,12 +89,12 @@ def test_the_balancing_loss_is_a_logged_term_and_the_total_is_the_stock_models()
 
 
 @pytest.mark.parametrize("family", ["mamba", "llama4_text", "gpt_oss"])
-def test_lora_works_and_names_the_experts_that_it_leaves(family, capsys):
+def test_lora_works_and_names_the_experts_that_it_leaves(family, opening):
     saved(family)
     options = {"lora_rank": 2, "lr": 0.02, "max_length": 64, "eval_first": True}
     result = tiny.build("dialogue", model="base", run_dir="run", **options).fit()
     assert result["valid"]["nll"] < result["baseline"]["nll"]
-    assert ("does not reach this model's experts" in capsys.readouterr().err) == (family != "mamba")
+    assert ("does not reach this model's experts" in opening()) == (family != "mamba")
     merged = tiny.build("dialogue", model="run/best", eval_only=True, max_length=64).fit()
     assert merged["valid"]["nll"] == pytest.approx(result["valid"]["nll"], abs=1e-4)
 

@@ -31,5 +31,5 @@ def test_it_predicts_scores_exports_and_resumes_as_it_did(name, cli):
     assert_scores(json.loads(output)["valid"], expected["best"])
 
     result = ignite_lm.build(tiny.command(name), run_dir="run", precision="fp32", device="cpu").fit()
-    assert result["step"] == 4
-    assert_scores(result["valid"], expected["resumed"])
+    assert (result["status"], result["step"]) == ("finished", 4)
+    assert_scores(tiny.history("run")[-1], expected["resumed"])

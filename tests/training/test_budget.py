@@ -163,9 +163,8 @@ def test_a_dry_run_shows_the_plan_and_its_time(cli, monkeypatch):
         ({"budget": 3e12, "data": "sample", "num_heads": 5}, None),
     ],
 )
-def test_a_budget_that_does_not_suit_is_said_so(given, said, capsys):
-    planned(**given)
-    errors = capsys.readouterr().err
+def test_a_budget_that_does_not_suit_is_said_so(given, said):
+    errors = planned(**given).describe().get("Notes", "")
     assert said in errors if said else "--budget" not in errors
 
 

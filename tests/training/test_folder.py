@@ -113,13 +113,12 @@ def test_a_blank_line_in_the_history_loses_nothing_more(capsys):
 
 
 @pytest.mark.parametrize("name", ["wikitext", "dialogue"])
-def test_zeroed_tokens_in_the_cache_are_made_again(name, capsys):
+def test_zeroed_tokens_in_the_cache_are_made_again(name):
     expected = tiny.numbers(tiny.fit(name, cache_dir="cache").dir)
     for path in Path("cache").rglob("tokens.bin"):
         content = path.read_bytes()
         path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     assert tiny.numbers(tiny.fit(name, cache_dir="cache").dir) == expected
-    assert "in the cache is damaged" in capsys.readouterr().err
 
 
 def test_a_hang_up_saves_unless_it_is_ignored():

@@ -26,12 +26,12 @@ def test_the_same_rows_in_any_form_give_the_same_run_and_resume_by_content(form)
     tiny.assert_same_run(tiny.fit("seq2seq", data=FORMS[form](rows), run_dir="cut").dir, whole)
 
 
-def test_strings_are_lines_and_a_dict_names_splits():
+def test_strings_are_rows_and_a_dict_names_splits():
     names = {"train": "train", "validation": "valid", "test": "test"}
     splits = {
         name: (tiny.DATA["text"] / f"{file}.txt").read_text().splitlines() for name, file in names.items()
     }
-    tiny.assert_same_run(tiny.fit(data=splits).dir, tiny.fit().dir)
+    tiny.assert_same_run(tiny.fit(data=splits, documents="file").dir, tiny.fit().dir)
 
 
 def test_a_model_and_a_tokenizer_are_copied_and_trained():
@@ -49,7 +49,7 @@ def test_a_model_and_a_tokenizer_are_copied_and_trained():
 
 
 @pytest.mark.parametrize("name", ["wikitext", "dialogue"])
-def test_a_config_starts_its_architecture_from_scratch(name, capsys):
+def test_a_config_starts_its_architecture_from_scratch(name, opening):
     config = transformers.OPTConfig(hidden_size=16, ffn_dim=16, num_hidden_layers=1, num_attention_heads=2)
     config.save_pretrained("bare")
     runs = [tiny.fit(name, model=model, vocab_size=300, max_length=32, lr=None) for model in (config, "bare")]
@@ -57,7 +57,7 @@ def test_a_config_starts_its_architecture_from_scratch(name, capsys):
     assert type(runs[0].model).__name__ == "OPTForCausalLM" and runs[0].model.config.vocab_size == len(
         runs[0].tokenizer
     )
-    assert runs[0].config.lr >= 1e-3 and "starts from scratch" in capsys.readouterr().err
+    assert runs[0].config.lr >= 1e-3 and "starts from scratch" in opening()
     assert runs[0].generate("red") == ignite_lm.load(runs[0].dir).generate("red")
 
 

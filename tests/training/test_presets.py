@@ -62,17 +62,17 @@ def test_the_opening_lines_say_what_turned_the_budget_off():
     assert "Recipe" not in planned(preset="reference", tokenizer="train", num_layers=1).describe()
 
 
-def test_a_small_text_ends_a_preset_early_and_a_large_one_gets_a_notice(capsys, monkeypatch):
+def test_a_small_text_ends_a_preset_early_and_a_large_one_gets_a_notice(opening, monkeypatch):
     few, more = planned(data=tiny.DATA["text"], batch_size=2, max_length=64), planned()
     assert few.plan.updates == 300
     for each in (more, planned("mlm"), planned("electra"), planned(vocab_size=8192)):
         assert each.plan.updates == max(300, 10 * each.plan.updates_per_epoch)
     assert more.describe()["Budget"].endswith("FLOPs of the preset's 2.80e13")
     assert budgeting.spent(more.workload, more.plan, more.datasets["train"]) < 1e13
-    assert "preset" not in capsys.readouterr().err
+    assert "preset pays" not in opening()
     monkeypatch.setattr(BUILT_IN["wikitext"], "budgets", {"quick": 1e10})
     planned()
-    assert "of the training text. For more, give a --budget" in capsys.readouterr().err
+    assert "of the training text. For more, give a --budget" in opening()
 
 
 @pytest.mark.parametrize(

@@ -101,14 +101,10 @@ def test_nan_is_never_the_best_score():
     json.loads((run.dir / "metrics.json").read_text(), parse_constant=pytest.fail)
 
 
-@pytest.mark.parametrize(
-    ("first", "then", "said"), [("fp32", None, True), ("fp32", "auto", False), ("auto", None, False)]
-)
-def test_a_resume_says_when_it_drops_the_runs_precision(first, then, said, capsys):
-    tiny.interrupted(2, run_dir="run", precision=first)
-    capsys.readouterr()
-    tiny.build(run_dir="run", precision=then)
-    assert (f"The run had --precision {first}" in capsys.readouterr().err) == said
+@pytest.mark.parametrize(("then", "used"), [(None, "fp32"), ("bf16", "bf16")])
+def test_a_resume_keeps_the_runs_precision_unless_it_names_another(then, used):
+    tiny.interrupted(2, run_dir="run", precision="fp32")
+    assert tiny.build(run_dir="run", precision=then).config.precision == used
 
 
 def test_a_finished_run_does_nothing_until_its_budget_grows(cli):

@@ -137,7 +137,7 @@ def test_it_learns_a_language_where_neighbours_give_a_replacement_away():
 def test_a_folder_of_documents_always_holds_out_the_same_part():
     rng = random.Random(0)
     Path("books").mkdir()
-    for name in [*range(40), "train-station", "driving-test"]:
+    for name in [*range(40), "train-station", "driving-lessons"]:
         Path(f"books/{name}.txt").write_text(tiny.sentence(rng, 30, 40) + "\n")
     runs = [tiny.workload("electra", data="books", seed=seed) for seed in (0, 1)]
     held = [[e["input_ids"].tolist() for e in workload.datasets["valid"].examples] for workload in runs]

@@ -209,12 +209,12 @@ def test_sentence_transformers_gives_our_vectors(options, packs, st):
     ours, theirs = ignite_lm.load(run.dir), st.SentenceTransformer(str(run.dir / "best"), device="cpu")
     assert run.objective.packs == packs
     for name, encode in (
-        (None, theirs.encode),
+        ("none", theirs.encode),
         ("query", theirs.encode_query),
         ("passage", theirs.encode_document),
     ):
         found = [row["prediction"] for row in ours.predict(TEXTS, prompt_name=name)]
-        np.testing.assert_allclose(found, encode([text.strip() for text in TEXTS]), atol=1e-5)
+        np.testing.assert_allclose(found, encode(TEXTS), atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["roberta", "llama", "bert"])
@@ -266,7 +266,9 @@ def test_predict_writes_vectors(cli):
     file = tiny.write_rows("texts.jsonl", [{"id": at, "text": text} for at, text in enumerate([*TEXTS, ""])])
     expected = np.array([row["prediction"] for row in ignite_lm.load("run").predict(TEXTS)])
     for name, more in (("all.npy", ()), ("all.parquet", ()), ("four.npy", ("--dims", 4))):
-        status, _, errors = cli("predict", "run", "--input", file, "--output", name, *more)
+        status, _, errors = cli(
+            "predict", "run", "--input", file, "--source", "text", "--output", name, *more
+        )
         assert status == 0 and "1 of 5 texts were cut" in errors and "1 of 5 rows lack a text" in errors
     np.testing.assert_allclose(np.load("all.npy"), [*expected, np.zeros(16)], atol=1e-6)
     np.testing.assert_allclose(

@@ -10,12 +10,13 @@ from tiny import pairs, scored
 
 
 @pytest.mark.parametrize("name", ["summarize", "seq2seq", "dialogue"])
-def test_the_source_is_cut_and_never_the_target(name, capsys):
+def test_the_source_is_cut_and_never_the_target(name, opening):
     long = pairs("long.jsonl", (" fox" * 100, "fox fox fox fox fox"), ("fox", "fox " * 40), ("red", "fox"))
     workload = tiny.workload(name, train=long, tokenizer=tiny.fit(name).dir / "best")
     example = workload.datasets["train"].examples[0]
     assert scored(workload, example).strip() == "fox fox fox fox fox</s>" and len(example["input_ids"]) <= 32
-    assert "1 of 3 sources are cut and 1 targets are left out" in capsys.readouterr().err
+    account = workload.prepare_source(workload.data_source).accounts["train"]
+    assert (account["rows"], account["cut"], account["too_long"]) == (3, 1, 1) and "of them cut" in opening()
     with pytest.raises(InputError, match="No target of the train split fits"):
         tiny.build(name, train=pairs("none.jsonl", ("fox", "fox " * 40)))
 
@@ -29,8 +30,20 @@ def test_an_overfitted_model_writes_its_targets_and_stops(name, arch):
     generating = {"generate": True, "eval_train": True} if name == "dialogue" else {}
     run = tiny.fit(name, arch=arch, data=None, train=file, valid=file, **options, **generating)
     assert tiny.lines(run.dir / "predictions/valid.jsonl") == [
-        {"target": "runs far", "source": "red fox", "prediction": "runs far", "references": ["runs far"]},
-        {"target": "sings", "source": "a blue bird is here", "prediction": "sings", "references": ["sings"]},
+        {
+            "target": "runs far",
+            "source": "red fox",
+            "prediction": "runs far",
+            "references": ["runs far"],
+            "cut": False,
+        },
+        {
+            "target": "sings",
+            "source": "a blue bird is here",
+            "prediction": "sings",
+            "references": ["sings"],
+            "cut": False,
+        },
     ]
     result = tiny.metrics(run.dir)
     assert (result["valid"]["at_limit"], result["valid"]["rouge1"]) == (0, 100)
@@ -68,6 +81,6 @@ def test_outside_tools_give_the_reported_scores(size):
 def test_a_plateau_halves_the_rate_and_min_epochs_delays_the_stop():
     options = {"schedule": "constant", "warmup_steps": 0, "lr": 0.008, "batch_size": 37, "epochs": 9}
     run = tiny.build("dialogue", best_metric="score", patience=3, plateau_patience=2, min_epochs=6, **options)
-    tiny.scripted_scores(run, dict.fromkeys(range(10), 1.0))
+    tiny.scripted_scores(run, {step: 1.0 + step for step in range(10)})
     assert run.fit()["step"] == 6
     assert tiny.curve(run.dir, "train/lr") == [0.008] * 3 + [0.004] * 2 + [0.002]

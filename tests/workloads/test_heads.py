@@ -31,21 +31,21 @@ def with_head(*labels, **more):
 
 
 @pytest.mark.parametrize(("labels", "said"), [("acd", "New: a. Dropped: b."), ("abcd", "New: a.")])
-def test_a_head_keeps_its_rows_by_name(labels, said, capsys):
+def test_a_head_keeps_its_rows_by_name(labels, said, opening):
     old, ids = with_head(*"bcd").eval(), torch.tensor([[5, 6, 7]])
     new = set_up("classify", labelled(*labels), model="head").workload.objective.model.eval()
-    assert list(new.config.id2label.values()) == list(labels) and said in capsys.readouterr().err
+    assert list(new.config.id2label.values()) == list(labels) and said in opening()
     torch.testing.assert_close(new(ids).logits[:, -2:], old(ids).logits[:, -2:])
     assert new(ids, labels=torch.tensor([0])).loss > 0
 
 
 @pytest.mark.parametrize("labels", [(1, 0), ("positive", "negative")])
 @pytest.mark.parametrize("eval_only", [False, True])
-def test_numbers_and_other_case_are_matched_to_the_heads_names(labels, eval_only, capsys):
+def test_numbers_and_other_case_are_matched_to_the_heads_names(labels, eval_only, opening):
     with_head("NEGATIVE", "POSITIVE")
     setup = set_up("classify", labelled(*labels), model="head", eval_only=eval_only)
     assert [example["target"] for example in setup.datasets["valid"].examples] == [1, 0]
-    assert f"{labels[0]} is POSITIVE" in capsys.readouterr().err
+    assert f"{labels[0]} is POSITIVE" in opening()
 
 
 def test_label_names_reorder_a_head_or_name_its_numbers():
@@ -83,11 +83,12 @@ def test_an_exported_adapter_scores_as_its_run(name, cli):
     run = build(name, ROWS[name], model=base_model("mlm"), lora_rank=2, max_steps=4, max_length=16)
     valid = run.fit()["valid"]
     assert cli("export", run.dir, "adapter", "--adapter")[0] == 0
-    for adapter in ("adapter", run.dir / "best/adapter"):
-        again = build(name, ROWS[name], model=adapter, eval_only=True, valid_size=None).fit()["valid"]
+    exported = {"adapter": "adapter", "model": run.config.model}
+    for adapter in (exported, {"model": run.dir / "best/adapter"}):
+        again = build(name, ROWS[name], **adapter, eval_only=True, valid_size=None).fit()["valid"]
         assert again == pytest.approx(valid, abs=1e-5, nan_ok=True)
     for options in ({"eval_only": True, "run_dir": "scored"}, {"max_steps": 1, "run_dir": "tuned"}):
-        first, second = (build(name, ROWS[name], model="adapter", **options).fit() for _ in range(2))
+        first, second = (build(name, ROWS[name], **exported, **options).fit() for _ in range(2))
         assert first == second
 
 
@@ -110,14 +111,11 @@ def test_a_byte_level_export_gives_the_runs_tokens_for_a_list_of_words():
         assert saved(list(example["row"].texts), is_split_into_words=True).input_ids == example["input_ids"]
 
 
-def test_an_unknown_type_or_class_counts_as_a_miss(capsys):
+def test_an_unknown_type_or_class_counts_as_a_miss(opening):
     seqeval = pytest.importorskip("seqeval.metrics")
     test = [{"tokens": ["red", "red", "fox"], "tags": ["B-colour", "I-colour", "B-animal"]}, *ROWS["tag"][:9]]
     run = build("tag", ROWS["tag"], test=tiny.write_rows("test.jsonl", test))
-    assert (
-        run.config.label_names == ("B-colour", "I-colour", "O")
-        and "no label B-animal" in capsys.readouterr().err
-    )
+    assert run.config.label_names == ("B-colour", "I-colour", "O") and "no label B-animal" in opening()
     f1, predicted = (
         run.fit()["test"]["f1"],
         [row["prediction"].split() for row in tiny.lines(run.dir / "predictions/test.jsonl")],

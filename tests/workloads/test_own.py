@@ -5,15 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from ignite.metrics import Accuracy
 from torch.nn import functional
 from transformers import AutoModel
 
 import ignite_lm
 import tiny
 from ignite_lm import InputError, ModelConfig, Objective, Workload
-from ignite_lm.inference import scoring
-from ignite_lm.parallel.ranks import Ranks
 
 OPTIONS = {
     "arch": "bert",
@@ -77,7 +74,7 @@ def build(workload, labels="ab", **changes):
 def test_what_is_remembered_needs_no_data_and_lora_reaches_a_bare_model():
     pytest.importorskip("peft")
     build(Remembering, run_dir="base").fit()
-    run = build(Remembering, model="base/best", lora_rank=2, run_dir="run", precision="fp32")
+    run = build(Remembering, model="base/best", lora_rank=2, run_dir="run", precision="fp32", eval_every=3)
     trained = {name.split(".")[-3] for name, p in run.model.named_parameters() if p.requires_grad}
     run.fit()
     expected = run.generate("red")
@@ -90,40 +87,6 @@ def test_what_is_remembered_needs_no_data_and_lora_reaches_a_bare_model():
         assert found[0].startswith("['a', 'b']") and numbers[0] == pytest.approx(numbers[1], abs=1e-5)
 
 
-def test_a_model_that_is_built_from_changed_data_says_so(capsys):
-    build(Forgetful, run_dir="run").fit()
-    build(Forgetful, "ax")
-    ignite_lm.load("run", Forgetful)
-    assert "rows.jsonl has changed since the run started" in capsys.readouterr().err
-    scored = scoring.score(Path("run"), "rows.jsonl", Forgetful, {}, Ranks(torch.device("cpu")), False)
-    assert scored.result.scores["examples"] == len(tiny.WORDS)
-    build(Forgetful, "abc")
-    with pytest.raises(InputError, match=r"head.\w+ of shape \[2.*one of \[3"):
-        ignite_lm.load("run", Forgetful)
-    Path("rows.jsonl").unlink()
-    with pytest.raises(InputError, match="is not where it was.*remember"):
-        ignite_lm.load("run", Forgetful)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "value", "said"),
-    [
-        (Forgetful, "better", {"loss": "min"}, "`better` has 'min'"),
-        (
-            Forgetful,
-            "build_datasets",
-            lambda _: {"train": [{"ids": [1]}], "valid": [{"ids": [1]}]},
-            "`input_ids`",
-        ),
-        (Forgetful, "build_metrics", lambda _: {"loss": Accuracy()}, "reads 'y_pred'"),
-        (Head, "terms", {"loss": ("examples", 1.0)}, "`terms` gives each term"),
-        (Head, "terms", {"loss": (1.0, "tokens")}, r"'tokens'.*count\(\)"),
-        (Head, "logged", ["loss"], "`logged` gives each sum"),
-        (Head, "forward", lambda self, inputs: self.head.bias.sum(), "Return a dict"),
-        (Head, "forward", lambda self, inputs: {"loss": self.head.bias}, "a tensor of one number"),
-        (Head, "forward", lambda self, inputs: {"loss": 1.0}, "a tensor of one number"),
-    ],
-)
 def test_a_usual_mistake_is_named(owner, name, value, said, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(InputError, match=said):

@@ -183,7 +183,7 @@ def test_it_goes_on_in_the_format_of_the_run_that_it_starts_from(name, own, file
     for path in ("second", shutil.copytree("second/best", "copy")):
         model = ignite_lm.load(path)
         assert model.workload.prompt_ids("red fox") == first._workload.prompt_ids("red fox")
-        assert model.generate(["red fox", "old man"]) == ignite_lm.load("first").generate(
+        assert model.generate(["red fox", "old man"], max_new_tokens=6) == ignite_lm.load("first").generate(
             ["red fox", "old man"]
         )
     assert run.config.max_length == first.config.max_length
@@ -234,7 +234,7 @@ def test_other_data_is_scored_against_the_model_that_the_run_started_from(start,
     assert scored("run") == pytest.approx(expected, abs=1e-5) and expected["margin"] > 1e-3
     shutil.copytree("run/best", "copy")
     if start == "a folder":
-        assert scored("copy") == pytest.approx(expected, abs=1e-5)
+        assert scored("copy", "--reference", "start") == pytest.approx(expected, abs=1e-5)
         shutil.move("start", "moved")
         assert "start is gone or has changed. Name it with --reference" in scored("run")
         assert scored("run", "--reference", "moved") == pytest.approx(expected, abs=1e-5)
@@ -274,7 +274,9 @@ def test_a_reference_that_has_changed_is_never_mixed_with_the_old_one(base, file
     shutil.copy("copy/model.safetensors", "start")
     tiny.fit("prefer", **options, run_dir="second")
     assert tiny.curve("second", "train/loss")[0] == pytest.approx(math.log(2), abs=1e-5)
-    assert "start has other weights" in cli("evaluate", "copy", "--test", "pairs/test.jsonl")[2]
+    assert "Name it with --reference" in cli("evaluate", "copy", "--test", "pairs/test.jsonl")[2]
+    other = tiny.write_rows("other.jsonl", [{"prompt": "sun", "chosen": "red", "rejected": "blue"}])
+    assert "start is gone or has changed" in cli("evaluate", "first", "--test", other)[2]
 
 
 def test_an_option_of_one_format_sets_aside_the_other_and_ratings_can_be_scored(base, files, cli):

@@ -44,6 +44,7 @@ class Table:
         self.head = list(itertools.islice(self._rest, 100 if rules.SHORT_TABLE_HEAD(reading) else _HEAD))
         self.names = list(dict.fromkeys(name for record in self.head for name in record.fields))
         self._by_normal_name = {normal(name): name for name in self.names}
+        self.reading = reading
         self._later: dict[str, None] = {}
 
     def __iter__(self) -> Iterator[Record]:
@@ -108,8 +109,6 @@ class Table:
                 "That may be a row of data and no header.",
                 f"If so, add --no-header. Otherwise name the columns with {options}.",
             )
-        if self.head[0].from_header:
-            console.notice(f"{self.path}: the first row is read as a header. If it is data, add --no-header.")
 
     def _looks_like_a_name(self, name: str) -> bool:
         if not re.fullmatch(r"[\w .#/()-]{1,40}", name) or name.endswith(".") or len(name.split()) > 3:
@@ -127,24 +126,19 @@ class Table:
         )
         return statistics.fmean(longer) >= 0.9
 
-    def note_other_columns(self, trained_on: Columns, used: str) -> None:
-        """For a model's input that lacks the columns that it was trained on."""
-        shown = [" + ".join(own) for own in trained_on]
-        if shown and normal(used) not in map(normal, shown):
-            console.notice(
-                f"{self.path}: the run was trained on {shown[0]}, and {used} is read in its place."
-            )
+    def check_runs_columns(self, trained_on: Columns, used: str) -> None:
+        """Refuse to read a model's input from other columns than it was trained on, unless they are named."""
+        # A CoNLL file's columns have numbers, and those of a line that starts with its label have phrases.
+        shown = [" + ".join(own) for own in trained_on if not re.fullmatch(r"\d+|form|the .*", own[0])]
+        is_nameless = self.reading.no_header and len(self.names) == 1
+        if shown and not is_nameless and normal(used) not in map(normal, shown):
+            remedy = "--source and --second-source" if len(trained_on[0]) > 1 else "--source"
+            raise self.doubt(f"The run was trained on {shown[0]}.", f"Name what to read with {remedy}.")
 
     def unused(self, used: Iterable[str]) -> list[str]:
-        """After reading. Those that look like text may be part of the task, so a notice names them."""
+        """After reading."""
         taken = set(map(normal, used))
-        names = [name for name in dict.fromkeys([*self.names, *self._later]) if normal(name) not in taken]
-        if wordy := [n for n in names if n not in self.names or self.holds(n) in ("text", "structure")]:
-            console.notice(
-                f"{self.path}: the column{'s' * (len(wordy) > 1)} {console.some(wordy, 20)} "
-                f"{'are' if len(wordy) > 1 else 'is'} not used. A template in --source can add text."
-            )
-        return names
+        return [name for name in dict.fromkeys([*self.names, *self._later]) if normal(name) not in taken]
 
 
 class Input(NamedTuple):
@@ -190,7 +184,7 @@ def report_skipped(path: Path, skipped: list[tuple[int, str]], total: int) -> No
             "Check --source and --target."
         )
     if skipped:
-        console.notice(f"{path}: skipped {len(skipped):,} rows with an empty or missing field: {where}.")
+        console.remark(f"{path}: skipped {len(skipped):,} rows with an empty or missing field: {where}.")
 
 
 def summed(accounts: Iterable[Account]) -> Account:

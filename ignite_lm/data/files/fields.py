@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,11 +9,14 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ignite_lm import console
+from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.json_records import Number
 from ignite_lm.data.files.records import Record
-from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError, first_line
+from ignite_lm.legacy import rules
 
-_TRUTHS, _NUMBER = {"true": "1", "false": "0"}, re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
+_TRUTHS = {"true": True, "false": False}
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?")  # not 007, which is a name
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -40,9 +42,55 @@ class _Empty(jinja2.Undefined):
         return "" if self._undefined_obj is jinja2.utils.missing else self._fail_with_undefined_error()
 
 
+class _AsWritten:
+    """A number in sums and conditions, which is written out as its file has it."""
+
+    written: str
+
+    def __str__(self) -> str:
+        return self.written
+
+    def __hash__(self) -> int:
+        return super().__hash__()
+
+    def __eq__(self, other: Any) -> bool:
+        return self.written == other if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+
+class _Whole(_AsWritten, int): ...
+
+
+class _Fraction(_AsWritten, float): ...
+
+
+def _is_a_value(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.lower() in _TRUTHS or _NUMBER.fullmatch(cell))
+
+
+def _typed(value: Any, is_spelt: bool = False) -> Any:
+    """With `is_spelt`, plain text may stand for a number too."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not ((is_spelt or isinstance(value, Number)) and _is_a_value(value)):
+        return value
+    is_whole = value.lstrip("-").isdecimal() or value.lower() in _TRUTHS
+    number = _Whole(_TRUTHS.get(value.lower(), value)) if is_whole else _Fraction(value)
+    number.written = str(value)
+    return number
+
+
 class Field:
-    def __init__(self, spec: str, option: str, first_rules: bool = False) -> None:
+    """With `structured`, a template that is a single `{{ }}` may give a list or an object."""
+
+    def __init__(self, spec: str, option: str, first_rules: bool = False, structured: bool = False) -> None:
         self.spec, self.option, self._first_rules = spec, option, first_rules
+        self._structured, self._has_numbers = structured, True
+        self._numeric: set[str] = set()  # the columns of a table whose text stands for numbers
         self.columns, self._template = [spec], None
         if "{{" in spec or "{%" in spec:
             sandbox = ImmutableSandboxedEnvironment(
@@ -68,13 +116,16 @@ class Field:
             raise _MissingField
         return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else value
 
-    def check(self, path: Path, found: list[str]) -> None:
+    def check(self, table: Table) -> None:
         for name in self.columns:
-            if normal(name) not in map(normal, found):
+            if not table.find(name):
                 raise InputError(
-                    f"{path} has no column {name!r}. Its columns are {console.some(found, 20)}. "
+                    f"{table.path} has no column {name!r}. Its columns are {console.some(table.names, 20)}. "
                     f"Name one of them in {self.option}."
                 )
+        self._has_numbers = self._structured or not rules.ASKS_LESS(table.reading)
+        if self.is_template and table.head[0].all_text:
+            self._numeric = {name for name in self.columns if all(map(_is_a_value, table.values(name)))}
 
     def value(self, record: Record) -> Any:
         """None where the record lacks the column, or all the fields of the template."""
@@ -83,8 +134,11 @@ class Field:
         values = {name: value for name in self.columns if (value := record.get(name)) not in (None, "")}
         if self.columns and not (values or self._first_rules):
             return None
+        if self._has_numbers:
+            values = {name: _typed(value, name in self._numeric) for name, value in values.items()}
         try:
-            return self._rendered({name: self._given(value) for name, value in values.items()})
+            found = self._expression(values) if self._structured and self._expression else None
+            return found if isinstance(found, list | dict) else self._template.render(values)
         except (_MissingField, jinja2.UndefinedError):
             return None
         except Exception as error:  # a template can raise anything
@@ -92,58 +146,8 @@ class Field:
                 f"{record.place}: the {self.option} template failed: {first_line(error)}."
             ) from None
 
-    def _given(self, value: Any) -> Any:
-        return value
-
-    def _rendered(self, values: dict[str, Any]) -> Any:
-        return self._template and self._template.render(values)
-
     def text(self, record: Record) -> str:
         return record.text(self.value(record), self.spec)
-
-
-class _Numeral(str):
-    """A cell that is written out as it stands, and is a number in comparisons and conditions."""
-
-    __hash__ = str.__hash__
-
-    def __float__(self) -> float:
-        return float(_TRUTHS.get(self.lower(), str(self)))
-
-    def __bool__(self) -> bool:
-        return bool(float(self))
-
-    def __eq__(self, other: Any) -> bool:
-        return (
-            float(self) == float(other) if isinstance(other, int | float | _Numeral) else str(self) == other
-        )
-
-    def __ne__(self, other: Any) -> bool:
-        return not self == other
-
-    def __lt__(self, other: Any) -> bool:
-        return float(self) < float(other)
-
-    def __le__(self, other: Any) -> bool:
-        return float(self) <= float(other)
-
-    def __gt__(self, other: Any) -> bool:
-        return float(self) > float(other)
-
-    def __ge__(self, other: Any) -> bool:
-        return float(self) >= float(other)
-
-
-class ValueField(Field):
-    """For templates that choose among columns. One that is a single `{{ }}` may give a list or an object."""
-
-    def _given(self, value: Any) -> Any:
-        is_number = isinstance(value, str) and (value.lower() in _TRUTHS or _NUMBER.fullmatch(value))
-        return _Numeral(value) if is_number else value
-
-    def _rendered(self, values: dict[str, Any]) -> Any:
-        found = self._expression(values) if self._expression else None
-        return found if isinstance(found, list | dict) else super()._rendered(values)
 
     @functools.cached_property
     def _expression(self) -> Any:

@@ -62,7 +62,7 @@ class Repository:
             self.offline = hub_requests.unavailable(self.name, error)
             self._cause, self._remedy = hub_requests.trouble(error)
             self.commit = self._noted(("commit", self._revision)) or self._snapshot().name
-            console.notice(f"The hub does not give {self.name}: {self._cause}. Using the copy in its cache.")
+            console.remark(f"The hub does not give {self.name}: {self._cause}. Using the copy in its cache.")
 
     def _incomplete(self, what: str, otherwise: str = "") -> HubUnavailable:
         return HubUnavailable(

@@ -56,7 +56,7 @@ def unavailable(name: str, error: Exception) -> HubUnavailable:
 
 
 def _say_busy(status: int | None, how_long: str = "") -> None:
-    console.notice(f"The hub is busy (HTTP {status}). Waiting{how_long}, to ask again.")
+    console.status(f"The hub is busy (HTTP {status}). Waiting{how_long}, to ask again.")
 
 
 def get(url: str, stalls: int = 0) -> Any:

@@ -71,7 +71,7 @@ def _fetch(repo: Repository, files: list[PurePosixPath], sizes: Sizes, split: st
                 f"This run needs {said}, and {cache} has {_size(free)} free. "
                 "Take less with --train-limit or --max-steps, or set HF_HOME to a larger disk."
             )
-        console.notice(f"Downloading {said}, at revision {repo.commit[:12]}.")
+        console.status(f"Downloading {said}, at revision {repo.commit[:12]}.")
     return repo.fetch(files)
 
 
@@ -87,7 +87,7 @@ def download(repo: Repository, sizes: Sizes, split: str, config: Config) -> list
         reached = (total * a_byte >= needed - 1e-6 for total in itertools.accumulate(sizes.values()))
         files = files[: next((count for count, enough in enumerate(reached, 1) if enough), len(files))]
         if len(files) < len(sizes):
-            console.notice(
+            console.remark(
                 f"The first {len(files):,} of the {len(sizes):,} {split} files of {repo.name} are enough for "
                 f"this run, so the rest of its {_size(sum(sizes.values()))} is left out."
             )

@@ -87,7 +87,7 @@ def _unwrapped(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None
             return [dict(zip(map(str, names), row, strict=True)) for row in whole["data"]]
     if rows := _first_unwrapped(whole):
         if beside := [key for key, value in whole.items() if value is not rows]:
-            console.notice(f"{path}: its rows are read, and {console.some(beside)} beside them is not.")
+            console.remark(f"{path}: its rows are read, and {console.some(beside)} beside them is not.")
         return rows
     if _objects(values) and all(key.isdigit() for key in whole):
         return values

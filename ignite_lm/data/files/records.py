@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_lm import console
 from ignite_lm.config.schema import RULES, Config
 from ignite_lm.data.files import json_records, tables, text_encoding
 from ignite_lm.data.files.tables import normal
+from ignite_lm.data.files.writing import unguarded
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.legacy import rules
 
@@ -41,6 +41,7 @@ class Record:
     line: int
     fields: dict[str, Any]
     from_header: bool = False  # the names are a table's first row, which might have been data
+    all_text: bool = False  # its format has no lists or numbers, so a cell may spell one
 
     @property
     def place(self) -> str:
@@ -168,7 +169,10 @@ def check_download(path: Path) -> None:
         ".html",
         ".htm",
     ):
-        console.notice(f"{path} is an HTML page, as a failed download is. If so, fetch the raw file again.")
+        raise InputError(
+            f"{path} is an HTML page, as a failed download is. Fetch the raw file, or if the page is the "
+            "data, end its name in .html."
+        )
 
 
 def _aligned(path: Path, other: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -207,6 +211,9 @@ def read_records(
     empty = True
     for line, fields in rows:
         empty = False
-        yield Record(path, line, fields, found in ("xlsx", "delimited") and not reading.no_header)
+        if found == "delimited" and "prediction" in fields and not rules.ASKS_LESS(reading):
+            fields = {name: unguarded(cell) for name, cell in fields.items()}  # `predict` or `audit` wrote it
+        all_text = found in ("xlsx", "delimited")
+        yield Record(path, line, fields, all_text and not reading.no_header, all_text)
     if empty:
         raise InputError(f"{path} has no rows. A table needs a header and at least one row under it.")

@@ -51,6 +51,14 @@ class Splits:
     def is_wikitext(self) -> bool:
         return self.name in WIKITEXT or self.name in WIKITEXT.values()
 
+    @property
+    def validates_on_training(self) -> bool:
+        """Whether --valid names the very training files, as one does to see that a model can fit them."""
+        train, valid = (
+            [path.resolve() for path in self.files.get(split, ())] for split in ("train", "valid")
+        )
+        return bool(train) and train == valid
+
     def contents(self, split: str, cache: Cache) -> list[str]:
         """A hash of each of the split's files."""
         files = [side for path in self.files[split] for side in (path, records.partner(path)) if side]
@@ -85,6 +93,7 @@ class _Finder:
 
     def __init__(self, config: Config) -> None:
         self._config, self._first_rules = config, rules.FIRST_SPLIT_NAMES(config)
+        self._asks = not rules.ASKS_LESS(config)
         self.left_out: list[str] = []
 
     def _is_visible(self, path: PurePath) -> bool:
@@ -104,9 +113,7 @@ class _Finder:
     def _account(self, where: str, seen: Sequence[PurePath], used: Sequence[PurePath]) -> None:
         halves = {records.partner_name(Path(path)) for path in used}
         unused = {p for p in seen if not (names.is_hidden(p) or names.is_paperwork(p) or Path(p) in halves)}
-        if ignored := sorted(unused.difference(used)):
-            console.notice(f"Ignoring {console.some(ignored, 20)} in {where}.")
-            self.left_out += [os.path.join(where, path) for path in ignored]
+        self.left_out += [os.path.join(where, path) for path in sorted(unused.difference(used))]
 
     def expand(self, spec: str, option: str) -> list[Path]:
         path = Path(spec).expanduser()
@@ -131,7 +138,7 @@ class _Finder:
             found = legacy.classify(paths, settled)
         else:
             tables = not self._config.reads_running_text or bool(self._config.source)
-            found = folders.classify(self._data_among(paths), where, settled, tables)
+            found = folders.classify(self._data_among(paths), where, settled, tables, self._asks)
         self._account(where, paths, [path for files in found.values() for path in files])
         return found
 
@@ -148,7 +155,6 @@ class _Finder:
         repo = hub.Repository(WIKITEXT.get(spec, spec), Cache(self._config.cache_dir))
         found, unused = hub_splits.choose(repo, wanted, alone, lambda paths: self._classify(paths, spec, []))
         if unused and not alone:
-            console.notice(f"Ignoring the split {console.some(unused, 20)} of {spec}.")
             self.left_out += [f"{spec}, split {name}" for name in unused]
         return {
             split: hub_shards.download(repo, files, split, self._config) for split, files in found.items()
@@ -173,7 +179,11 @@ class _Finder:
         else:
             common = os.path.commonpath(files)
             paths = [file.relative_to(common) for file in files if file.resolve() not in taken]
-            split_of = legacy.assign(paths) if self._first_rules else folders.split_names(paths, data)
+            split_of = (
+                legacy.assign(paths)
+                if self._first_rules
+                else folders.split_names(paths, data, asks=self._asks)
+            )
             for path, split in split_of.items():
                 found[split or "train"].append(common / path)
         replaced = [path for split in named for path in found.get(split, []) if path.resolve() not in taken]
@@ -199,11 +209,9 @@ def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> 
         filled = [path for path in paths if os.path.getsize(path)]
         if not filled:
             raise InputError(f"{console.some(paths)} is empty. The {split} split needs some data.")
-        if empty := sorted(set(paths) - set(filled)):
-            console.notice(f"Ignoring the empty {console.some(empty)}.")
-            finder.left_out += map(str, empty)
+        finder.left_out += map(str, sorted(set(paths) - set(filled)))
         files[split] = filled
-        for path in () if rules.UNCHECKED_FILES(config) else filled:
+        for path in () if rules.ASKS_LESS(config) else filled:
             records.check_download(path)
     name = data or config.train or config.valid or config.test or ""
     return Splits(name, {split: files[split] for split in SPLITS if split in files}, finder.left_out)

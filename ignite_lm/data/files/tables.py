@@ -167,7 +167,7 @@ def sheet_rows(path: Path, wanted: str | None, blanks: bool) -> Iterator[Row]:
     for chosen in [wanted] if wanted else tables:
         if not wanted and len(sheets) > 1:
             others = console.some(name for name in sheets if name != chosen)
-            console.notice(f"{path}: reading the sheet {chosen}, and not {others}. --sheet names another.")
+            console.remark(f"{path}: reading the sheet {chosen}, and not {others}. --sheet names another.")
         cells = dict(sheets[chosen])
         yield from ((n, cells.get(n, [])) for n in (range(min(cells), max(cells) + 1) if blanks else cells))
 
@@ -189,7 +189,7 @@ def numbered(path: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, s
             {f"column{n}": cell for n, cell in enumerate(cells if is_longer else cells[:width] or [""], 1)},
         )
     if longer:
-        console.notice(
+        console.remark(
             f"{path}: line {console.some(longer)} has more cells than the first row's {width}. "
             f"They are read as column{width + 1} and on."
         )
@@ -208,7 +208,7 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
             "Name the columns with --source and --target, or remove the lines above the header."
         )
     if at:
-        console.notice(f"{path}: the header is taken to be line {head[at][0]}, and what is above it a title.")
+        console.remark(f"{path}: the header is taken to be line {head[at][0]}, and what is above it a title.")
     if twice := [name for name, count in Counter(map(normal, filter(None, names))).items() if count > 1]:
         raise InputError(f"{path}, line {head[at][0]}: two columns are named {twice[0]!r}. Rename one.")
     width = max(index for index, name in enumerate(names) if name) + 1
@@ -217,7 +217,7 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
         if any(
             not re.fullmatch(r"\s*\d*\s*", "".join(cells[column : column + 1])) for _, cells in head[at + 1 :]
         ):
-            console.notice(
+            console.remark(
                 f"{path}: column {column + 1} has no name, and is not read. Give it one to use it."
             )
     for line, cells in itertools.chain(start[start.index(head[at]) + 1 :], rows):
@@ -226,7 +226,5 @@ def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[t
                 f"{path}, line {line}: {len(cells)} cells under a header of {width} ({', '.join(names)}). "
                 "Put quotes around a cell that holds the separator."
             )
-        if width > 1 and [cell.strip() for cell in cells] == names:  # joined files repeat their header
-            console.notice(f"{path}, line {line}: the header comes again, and is not read as a row.")
-        else:
+        if width == 1 or [cell.strip() for cell in cells] != names:  # joined files repeat their header
             yield line, {name: cell for name, cell in zip(names, cells or [""], strict=False) if name}

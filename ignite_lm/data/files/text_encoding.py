@@ -98,7 +98,7 @@ def _encoding(path: Path, given: str | None, version: tuple[int, int]) -> str:
     if line is None:
         return declared or "utf-8"
     if declared is None and encodings.is_plainly_western(_blocks(path)):
-        console.notice(
+        console.remark(
             f"{path} is not UTF-8, and is read as Windows-1252. Line {line} then has: {_as_western(path)}\n"
             "If that is garbled, name the encoding with --encoding, such as cp1250 for Central Europe."
         )

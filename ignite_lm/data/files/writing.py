@@ -1,9 +1,12 @@
 """A stream of rows to a file of the format that its name says. Text never becomes a formula."""
 
+import bz2
 import csv
+import gzip
 import io
 import itertools
 import json
+import lzma
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,12 +15,30 @@ from typing import IO, Any
 
 import numpy as np
 
+from ignite_lm.data.files import text_encoding
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.errors import InputError
 from ignite_lm.store import atomic
 
 Row = dict[str, Any]
-_FORMULA = re.compile(r"\s*[=+@-](?![\d.,]*\Z)|[\t\r]")
+# A sign may start a number or a telephone number. Apostrophes count too, so that `unguarded` can undo ours.
+_FORMULA = re.compile(r"'*(\s*([=@]|[+-](?![\d .,()-]*(\d[eE][-+]?\d+)?\Z))|[\t\r])")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OF_TEXT = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_NOT_WRITTEN = (
+    ".zip",
+    ".zst",
+    ".7z",
+    ".tar",
+    ".xls",
+    ".ods",
+    ".arrow",
+    ".feather",
+    ".npz",
+    ".pkl",
+    ".pt",
+    ".h5",
+)
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _LONGEST_CELL, _MOST_ROWS, _MOST_COLUMNS = 32_767, 1_048_575, 16_384  # in a workbook
 _CHUNK = 2048  # rows
@@ -51,8 +72,24 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     return iter(lambda: list(itertools.islice(each, _CHUNK)), [])
 
 
+def unguarded(cell: str) -> str:
+    """A cell of a table that we wrote, without the apostrophe that kept it from being a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def check_format(path: Path) -> None:
+    ending, is_compressed = text_encoding.suffix(path), path.suffix.lower() in _OPENERS
+    if ending in _NOT_WRITTEN or (is_compressed and ending in (".xlsx", ".parquet", ".npy")):
+        raise InputError(
+            f"--output {path}: that format is not written. End it in .csv, .tsv, .jsonl, .json or .txt, "
+            "perhaps with .gz after that, or in .xlsx, .parquet or .npy."
+        )
+
+
 def _opened(path: Path) -> IO[str]:
-    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    return _OPENERS.get(path.suffix.lower(), open)(
+        path, "wt", encoding="utf-8", errors="backslashreplace", newline=""
+    )
 
 
 def _workbook_cell(value: Any, column: str) -> str:
@@ -82,7 +119,7 @@ class Output:
     """`like` are rows with the columns and types of those to come. What cannot be written is refused now."""
 
     def __init__(self, path: Path, like: Iterable[Row], last: Iterable[str] = ()) -> None:
-        self.path, self._ending, self.rows, size = path, path.suffix.lower(), 0, 0
+        self.path, self._ending, self.rows, size = path, text_encoding.suffix(path), 0, 0
         self._types: dict[str, Any] = {}
         self._beyond_floats: set[str] = set()
         self._vector: Any = last.get("prediction") if isinstance(last, Mapping) else None
@@ -100,8 +137,7 @@ class Output:
                 f"{self.rows:,} of {len(self._names):,}. Write .csv, .jsonl or .parquet."
             )
         folder = next(parent for parent in path.absolute().parents if parent.exists())
-        is_plain = self._ending in (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-        if is_plain and size > (free := shutil.disk_usage(folder).free):
+        if path.suffix.lower() in _OF_TEXT and size > (free := shutil.disk_usage(folder).free):
             raise InputError(
                 f"{path} needs over {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} are free. Make room."
             )

@@ -94,7 +94,7 @@ def open_table(
                 ) from None
             yield from (record if row is record.fields else replace(record, fields=row) for row in rows)
         if disputed:
-            console.notice(
+            console.remark(
                 f"{given.path}: the annotations of task {console.some(disputed)} differ. "
                 "The one marked as ground truth is used, or else the first."
             )

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 
-from ignite_lm import console
 from ignite_lm.config.schema import TagConfig
 from ignite_lm.data.files import names, records, text_encoding
 from ignite_lm.data.files.columns import Input
@@ -142,9 +141,8 @@ def read(given: Input, config: TagConfig, labelled: bool) -> Layout:
     path, old, blocks = given.path, rules.LABELS_AS_WRITTEN(config), _blocks(given)
     if not (head := list(itertools.islice(blocks, 200))):
         raise InputError(f"{path} has no sentences. Give a word and its tag on each line.")
-    line, top = head[0][0]
+    top = head[0][0][1]
     if header := _header(top, old):
-        console.notice(f"{path}, line {line} is read as a header.")
         head = list(filter(None, [head[0][1:], *head[1:]])) or head
     counted = list(filter(None, map(_numbered_only, head)))
     numbered = (

@@ -1,7 +1,7 @@
 """The kind of problem and the labels' names, from the training files. Real doubt stops the run."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from ignite_lm import console
@@ -55,24 +55,23 @@ def _check_not_joined(seen: Seen, advice: str) -> None:
         if separator in ",;|#" and (
             odd := [label for label, own in parts.items() if all(shared[p] > 1 for p in own)]
         ):
-            console.notice(f"{seen.cell(odd[0])}, and is read as one. {remedy}")
+            raise InputError(f"{seen.cell(odd[0])}. {remedy} {advice}".strip())
 
 
 def problem_of(seen: Seen, problem: str, separator: str | None, named: bool) -> str:
     """Whole numbers are classes, and fractions are a number to predict. `named` labels are classes."""
     if separator and not seen.several:
-        console.notice(f"--label-separator {separator!r} is in no training row's label. Is it the right one?")
+        raise InputError(f"--label-separator {separator!r} is in no training row's label. Change or drop it.")
     if problem == "multi" and not (separator or seen.several or named or seen.declared):
         _check_not_joined(seen, "")
     if problem != "auto":
         return problem
     if seen.empty_lists and not (separator or seen.several):
-        console.notice(
-            f"{seen.empty_lists:,} rows have an empty list of labels, which is read as: "
-            "none of them applies. "
-            "If nobody has labelled those rows yet, add --problem single."
+        raise InputError(
+            f"{seen.empty_lists:,} rows have an empty list of labels. If no label applies to them, add "
+            "--problem multi. If nobody has labelled them yet, add --problem single."
         )
-    if separator or seen.several or seen.empty_lists:
+    if separator or seen.several:
         return "multi"
     if named or seen.declared:
         return "single"
@@ -86,6 +85,18 @@ def problem_of(seen: Seen, problem: str, separator: str | None, named: bool) -> 
             f"{seen.cell(words[0])}, and most are numbers. Empty the cells of rows that have no label. "
             f"{_AS_CLASSES}"
         )
+    if marks := [
+        label for label in seen.counts if folded(label) in (*_MISSING, "-100") and folded(label) != "none"
+    ]:
+        raise InputError(
+            f"{seen.cell(marks[0])}. If it means that the row has no label, empty those cells. "
+            "If it is a class, add --problem single."
+        )
+    if not (words or has_fractions) and len(values) > max(20, seen.counts.total() / 4):
+        raise InputError(
+            f"{seen.counts.total():,} rows have {len(values):,} different numbers as labels. If they are "
+            f"amounts, add --problem regression. {_AS_CLASSES}"
+        )
     return "regression" if has_fractions and not words else "single"
 
 
@@ -97,29 +108,19 @@ def _classes(seen: Seen) -> list[str]:
     if not ({*map(folded, others)} <= {"0", "1"} or any((number(label) or 0) < 0 for label in others)):
         return others
     if {*map(folded, others)} == {"0", "1"}:
-        console.notice("-1 is read as a class. If it marks rows that have no label, add --label-names 0,1.")
+        raise InputError(
+            "The labels are -1, 0 and 1. If -1 is a class, add --label-names=-1,0,1. If it marks rows that "
+            "have no label, add --label-names 0,1."
+        )
     return list(seen.counts)
 
 
-def _note_oddities(seen: Seen, found: Sequence[str], problem: str) -> None:
-    alike = defaultdict(list)
-    for label in found:
-        alike[folded(label)].append(label)
-    if groups := [" and ".join(map(ascii, group)) for group in alike.values() if len(group) > 1]:
-        console.notice(
-            f"These labels look alike, and are kept apart: {console.some(groups)}. "
-            "To join them, list each label once in --label-names."
-        )
-    if problem != "tags" and (marks := [label for label in found if folded(label) in (*_MISSING, "-100")]):
-        console.notice(
-            f"{seen.cell(marks[0])}, and is read as a class. If it means no label, empty those cells."
-        )
-    if problem == "single" and len(found) > max(20, seen.counts.total() / 4):
-        numbers = all(number(label) is not None for label in found)
-        console.notice(
-            f"{seen.counts.total():,} rows have {len(found):,} different labels. "
-            + ("If they are amounts, add --problem regression." if numbers else "Check --target.")
-        )
+def _once_each(seen: Seen, found: Sequence[str]) -> list[str]:
+    """Labels that look alike, such as `Spam` and `spam`, are one class under their commonest spelling."""
+    spelling: dict[str, str] = {}
+    for label in sorted(found, key=lambda label: (label not in seen.declared, -seen.counts[label], label)):
+        spelling.setdefault(folded(label), label)
+    return [label for label in found if spelling[folded(label)] == label or label in seen.declared]
 
 
 def _fits(head: Names, found: Sequence[str]) -> bool:
@@ -132,7 +133,7 @@ def _fits(head: Names, found: Sequence[str]) -> bool:
 
 def names_of(seen: Seen, problem: str, head: Names) -> tuple[tuple[str, ...], str]:
     """And where they are from. A model that knows all the labels keeps its own."""
-    found = list(seen.counts) if problem == "tags" else _classes(seen)
+    found = _once_each(seen, list(seen.counts) if problem == "tags" else _classes(seen))
     if len(found) < 2 - (problem == "multi"):
         have = f"only the label {found[0]}" if found else "no labels"
         raise InputError(f"The training rows have {have}. Check --target.")
@@ -146,16 +147,12 @@ def names_of(seen: Seen, problem: str, head: Names) -> tuple[tuple[str, ...], st
     found = list(dict.fromkeys([*seen.declared, *found]))
     if entities := problem == "tags" and tags.mark_entities(found):
         found = list(dict.fromkeys(map(tags.standard, found)))
-        if len(seen.mark_ends) > 1:
-            console.notice(
-                "Some training files mark the ends of entities, and some do not. "
-                "List only B- and I- tags in --label-names to read all alike."
-            )
+        if len(seen.mark_ends) > 1:  # some files mark the ends of entities, and some do not
+            found = list(dict.fromkeys(map(tags.as_begin_or_inside, found)))
     if "" in found:
         raise InputError(f"{seen.places['']}: a word has no tag. Give it one.")
     if head.names and _fits(head, found):
         return head.names, head.origin
-    _note_oddities(seen, found, problem)
     every = tags.completed(found) if entities else set(found)
     if seen.declared and not names.are_placeholders(seen.declared):
         return (*found, *sorted(every.difference(found))), names.FILE

@@ -10,11 +10,13 @@ from ignite_lm.data.labelled.layout import Labelled
 from ignite_lm.data.labelled.tags import spans
 
 
-def scored(tags: Sequence[str], scores: Sequence[float]) -> list[tuple[tuple[str, int, int], float]]:
+def scored(
+    tags: Sequence[str], scores: Sequence[float], are_entities: bool
+) -> list[tuple[tuple[str, int, int], float]]:
     """Each span in order, with the mean of its words' probabilities."""
     return [
         (span, statistics.fmean(scores[span[1] : span[2] + 1]))
-        for span in sorted(spans(tags), key=lambda span: span[1])
+        for span in sorted(spans(tags, are_entities), key=lambda span: span[1])
     ]
 
 
@@ -31,12 +33,12 @@ def _between_spaces(text: str, places: list[words.Place], tags: Sequence[str | N
 
 
 def prediction(
-    row: Labelled, tags: Sequence[str], scores: Sequence[float], threshold: float
+    row: Labelled, tags: Sequence[str], scores: Sequence[float], threshold: float, are_entities: bool = True
 ) -> dict[str, Any]:
     """An entity below the `threshold` loses its tags. Words that came as a list are joined by spaces."""
     text = row.raw or " ".join(row.texts)
     places, kept, entities = words.located(row.texts, text), list[str | None](tags), []
-    for (name, first, last), score in scored(tags, scores):
+    for (name, first, last), score in scored(tags, scores, are_entities):
         start, end = places[first][0], places[last][1]
         if score >= threshold:
             entities.append(

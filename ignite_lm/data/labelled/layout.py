@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from ignite_lm.errors import InputError
 
+# An item's end, and the gap after it where numpy prints no comma. Python would join two such strings.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.}\]])(\s+(?=[^\s,:}\]]))?""", re.S)
+
 
 class Labelled(NamedTuple):
     texts: tuple[str, ...]  # one text or a pair; or a sentence's words
@@ -41,7 +44,5 @@ def as_list(cell: Any) -> Any:
     """The list that a table's cell spells, as JSON or as pandas writes one. Any other cell stays as it is."""
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            # numpy prints an array without commas, which Python would read as one string.
-            gaps = r"(?<=['\"\d])\s+(?=['\"\d])" if re.search("['\"]", cell) else r"(?<=[\d.])\s+(?=\d)"
-            return ast.literal_eval(cell if "," in cell.replace("','", "") else re.sub(gaps, ",", cell))
+            return ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
     return cell

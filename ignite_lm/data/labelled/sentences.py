@@ -66,9 +66,11 @@ def _source(given: Input, table: Table, config: TagConfig, labelled: bool, train
             "Which hold the words and their tags?",
             _NAME_THEM if labelled else "Name the words' with --source.",
         )
-    if not (labelled or given.source):
-        table.note_other_columns(trained_on, spec)
-    (field := Field(spec, "--source")).check(table.path, table.names)
+    # A tagger that learnt from lists of words takes raw text or one word a row too, under their usual names.
+    is_another_form = normal(spec) in WORDS and any(normal(own[0]) in _SPLIT for own in trained_on)
+    if not (labelled or given.source or is_another_form):
+        table.check_runs_columns(trained_on, spec)
+    (field := Field(spec, "--source", structured=not rules.ASKS_LESS(config))).check(table)
     return field
 
 
@@ -91,7 +93,7 @@ def _likely_target(table: Table, old: bool) -> str:
 def _target(table: Table, config: TagConfig) -> Field:
     field = Field(config.target or _likely_target(table, rules.LABELS_AS_WRITTEN(config)), "--target")
     try:
-        field.check(table.path, table.names)
+        field.check(table)
     except InputError as error:
         raise NoLabels(str(error)) from None
     return field
@@ -124,11 +126,17 @@ def _words(record: Record, source: Field, is_raw: bool) -> Labelled:
     )
 
 
-def _tagged(table: Table, source: Field, target: Field, kind: _Kind, old: bool) -> Iterator[Labelled]:
-    tagger = spans.Tagger()
+def _tagged(table: Table, source: Field, target: Field, kind: _Kind, config: TagConfig) -> Iterator[Labelled]:
+    tagger, old, asks = spans.Tagger(), rules.LABELS_AS_WRITTEN(config), not rules.ASKS_LESS(config)
     for record in table:
         row = _words(record, source, kind.is_raw)
-        if not row.texts or (not old and annotation_tools.is_unannotated(record)):
+        if (
+            not row.texts
+            or (not old and annotation_tools.is_unannotated(record))
+            or asks
+            and kind.has_spans
+            and target.value(record) is None
+        ):
             yield row
         elif not kind.has_spans:
             yield row._replace(labels=_tags(record, target, len(row.texts), old))
@@ -142,6 +150,11 @@ def _tagged(table: Table, source: Field, target: Field, kind: _Kind, old: bool) 
                 record, spans.parsed(record, as_list(target.value(record))), len(row.texts)
             )
             yield row._replace(labels=found)
+    if asks and not config.target and 2 * tagger.empty > tagger.rows:
+        raise InputError(
+            f"{table.path}: {tagger.empty:,} of {tagger.rows:,} rows have no span. Remove those that nobody "
+            f"has annotated. If they all have been, and have no entity, say so with --target {target.spec}."
+        )
     tagger.report(table.path)
 
 
@@ -182,7 +195,7 @@ def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: 
     used = [*source.columns, *target.columns]
     names = () if old else records.class_names(given.path, table.find(target.spec) or "")
     if old or not word_rows.has_single_words(table, [source, target]):
-        rows = _tagged(table, source, target, _kind(opened(), source, target, old), old)
+        rows = _tagged(table, source, target, _kind(opened(), source, target, old), config)
     elif ends := word_rows.find_ends(table, used):
         rows, used = word_rows.sentences(table, source, target, ends), used + ends.columns
     else:

@@ -65,7 +65,7 @@ def count_characters(path: Path, rows: Iterable[tuple[Record, str, Any]]) -> boo
                 return True
             at_edges &= start in starts and end in ends and own in (None, text[start:end])
     if at_edges:
-        console.notice(
+        console.remark(
             f"{path}: the spans fit both characters and words, and are read as characters. "
             "For words, give the text as a list."
         )
@@ -78,12 +78,12 @@ class Tagger:
     def __init__(self) -> None:
         self._overlapping: list[int] = []
         self._inside: list[str] = []
-        self._rows = self._empty = 0
+        self.rows = self.empty = 0
 
     def of_words(self, record: Record, spans: list[Span], count: int) -> tuple[str, ...]:
         """Of two that overlap, the longer is kept."""
         tags = ["O"] * count
-        self._rows, self._empty = self._rows + 1, self._empty + (not spans)
+        self.rows, self.empty = self.rows + 1, self.empty + (not spans)
         for start, end, name in sorted(
             dict.fromkeys(span[:3] for span in spans), key=lambda own: own[0] - own[1]
         ):
@@ -113,18 +113,13 @@ class Tagger:
         return tuple(text[start:end] for start, end in places), self.of_words(record, in_words, len(places))
 
     def report(self, path: Path) -> None:
-        if 2 * self._empty > self._rows:
-            console.notice(
-                f"{path}: {self._empty:,} of {self._rows:,} rows have no span, and are read as having no "
-                "entity. Remove any that nobody has annotated."
-            )
         if self._overlapping:
-            console.notice(
+            console.remark(
                 f"{path}: {len(self._overlapping):,} spans overlap a longer one and are left out: "
                 f"line {console.some(self._overlapping)}."
             )
         if self._inside:
-            console.notice(
+            console.remark(
                 f"{path}: {len(self._inside):,} spans start or end inside a word, which is split there: "
                 f"{console.some(self._inside, 3)}. "
                 "A span ends before its `end`, and `predict` finds whole words."

@@ -1,16 +1,14 @@
 """Labelled rows by split, with held-out parts that keep every class."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.config.schema import Config
-from ignite_lm.data import on_disk, sampling
+from ignite_lm.data import held_out
 from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.labelled.names import Names, declared_name, folded, number
 from ignite_lm.data.labelled.rows import FileRows, Reader, Rows, read_files
@@ -23,66 +21,6 @@ class LabelledData:
     rows: dict[str, Rows] = field(default_factory=dict)
     unlabelled: dict[str, Rows] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
-
-
-def _in_turn(groups: Sequence[frozenset[str]], count: int, left: Counter[str], free: list[int]) -> list[int]:
-    """`count` of the `free` groups, or more to have every class. Each class keeps a group for training."""
-    fraction, have = count / len(free), Counter[str]()
-    taken: list[int] = []
-    wanted = {name: fraction * total for name, total in left.items()}
-    # First one of each class, then each class up to its fraction, then any.
-    needs: list[Callable[[str], bool]] = [
-        lambda c: not have[c],
-        lambda c: have[c] + 0.5 < wanted[c],
-        lambda c: True,
-    ]
-    for stage, is_needed in enumerate(needs):
-        for at in list(free):
-            if stage and len(taken) >= count:
-                break
-            classes = groups[at]
-            if (any(map(is_needed, classes)) or (stage and not classes)) and all(
-                left[c] > 1 for c in classes
-            ):
-                taken.append(at)
-                have.update(classes)
-                left.subtract(classes)
-        chosen = set(taken)
-        free[:] = [at for at in free if at not in chosen]
-    return taken
-
-
-def _held_out(
-    rows: Rows, config: Config, present: list[str], has_classes: bool, scratch: Path
-) -> dict[str, np.ndarray]:
-    """The numbers of the rows that stay, and of those for each missing split. No text is on both sides."""
-    kinds: dict[frozenset[str], frozenset[str]] = {}  # so that rows share their sets
-    classes = []
-
-    def keys() -> Iterator[bytes]:
-        for row in rows:
-            own = frozenset(row.labels or () if has_classes else ())
-            classes.append(kinds.setdefault(own, own))
-            yield on_disk.sortable(row.texts)
-
-    ranks = on_disk.ranks(keys(), sum(file.rows.nbytes for file in rows.files), scratch)
-    groups = [frozenset[str]()] * (int(ranks.max()) + 1)
-    for rank, own in zip(ranks, classes, strict=True):
-        groups[rank] = groups[rank] | own if groups[rank] else own
-    left = Counter(name for group in groups for name in group)
-    free = sampling.generator(sampling.HELD_OUT).permutation(len(groups)).tolist()
-    held = sampling.held_out(len(groups), config, present, "different texts")
-    taken = {split: _in_turn(groups, len(numbers), left, free) for split, numbers in held.items()}
-    for split, own_groups in taken.items():
-        if not own_groups:
-            raise InputError(
-                "No class has a row to spare for validation. Check --target, or give a --valid file."
-            )
-        if missing := sorted(set(left).difference(*(groups[at] for at in own_groups))):
-            console.notice(
-                f"{console.some(missing)} has too few rows for the held-out {split} split to have one."
-            )
-    return {split: rows.numbers[np.isin(ranks, own)] for split, own in ({"train": free} | taken).items()}
 
 
 def _check_numbers(file: FileRows, meanings: dict[str, str | None], names: Names) -> None:
@@ -103,7 +41,7 @@ def _check_numbers(file: FileRows, meanings: dict[str, str | None], names: Names
 
 
 def _check(rows: Rows, names: Names) -> None:
-    """That the labels suit the problem. Those that are read under another name get a notice."""
+    """That the labels suit the problem. Those that are read under another name get a remark."""
     renamed = {}
     for file, meanings in zip(rows.files, rows.meanings, strict=True):
         if names.problem in ("single", "regression") and file.line_with_several:
@@ -121,40 +59,56 @@ def _check(rows: Rows, names: Names) -> None:
                 renamed[written] = name
     if renamed:
         shown = (f"{label or 'an empty tag'} is {name}" for label, name in sorted(renamed.items()))
-        console.notice(f"Labels are matched to the names from {names.origin}: {console.some(shown, 12)}.")
+        console.remark(f"Labels are matched to the names from {names.origin}: {console.some(shown, 12)}.")
+
+
+def _marked(source: Source, rows: Rows, has_classes: bool) -> dict[str, np.ndarray]:
+    """The numbers of the rows that have labels, with their keys and classes."""
+
+    def build(folder: Path) -> None:
+        numbers, keys, classes, ids = array("q"), array("q"), array("q"), dict[str, int]()
+        for at, row in enumerate(rows):
+            if row.labels is not None:
+                for label in dict.fromkeys(row.labels if has_classes else ()):
+                    classes.extend((len(numbers), ids.setdefault(label, len(ids))))
+                numbers.append(at)
+                keys.append(held_out.key([" ".join(row.texts)] if len(row.texts) > 2 else row.texts))
+        np.savez(folder / "marked", numbers=numbers, keys=keys, classes=np.reshape(classes, (-1, 2)))
+
+    return dict(
+        np.load(source.cache.entry("rows", ("marked", rows.identity, has_classes), build) / "marked.npz")
+    )
+
+
+def _every(source: Source, read: Reader, names: Names) -> dict[str, tuple[Rows, dict[str, np.ndarray]]]:
+    every = {split: Rows(own, names) for split, own in source.read(read_files, read).items()}
+    for rows in every.values():
+        _check(rows, names)
+    return {
+        split: (rows, _marked(source, rows, names.problem != "regression")) for split, rows in every.items()
+    }
+
+
+def _keys(source: Source, read: Reader, names: Names) -> dict[str, held_out.Keys]:
+    """A row is its text, whatever its label."""
+
+    def of(rows: Rows, marked: dict[str, np.ndarray]) -> held_out.Keys:
+        labelled, keys = rows.only(marked["numbers"]), marked["keys"]
+        return held_out.Keys(keys, keys, marked["classes"], lambda: [row.texts for row in labelled])
+
+    return {split: of(*own) for split, own in source.read(_every, read, names).items()}
 
 
 def read_splits(source: Source, read: Reader, names: Names) -> LabelledData:
-    files, config, data = source.read(read_files, read), source.config, LabelledData()
-    every = {split: Rows(own, names) for split, own in files.items()}
-    for rows in every.values():
-        _check(rows, names)
-    holds_out = "train" in every and sampling.missing_splits(config, list(every))
-
-    def build(folder: Path) -> None:
-        for split, rows in every.items():
-            has_labels = np.fromiter((row.labels is not None for row in rows), bool, len(rows))
-            np.save(folder / f"unlabelled-{split}", rows.numbers[~has_labels])
-            parts = {split: rows.numbers[has_labels]}
-            if split == "train" and holds_out and has_labels.any():
-                parts = _held_out(
-                    rows.only(parts[split]), config, list(every), names.problem != "regression", folder
-                )
-            for name, numbers in parts.items():
-                np.save(folder / name, numbers)
-
-    key = (
-        {split: rows.identity for split, rows in every.items()},
-        names.problem,
-        config.valid_size,
-        config.test_size,
-    )
-    folder, _ = on_disk.accounted(source.cache, key, build)
-    for split in ("train", "valid", "test"):
-        if (folder / f"{split}.npy").exists():
-            whole = every[split if split in every else "train"]
-            data.rows[split] = whole.only(np.load(folder / f"{split}.npy"))
-            unlabelled = np.load(folder / f"unlabelled-{split}.npy") if split in every else np.empty(0, int)
-            data.unlabelled[split] = whole.only(unlabelled)
-            data.accounts[split] = summed(file.account for file in files.get(split, ()))
+    every, data = source.read(_every, read, names), LabelledData()
+    division = held_out.divide(source, "different texts", _keys, read, names)
+    for split in (split for split in ("train", "valid", "test") if split in division.numbers):
+        rows, marked = every[split if split in every else "train"]
+        data.rows[split] = rows.only(marked["numbers"][division.numbers[split]])
+        data.unlabelled[split] = rows.only(
+            np.setdiff1d(rows.numbers if split in every else rows.numbers[:0], marked["numbers"])
+        )
+        data.accounts[split] = {}
+        if split in every:
+            data.accounts[split] = summed(file.account for file in rows.files) | division.counts[split]
     return data

@@ -44,15 +44,16 @@ def completed(tags: Collection[str]) -> set[str]:
     return {*tags, *(place + (match[2] or "") for match in parts for place in places)}
 
 
-def spans(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+def spans(tags: Sequence[str], are_entities: bool = True) -> set[tuple[str, int, int]]:
     """Type, first word and last word, by the rules of conlleval and of seqeval's default mode.
 
     A tag with no B, I, E or S before it, such as a part of speech, is a span of one word.
+    So is every tag unless they `are_entities`, since a plain tag may well be named E or S.
     """
     found: list[tuple[str, int, int]] = []
     open_ = False
     for at, tag in enumerate(tags):
-        match = re.fullmatch(r"([BIESUL])(?:-(.*))?", tag)
+        match = are_entities and re.fullmatch(r"([BIESUL])(?:-(.*))?", tag)
         place, name = (match[1], match[2] or "_") if match else ("S", tag)
         if tag != "O" and place in "IEL" and open_ and found[-1][0] == name:
             found[-1] = (name, found[-1][1], at)

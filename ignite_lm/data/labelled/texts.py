@@ -125,7 +125,7 @@ def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
     fields = [Field(name.strip(), "--target") for name in field.spec.split(",")] if is_list else [field]
     try:
         for each in fields:
-            each.check(table.path, table.names)
+            each.check(table)
     except InputError as error:
         raise error if any(table.find(each.spec) for each in fields) else NoLabels(str(error)) from None
     if is_list:
@@ -188,7 +188,7 @@ def _texts_to_predict(given: Input, table: Table, own: Columns) -> list[str]:
         wanted = f"The run was trained on {' and '.join(usual)}." if usual else "Which one holds the text?"
         raise table.doubt(wanted, f"Name what to read with {options}.")
     if not named:
-        table.note_other_columns(own, " + ".join(specs))
+        table.check_runs_columns(own, " + ".join(specs))
     return specs
 
 
@@ -213,7 +213,7 @@ def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on:
         texts = _texts_to_predict(given, table, own)
     sources = list(map(Field, texts, ("--source", "--second-source")))
     for field in sources:
-        field.check(table.path, table.names)
+        field.check(table)
     used = [name for field in sources for name in field.columns] + (target.columns if target else [])
     heeds_answers = not old and "answer" not in used
 

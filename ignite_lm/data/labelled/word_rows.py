@@ -21,6 +21,8 @@ class Ends(NamedTuple):
 
 def has_single_words(table: Table, fields: list[Field]) -> bool:
     """`fields` are the words and perhaps the tags. A word or a type may now and then have a space."""
+    if len(table.head) == 1:  # one row shows nothing, so the column's name decides
+        return normal(fields[0].spec) in ("word", "token", "form")
     several = [
         [
             isinstance(cell := as_list(field.value(row)), list) or len(str(cell).split()) > 1
@@ -28,7 +30,7 @@ def has_single_words(table: Table, fields: list[Field]) -> bool:
         ]
         for field in fields
     ]
-    return len(table.head) > 1 and all(2 * sum(own) < len(own) for own in several)
+    return all(2 * sum(own) < len(own) for own in several)
 
 
 def _follows_a_gap(sentence: list[Record], row: Record) -> bool:
@@ -39,7 +41,7 @@ def _by_column(table: Table, name: str) -> Ends | None:
     """Some files name a sentence on its first row alone."""
     ends = Ends([name], lambda sentence, row: row.get(name) not in (None, "", sentence[0].get(name)))
     staying = sum(not ends.starts([before], row) for before, row in itertools.pairwise(table.head))
-    return ends if 4 * staying >= len(table.head) else None
+    return ends if 4 * staying >= len(table.head) or len(table.head) == 1 else None
 
 
 def find_ends(table: Table, taken: list[str]) -> Ends | None:

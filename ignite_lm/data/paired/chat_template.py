@@ -54,7 +54,7 @@ def set_template(tokenizer: Any, name: str) -> None:
     tokenizer.chat_template = template
     markers = dict.fromkeys(_MARKERS.findall(str(template)))
     if new := [marker for marker in markers if marker not in tokenizer.get_added_vocab()]:
-        console.notice(f"The chat template's {console.some(new, 10)} are added as special tokens.")
+        console.remark(f"The chat template's {console.some(new, 10)} are added as special tokens.")
         tokenizer.add_tokens(
             [AddedToken(t, special=True, normalized=False) for t in new], special_tokens=True
         )

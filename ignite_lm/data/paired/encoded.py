@@ -69,7 +69,7 @@ def _write(folder: Path, count: int, encode: Callable[[int], list[Example]], thr
             bar.update(int(numbers[-1]) + 1 - int(numbers[0]))
             if bar.disable and time.monotonic() - spoke > 30:
                 spoke = time.monotonic()
-                console.notice(f"Tokenizing: {numbers[-1] + 1:,} of {count:,} rows so far.")
+                console.status(f"Tokenizing: {numbers[-1] + 1:,} of {count:,} rows so far.")
 
 
 class _Entry:

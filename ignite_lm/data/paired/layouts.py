@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ignite_lm import console
 from ignite_lm.config.schema import PairedConfig
-from ignite_lm.data.files.columns import Table
+from ignite_lm.data.files.columns import IS_GOOD, RATINGS, Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
@@ -72,7 +72,16 @@ def conversation_of(turns: Context, variables: str = "", labelled: bool = True) 
 def _messages(table: Table, name: str, labelled: bool) -> Layout:
     system, variables = table.find(*SYSTEM), messages.variable_columns(table)
 
+    rating = table.find(*RATINGS) if labelled and not rules.ASKS_LESS(table.reading) else None
+    if rating and not all(str(value).lower() in IS_GOOD for value in table.values(rating)):
+        rating = None
+
     def read(record: Record) -> Conversation:
+        if rating and IS_GOOD.get(str(record.get(rating)).lower()) is False:
+            raise InputError(
+                f"{record.place}: {rating} calls this conversation bad, and this workload would learn it. "
+                f"Train on the file with `prefer`, or remove such rows or the column {rating}."
+            )
         turns = with_system(record, system, messages.turns_of(record, record.get(name), name))
         return conversation_of(turns, messages.variables_of(record, variables), labelled)
 
@@ -151,11 +160,6 @@ def _by_language(table: Table, keys: list[str], config: PairedConfig, labelled: 
             f"Its languages are {console.some(keys, 20)}. Which is translated into which?",
             f"Say so with --source-lang and --target-lang, or as --source {keys[0]} --target {keys[-1]}.",
         )
-    if labelled and None in (
-        meant(config.source, config.source_lang),
-        meant(config.target, config.target_lang),
-    ):
-        console.notice(f"{table.path}: reading {found[0]} as the source and {found[1]} as the target.")
     return [key or "" for key in found]
 
 
@@ -209,8 +213,6 @@ def _guess(table: Table, source: str | None, target: str | None) -> tuple[list[s
         raise table.doubt(f"{sources[0]} holds {held[0]}, and is no source of text.", _NAME_THEM)
     if not (known or target) and table.holds(last) in ("ids", "nothing"):
         raise table.doubt(f"{last} holds {table.holds(last)}, and is no target.", _NAME_THEM)
-    if not (known or source or target):
-        console.notice(f"{table.path}: reading {sources[0]} as the source and {last} as the target.")
     return sources, last
 
 
@@ -245,10 +247,6 @@ def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> 
     if not target:
         talk = table.find(*(name for name in _CONVERSATIONS if normal(source or name) == name))
         if talk and (source or not table.find(*_TARGETS)):
-            if labelled and (rating := table.ratings()):
-                console.notice(
-                    f"{table.path}: the bad rows are learnt too. `prefer` would use their {rating}."
-                )
             return _messages(table, talk, labelled)
         if not source and table.find("entities") and (table.find("sent_tokens") or not labelled):
             return entity_rows()
@@ -258,7 +256,7 @@ def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> 
         Field(spec, option) if spec else None for spec, option in ((source, "--source"), (target, "--target"))
     ]
     for field in filter(None, given):
-        field.check(table.path, table.names)
+        field.check(table)
     chats = config.reads_turns
     if not labelled:
         inputs = [given[0]] if given[0] else [Field(name, "--source") for name in _unlabelled_sources(table)]

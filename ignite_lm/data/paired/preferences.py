@@ -9,8 +9,9 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.data.files.columns import CHOSEN, IS_GOOD, RATINGS, REJECTED, Table
-from ignite_lm.data.files.fields import Field, ValueField
+from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
+from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import layouts, messages
 from ignite_lm.data.paired.conversation import (
     Context,
@@ -23,6 +24,7 @@ from ignite_lm.data.paired.conversation import (
     trimmed,
 )
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _PROMPTS = (("instruction", "input"), ("instruction", "context"), ("context", "question"))
 _PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "query", "input", "source")
@@ -33,13 +35,20 @@ _NAME_THEM = (
 )
 
 
-class _Talk(ValueField):
+class _Talk(Field):
     """A text or messages, which a table's cell has as JSON or as Python prints them."""
+
+    parses_strings = False
 
     def value(self, record: Record) -> Any:
         value = super().value(record)
-        if isinstance(value, str) and (
-            opening := re.match(r"""\[\s*\{\s*(["'])(role|content|from)\1""", value)
+        is_spelt = (
+            record.all_text or normal(self.spec) in ("messages", "conversations") or self.parses_strings
+        )
+        if (
+            isinstance(value, str)
+            and is_spelt
+            and (opening := re.match(r"""\[\s*\{\s*(["'])(role|content|from)\1""", value))
         ):
             try:  # numpy prints an array without commas
                 return (
@@ -57,7 +66,8 @@ class _Talk(ValueField):
 def _field(table: Table, given: str | None, option: str, *names: str) -> Field | None:
     if not (spec := given or table.find(*names)):
         return None
-    (field := _Talk(spec, option)).check(table.path, table.names)
+    (field := _Talk(spec, option, structured=True)).check(table)
+    field.parses_strings = rules.ASKS_LESS(table.reading)
     return field
 
 
@@ -99,17 +109,29 @@ def _apart(sides: list[Context | str]) -> list[Context]:
     ]
 
 
-def _after(prompt: Context, sides: list[Context | str], is_named: bool) -> list[Context] | None:
+def _repeat(prompt: Context, sides: list[Context | str]) -> bool:
+    """Whether both texts start with the whole prompt, and not with a longer word."""
+    last = _as_turns(prompt)[-1].content if prompt else ""
+    texts = [side.lstrip() for side in sides if isinstance(side, str)]
+    goes_on = (re.fullmatch(r"[^\W_]{2}", text[len(last) - 1 : len(last) + 1], re.A) for text in texts)
+    return len(texts) > 1 and all(text.startswith(last) for text in texts) and not any(goes_on)
+
+
+def _as_turns(prompt: Context) -> Context:
+    if prompt and _opens_a_transcript(prompt[-1].content):
+        return (*prompt[:-1], *(turn for turn in _transcript(prompt[-1].content) if not turn.is_empty))
+    return prompt
+
+
+def _after(
+    prompt: Context, sides: list[Context | str], is_named: bool, may_repeat: bool
+) -> list[Context] | None:
     """Each side after the prompt, or None if the sides have a prompt of their own and not this one.
 
     Many data sets have the prompt twice: in its column, and at the start of each side.
     """
-    if prompt and _opens_a_transcript(prompt[-1].content):
-        prompt = (*prompt[:-1], *(turn for turn in _transcript(prompt[-1].content) if not turn.is_empty))
+    prompt, repeats = _as_turns(prompt), may_repeat and _repeat(prompt, sides)
     last, found = prompt[-1].content if prompt else "", []
-    repeats = len(sides) > 1 and all(
-        isinstance(side, str) and side.lstrip().startswith(last) for side in sides
-    )
     for side in sides:
         if isinstance(side, str):
             found.append(
@@ -160,17 +182,24 @@ def _reader(
     """For each side, its last turn and what comes before it."""
     system, columns, has_said = table.find(*layouts.SYSTEM), messages.variable_columns(table), False
 
+    def asked(record: Record) -> Context:
+        return tuple(turn for turn in prompt.read(record).context if not turn.is_empty) if prompt else ()
+
+    # A reply may start as its prompt does by chance, so only a file in which nearly all do has it twice.
+    head = table.head[:50] if prompt else []
+    twice = sum(_repeat(asked(record), [_side(record, side) for side in sides]) for record in head)
+    may_repeat = twice > 0.9 * len(head) or rules.ASKS_LESS(table.reading)
+
     def read(record: Record) -> list[Conversation]:
         nonlocal has_said
         own, variables = [_side(record, side) for side in sides], messages.variables_of(record, columns)
         if isinstance(request := record.get("input"), dict):  # OpenAI's
             variables = messages.variables_of(Record(record.path, record.line, request), ["tools"])
-        context = tuple(turn for turn in prompt.read(record).context if not turn.is_empty) if prompt else ()
-        if not (whole := prompt and _after(context, own, bool(config.source))):
+        if not (whole := prompt and _after(asked(record), own, bool(config.source), may_repeat)):
             whole = [layouts.with_system(record, system, turns) for turns in _apart(own)]
             if prompt and not has_said:
                 has_said, name = True, prompt.roles["source"]
-                console.notice(
+                console.remark(
                     f"{record.place}: where the replies have a prompt of their own, {name} is not used."
                 )
         return [Conversation(turns[:-1], turns[-1:], variables) for turns in whole]

@@ -1,10 +1,9 @@
 """The conversations of each split, with an account of the columns and rows that they came from."""
 
-import contextlib
-import io
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from ignite_lm import console
 from ignite_lm.config.option import Trait, values_of
 from ignite_lm.config.schema import PairedConfig
-from ignite_lm.data import on_disk, sampling
+from ignite_lm.data import held_out, on_disk
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.files import records
 from ignite_lm.data.files.columns import Account, Columns, Input, Table, report_skipped, summed
@@ -29,6 +28,9 @@ from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.legacy import pairs as legacy
 from ignite_lm.legacy import rules
+
+_OPENS_A_TURN = re.compile(r"\s*(?:<s>\s*|<bos>)?(<[|｜][\w▁]+[|｜]>|<start_of_turn>|\[INST\])")
+_ENDS_A_TURN = re.compile(r"(<[|｜][\w▁]+[|｜]>|<end_of_turn>|</s>|<eos>)\s*\Z")
 
 
 @dataclass
@@ -70,8 +72,8 @@ def read_inputs(
     ):
         asked = replace(config, source=table.find(*own))
     layout = layouts.choose_layout(table, asked, labelled=False)
-    if not given.source:
-        table.note_other_columns(trained_on, layout.roles["source"])
+    if not (given.source or layout.roles["source"] == layout.roles.get("target")):  # messages need no name
+        table.check_runs_columns(trained_on, layout.roles["source"])
     return ((record.fields, layout.read(record)) for record in table)
 
 
@@ -103,7 +105,7 @@ def _in_own_layout(
         if len(lines) > total / 2:
             read = ", ".join(f"{name} as the {role}" for role, name in layout.roles.items())
             raise InputError(f"{path} has {said} It is read with {read}. Name the right columns.")
-        console.notice(f"{path}: skipped {said}")
+        console.remark(f"{path}: skipped {said}")
     left = {"skipped": len(empty), "unusable": sum(map(len, unusable.values()))}
     account.update(left, columns=layout.roles, rows=total - sum(left.values()))
     account.update(unused_columns=table.unused(layout.columns))
@@ -153,10 +155,27 @@ def _reading(config: Any, own: Layouts | None) -> tuple[Any, ...]:
     return (*shared, own.choose.__module__, config.trains) if own else shared
 
 
+def _without_markup(path: Path, rows: Iterator[Conversation]) -> Generator[Conversation, None, None]:
+    """A marker here and there is text. In most rows it would be learnt in place of the model's own."""
+    head = list(itertools.islice(rows, 100))
+    marks = [
+        _OPENS_A_TURN.match(row.source) or _ENDS_A_TURN.search("".join(row.references)[-40:]) for row in head
+    ]
+    if len(found := list(filter(None, marks))) > max(1, len(head) / 2):
+        raise InputError(
+            f"{path} has been through a chat template: most rows have a marker such as {found[0][1]}. "
+            "The model's format is added here, so give the plain texts, or lists of messages."
+        )
+    yield from head
+    yield from rows
+
+
 def _cached(path: Path, config: Any, cache: Cache, own: Layouts | None) -> tuple[FileRows, Account]:
     def build(folder: Path) -> Account:
         account: Account = {}
         rows = (each for _, each in read_file(path, config, account, own))
+        if not rules.ASKS_LESS(config):
+            rows = _without_markup(path, rows)
         with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
             write_rows(folder, bar)
         return account
@@ -175,7 +194,7 @@ def own_fields(
 
     def build(folder: Path) -> None:
         found: dict[str, Any] = {}
-        with contextlib.redirect_stderr(io.StringIO()):  # the first reading has said it all
+        with console.collected_remarks():  # the first reading has said it all
             for path in source.splits.files[origin]:
                 for record, each in read_file(path, config, {}, own):
                     if each.source in wanted and (own or not config.conversation_column):
@@ -186,31 +205,10 @@ def own_fields(
     return json.loads((source.cache.entry("rows", key, build) / "fields.json").read_bytes())
 
 
-def _held_out(
-    files: list[FileRows], config: PairedConfig, present: list[str], cache: Cache
-) -> dict[str, np.ndarray]:
-    """The numbers of the rows for each split that is not `present`."""
-
-    def build(folder: Path) -> None:
-        # By source, so that no source is on both sides; sorted, so that the order of the rows has no say.
-        contexts = itertools.chain(*(file.contexts() for file in files))
-        ranks = on_disk.ranks(contexts, sum(file.nbytes for file in files), folder)
-        for split, held in sampling.held_out(
-            int(ranks.max()) + 1, config, present, "different sources"
-        ).items():
-            np.save(folder / split, np.flatnonzero(np.isin(ranks, held, kind="table")))
-
-    if not (wanted := sampling.missing_splits(config, present)):
-        return {}
-    key = ([file.identity for file in files], wanted, config.valid_size, config.test_size)
-    folder = cache.entry("rows", key, build)
-    return {split: np.load(folder / f"{split}.npy") for split in wanted}
-
-
-def read_splits(source: Source, own: Layouts | None = None) -> PairedData:
-    splits, config, cache, data, first = source.splits, source.config, source.cache, PairedData(), None
-    files: dict[str, list[FileRows]] = {split: [] for split in splits.files}
-    for split, paths in splits.files.items():
+def _read_files(source: Source, own: Layouts | None) -> tuple[dict[str, list[FileRows]], dict[str, Account]]:
+    config, cache, first, summaries = source.config, source.cache, None, {}
+    files: dict[str, list[FileRows]] = {split: [] for split in source.splits.files}
+    for split, paths in source.splits.files.items():
         accounts = []
         for path in paths:
             rows, account = _cached(path, config, cache, own)
@@ -223,10 +221,26 @@ def read_splits(source: Source, own: Layouts | None = None) -> PairedData:
                 )
             files[split].append(rows)
             accounts.append(account)
-        data.conversations[split], data.accounts[split] = Rows(files[split]), summed(accounts)
-    if data.conversations.get("train") and (held := _held_out(files["train"], config, list(files), cache)):
-        data.conversations["train"] = train = Rows(
-            files["train"], np.sort(np.concatenate(list(held.values())))
-        )
-        data.conversations |= {split: list(map(train.in_files, held[split].tolist())) for split in held}
+        summaries[split] = summed(accounts)
+    return files, summaries
+
+
+def _keys(source: Source, own: Layouts | None) -> dict[str, held_out.Keys]:
+    def of(files: list[FileRows]) -> held_out.Keys:
+        rows, sources = np.concatenate([file.keys.read() for file in files]).T
+        return held_out.Keys(rows, sources, units=lambda: [row.context for row in Rows(files)])
+
+    return {split: of(files) for split, files in source.read(_read_files, own)[0].items()}
+
+
+def read_splits(source: Source, own: Layouts | None = None) -> PairedData:
+    (files, accounts), data = source.read(_read_files, own), PairedData()
+    division = held_out.divide(source, "different sources", _keys, own)
+    for split, numbers in division.numbers.items():
+        if split in files:
+            every = np.arange(sum(map(len, files[split])))
+            data.conversations[split] = Rows(files[split], np.setdiff1d(every, numbers, assume_unique=True))
+            data.accounts[split] = accounts[split] | division.counts[split]
+        else:
+            data.conversations[split] = list(map(Rows(files["train"]).in_files, numbers.tolist()))
     return data

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ignite_lm.data import held_out
 from ignite_lm.data.cache import digest
 from ignite_lm.data.mapped import MappedArray
 from ignite_lm.data.on_disk import sortable
@@ -33,11 +34,18 @@ def _decoded(data: bytes, context_size: int) -> Conversation:
     return Conversation(tuple(turns[:asked]), tuple(turns[asked:]), texts[-2])
 
 
+def _keys(row: Conversation) -> tuple[int, int]:
+    """Of the whole row, and of what it asks."""
+    texts = [turn.content + turn.fields for turn in row.context + row.replies]
+    return held_out.key(texts), held_out.key(texts[: len(row.context)])
+
+
 def write_rows(folder: Path, conversations: Iterable[Conversation]) -> None:
     with (
         (folder / "rows.bin").open("wb") as rows,
         (folder / "index.bin").open("wb") as index,
         (folder / "replies.bin").open("wb") as replies,
+        (folder / "keys.bin").open("wb") as keys,
     ):
         end, each = 0, iter(conversations)
         while block := list(itertools.islice(each, 64)):
@@ -47,6 +55,7 @@ def write_rows(folder: Path, conversations: Iterable[Conversation]) -> None:
                 places += [end, middle, end := middle + rows.write(sortable([*_flat(answers), variables]))]
             index.write(np.array(places, "<i8").tobytes())
             replies.write(np.array([len(row.replies) for row in block], "<u4").tobytes())
+            keys.write(np.array(list(map(_keys, block)), "<i8").tobytes())
 
 
 class FileRows(Sequence[Conversation]):
@@ -59,7 +68,7 @@ class FileRows(Sequence[Conversation]):
             MappedArray(folder / "index.bin", "<i8", 3),
         )
         self.replies = MappedArray(folder / "replies.bin", "<u4")
-        self.nbytes = len(self._rows)
+        self.keys = MappedArray(folder / "keys.bin", "<i8", 2)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -77,9 +86,6 @@ class FileRows(Sequence[Conversation]):
 
     def __iter__(self) -> Iterator[Conversation]:
         return itertools.starmap(_decoded, self._raw(0, len(self)))
-
-    def contexts(self) -> Iterator[bytes]:
-        return (data[:size] for data, size in self._raw(0, len(self)))
 
 
 class Rows(Sequence[Conversation]):

@@ -29,7 +29,7 @@ class TurnRows:
         options = ("--source", "--conversation-column", "--role-column")
         self._fields = [Field(spec or "", option) for spec, option in zip(specs, options, strict=True)]
         for field in self._fields:
-            field.check(table.path, table.names)
+            field.check(table)
         self._table, self._order = table, table.find(*_ORDER)
         self.roles = dict(
             zip(("source", "conversation", "role"), (f.spec for f in self._fields), strict=True)
@@ -61,7 +61,7 @@ class TurnRows:
                 "in --role-column."
             )
         if self._openers:
-            console.notice(
+            console.remark(
                 f"{self._table.path}: who speaks first ({console.some(self._openers)}) is read as the user, "
                 "and the other as the assistant."
             )

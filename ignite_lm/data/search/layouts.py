@@ -10,14 +10,15 @@ import re
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.data.files.columns import Table
-from ignite_lm.data.files.fields import Field, ValueField
+from ignite_lm.data.files.columns import ID_NAME, Table
+from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record, class_names
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.data.labelled.names import number
-from ignite_lm.data.paired.conversation import Conversation, Empty, Layout, Layouts, Turn, trimmed
+from ignite_lm.data.paired.conversation import Conversation, Empty, Layout, Layouts, Turn, Unusable, trimmed
 from ignite_lm.errors import InputError
+from ignite_lm.legacy import rules
 
 _QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
 _POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs", "answer", "answers")
@@ -38,14 +39,13 @@ _JUDGEMENT = re.compile(
     r"(.*_)?(labels?|relevan(ce|t)|rel|quality|match|duplicate)|is_.*|(similar|related).*"
 )
 _CLASSES = ("label", "class", "category", "intent", "topic")
-_HINTS = dict.fromkeys(_CLASSES[1:], ("--class-column", "groups rows that answer each other"))
-_HINTS["score"] = ("--score-column", "says how similar a pair is")
+_GRADE = re.compile(r"(.*_)?(scores?|ratings?|stars|grades?|votes?)")
 _NAME_THEM = "Name the query with --source, and its passage with --target or its class with --class-column."
 
 
-def _texts(record: Record, field: Field, several: bool) -> list[str]:
+def _texts(record: Record, field: Field, several: bool, spells_lists: bool) -> list[str]:
     """A list is that many texts in a column that is known to have several. Elsewhere it is one, in parts."""
-    value = as_list(field.value(record)) if several else field.value(record)
+    value = as_list(field.value(record)) if several and spells_lists else field.value(record)
     items = value if several and isinstance(value, list) else [value]
     parts = ([i.get("title"), i["text"]] if isinstance(i, dict) and "text" in i else i for i in items)
     return [text for part in parts if (text := trimmed(record.text(part, field.spec)))]
@@ -66,11 +66,24 @@ def _pair(table: Table, config: Any, taken: list[str]) -> tuple[str, str | None]
     if wordy or not sides[0] or not (sides[1] or has_class):
         which = f" Is it {' or '.join(known)}?" if known[1:] else ""
         raise table.doubt(f"Which is the query, and what belongs with it?{which}", _NAME_THEM)
-    if sides[1]:
-        if not (source or target):
-            table.check_header("--source and --target")
-        console.notice(f"{table.path}: reading {sides[0]} as the query and {sides[1]} as its passage.")
+    if sides[1] and not (source or target):
+        table.check_header("--source and --target")
     return sides[0], sides[1]
+
+
+def _may_be_a_score(table: Table, name: str) -> bool:
+    """Whole numbers such as a year or an offset are not taken for one, unless they are 0 and 1."""
+    cells = (as_list(cell) for cell in table.values(name))
+    values = {_score(str(item)) for cell in cells for item in (cell if isinstance(cell, list) else [cell])}
+    if None in values or len(values) < 2 or ID_NAME.fullmatch(normal(name)):
+        return False
+    return bool(values == {0, 1} or _GRADE.fullmatch(normal(name)) or any((own or 0) % 1 for own in values))
+
+
+def _rates_each_passage(table: Table, spec: str | None) -> bool:
+    """Whether a score is a list, with a value for each of a row's passages."""
+    field = Field(spec or "", "--score-column", structured=True)
+    return bool(spec) and any(isinstance(as_list(field.value(record)), list) for record in table.head[:20])
 
 
 def _score_column(table: Table, taken: list[str], target: str) -> str | None:
@@ -78,7 +91,16 @@ def _score_column(table: Table, taken: list[str], target: str) -> str | None:
     free = [name for name in table.names if name not in map(table.find, taken)]
     if not (name := next((own for own in free if _JUDGEMENT.fullmatch(normal(own))), None)):
         # Beside a passage that is called right, a score may be anything, such as its votes.
-        return None if normal(target) in _POSITIVES else table.find("score")
+        name = None if normal(target) in _POSITIVES else table.find("score")
+        doubted = (own for own in free if _may_be_a_score(table, own) and not rules.ASKS_LESS(table.reading))
+        if not name and (other := next(doubted, None)):
+            raise table.doubt(
+                f"Does {other} say which passages match?",
+                f"If so, give --score-column {other}. If every passage matches, give --score-column none.",
+            )
+        return name
+    if _rates_each_passage(table, name):
+        return name
     each, named = [_score(str(value)) for value in table.values(name)], class_names(table.path, name)
     values = set(each) - {None}
     are_places = (
@@ -101,12 +123,26 @@ def _score(text: str) -> float | None:
     return found if found is not None and math.isfinite(found) else None
 
 
+def _marked(record: Record, passages: list[Turn], marks: Field) -> list[Turn]:
+    """A passage whose mark is 0 is a negative."""
+    cell = as_list(marks.value(record))
+    values = [_score(str(item)) for item in cell] if isinstance(cell, list) else []
+    if len(values) != len(passages) or not set(values) <= {0, 1}:
+        raise InputError(
+            f"{record.place}: {marks.spec} needs 0 or 1 for each of the row's {len(passages)} passages. "
+            "For other scores, give each passage a row of its own."
+        )
+    if not any(values):
+        raise Unusable("in which no passage matches")
+    return [turn._replace(scored=bool(value)) for turn, value in zip(passages, values, strict=True)]
+
+
 def _with_its_columns(table: Table, config: Any) -> Any:
     """Other data that a model is scored on need not have the columns that its run had."""
 
     def is_there(spec: str) -> bool:
         if not (found := all(map(table.find, Field(spec, "").columns))):
-            console.notice(f"{table.path} has no {spec}, and is scored without it.")
+            console.remark(f"{table.path} has no {spec}, and is scored without it.")
         return found
 
     options = ("source", "target", "score_column", "class_column")
@@ -133,10 +169,10 @@ def _choose(table: Table, config: Any) -> Layout:
         "class": "--class-column",
         "score": "--score-column",
     }
-    fields = {role: ValueField(spec, options[role]) for role, spec in named.items() if spec}
-    negatives = [ValueField(spec, "--negative") for spec in wrong]
+    fields = {role: Field(spec, options[role], structured=True) for role, spec in named.items() if spec}
+    negatives = [Field(spec, "--negative", structured=True) for spec in wrong]
     for field in (*fields.values(), *negatives):
-        field.check(table.path, table.names)
+        field.check(table)
     if named["score"] and not target:
         raise table.doubt("Which is the pair's second text?", "Name it with --target.")
     if target and table.holds(source) == table.holds(target) == "ids":
@@ -146,14 +182,15 @@ def _choose(table: Table, config: Any) -> Layout:
     if target and normal(target) in _CLASSES:
         raise table.doubt(f"{target} holds classes, and no passages.", f"Give it as --class-column {target}.")
     columns = [name for field in (*fields.values(), *negatives) for name in field.columns]
-    if len(fields) == 2 and target and not is_unscored:
-        for name, (option, use) in _HINTS.items():
-            if (found := table.find(name)) and found not in columns:
-                console.notice(f"{table.path}: {found} is not used. If it {use}, add {option} {found}.")
+    marks = fields.pop("score") if _rates_each_passage(table, named["score"]) else None
+    has_several = bool(marks) or ("score" not in fields and normal(target or "") in _POSITIVES)
+    spells_lists = table.head[0].all_text or rules.ASKS_LESS(table.reading)
 
     def read(record: Record) -> Conversation:
-        several = {"target": not named["score"] and normal(target or "") in _POSITIVES}
-        texts = {role: _texts(record, field, several.get(role, False)) for role, field in fields.items()}
+        texts = {
+            role: _texts(record, field, has_several and role == "target", spells_lists)
+            for role, field in fields.items()
+        }
         if empty := [role for role, own in texts.items() if not own and not (role == "class" and target)]:
             raise Empty(fields[empty[0]].spec)
         variables: dict[str, Any] = {"class": texts["class"][0]} if texts.get("class") else {}
@@ -164,12 +201,17 @@ def _choose(table: Table, config: Any) -> Layout:
                     f"{record.place}: {named['score']} is {texts['score'][0]!r}. Write a number."
                 )
         passages = [Turn("assistant", text) for text in texts.get("target", ())]
+        if marks:
+            passages = _marked(record, passages, marks)
         passages += [
-            Turn("assistant", text, "", False) for own in negatives for text in _texts(record, own, True)
+            Turn("assistant", text, "", False)
+            for own in negatives
+            for text in _texts(record, own, True, spells_lists)
         ]
         return Conversation((Turn("user", texts["source"][0]),), tuple(passages), json.dumps(variables))
 
     roles = {role: field.spec for role, field in fields.items()}
+    roles |= {"matches": marks.spec} if marks else {}
     return Layout(roles | ({"negatives": ", ".join(wrong)} if wrong else {}), columns, read)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ignite_lm import console
 from ignite_lm.config.schema import PretrainingConfig
-from ignite_lm.data import sampling
+from ignite_lm.data import held_out
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.files.records import Reading
@@ -51,6 +51,9 @@ class _Span:
 
     def totals(self, passage: int) -> np.ndarray:
         return _mapped(self.folder / "index.bin", "<i8")[3 * passage : 3 * passage + 3]
+
+    def keys(self) -> np.ndarray:
+        return _mapped(self.folder / "keys.bin", "<i8")[self.first : self.last]
 
     def tokens(self) -> np.ndarray:
         start, stop = self.totals(self.first)[_TOKENS], self.totals(self.last)[_TOKENS]
@@ -114,6 +117,7 @@ def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, 
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
+        (folder / "keys.bin").open("wb") as keys,
         console.progress(label, None, "B", unit_scale=True, delay=1) as bar,
     ):
         index.write(np.array(totals, dtype="<i8").tobytes())
@@ -126,10 +130,11 @@ def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, 
                 totals = [totals[0] + len(ids), totals[1] + words, totals[2] + len(text.encode())]
                 tokens.write(np.array(ids, dtype=dtype).tobytes())
                 index.write(np.array(totals, dtype="<i8").tobytes())
+            keys.write(np.array([held_out.key([text]) for text, _ in chunk], "<i8").tobytes())
             bar.update(totals[_BYTES] - bar.n)
             if bar.disable and time.monotonic() - spoke > 30:
                 spoke = time.monotonic()
-                console.notice(f"{label}: {totals[_BYTES] / 1e6:,.0f} MB so far.")
+                console.status(f"{label}: {totals[_BYTES] / 1e6:,.0f} MB so far.")
 
 
 def _groups(paths: Iterable[Path]) -> Iterator[list[Path]]:
@@ -146,7 +151,7 @@ def _groups(paths: Iterable[Path]) -> Iterator[list[Path]]:
 
 
 def _cached(
-    paths: list[Path], config: PretrainingConfig, blank: str, codec: Codec, cache: Cache
+    paths: list[Path], config: PretrainingConfig, is_wikitext: bool, codec: Codec, cache: Cache
 ) -> Iterator[tuple[_Span, Account]]:
     """Of each file."""
     dtype = "<u2" if len(codec.tokenizer) <= 1 << 16 else "<u4"
@@ -156,7 +161,7 @@ def _cached(
 
         def passages() -> Iterator[Passage]:
             for path, account in zip(paths, accounts, strict=True):
-                for passage in read_passages(path, config, blank, account):
+                for passage in read_passages(path, config, is_wikitext, account):
                     account["passages"] += 1
                     yield passage
 
@@ -164,47 +169,54 @@ def _cached(
         (folder / "files.json").write_text(json.dumps(accounts))
 
     files = [(cache.content(path), path.suffixes) for path in paths]
-    reading = (Reading.of(config), config.source, config.documents, blank)
+    reading = (Reading.of(config), config.source, config.documents, is_wikitext)
     folder, first = cache.entry("tokens", (files, reading, codec.identity), build), 0
     for account in json.loads((folder / "files.json").read_text()):
         yield _Span(folder, dtype, first, first := first + account.pop("passages")), account
 
 
-def _cut(files: list[_Span], held: dict[str, list[int]]) -> dict[str, list[_Span]]:
-    """Move passages, numbered through all of `files`, out of the training split."""
-    spans: dict[str, list[_Span]] = {split: [] for split in ("train", *held)}
-    moved = sorted((number, split) for split, numbers in held.items() for number in numbers)
+def _only(files: list[_Span], numbers: np.ndarray) -> list[_Span]:
+    """The passages with these numbers, which count through all of `files`."""
+    spans = []
     for base, file in zip(itertools.accumulate(map(len, files), initial=0), files, strict=False):
-        first = 0
-        inside = slice(bisect.bisect(moved, (base, "")), bisect.bisect(moved, (base + len(file), "")))
-        for number, split in [*moved[inside], (base + len(file), "")]:
-            at = number - base
-            if at > first:
-                spans["train"].append(file.part(first, at))
-            if split:
-                spans[split].append(file.part(at, at + 1))
-            first = at + 1
+        own = numbers[numbers.searchsorted(base) : numbers.searchsorted(base + len(file))] - base
+        runs = np.split(own, np.flatnonzero(np.diff(own) > 1) + 1)
+        spans += [file.part(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
     return spans
 
 
-def load_streams(source: Source, codec: Codec) -> tuple[dict[str, TokenStream], dict[str, Account]]:
-    """Each split's stream, and for those that are read from tables, the columns and rows."""
+def _read_files(source: Source, codec: Codec) -> tuple[dict[str, list[_Span]], dict[str, Account]]:
     splits, config, cache = source.splits, source.config, source.cache
     _mapped.cache_clear()  # an entry may have been rebuilt since
-    blank = " \n" if splits.is_wikitext else "\n"  # the hub's copy has lost its blank lines' text
     spans, accounts = {}, {}
     for split, paths in splits.files.items():
         if split != "train" or config.trains or "valid" not in splits.files:
             with console.progress(f"Reading {split}", len(paths), "file", iterable=paths, delay=1) as bar:
                 files = [
-                    file for group in _groups(bar) for file in _cached(group, config, blank, codec, cache)
+                    file
+                    for group in _groups(bar)
+                    for file in _cached(group, config, splits.is_wikitext, codec, cache)
                 ]
             spans[split] = [span for span, _ in files if len(span)]
             accounts[split] = summed(account for _, account in files if account)
             if not spans[split] or not len(TokenStream(spans[split])):
                 raise InputError(f"{console.some(paths)} has no text. The {split} split needs some.")
-    if "train" in spans:
-        unit = f"passages (documents, or about {PASSAGE:,} characters)"
-        held = sampling.held_out(sum(map(len, spans["train"])), config, list(spans), unit)
-        spans |= _cut(spans["train"], held)
-    return {split: TokenStream(parts) for split, parts in spans.items()}, accounts
+    return spans, accounts
+
+
+def _keys(source: Source, codec: Codec) -> dict[str, held_out.Keys]:
+    spans = source.read(_read_files, codec)[0]
+    keys = {split: np.concatenate([span.keys() for span in own]) for split, own in spans.items()}
+    return {split: held_out.Keys(own, own) for split, own in keys.items()}
+
+
+def load_streams(source: Source, codec: Codec) -> tuple[dict[str, TokenStream], dict[str, Account]]:
+    """Each split's stream, and for those that are read from tables, the columns and rows."""
+    spans, accounts = source.read(_read_files, codec)
+    division = held_out.divide(source, f"passages (documents, or about {PASSAGE:,} characters)", _keys, codec)
+    streams = {
+        split: TokenStream(_only(spans[split if split in spans else "train"], numbers))
+        for split, numbers in division.numbers.items()
+        if len(numbers)
+    }
+    return streams, {split: account | division.counts[split] for split, account in accounts.items()}

@@ -31,7 +31,7 @@ def open_table(path: Path, config: PretrainingConfig) -> tuple[Field, Table]:
         if not (name or rules.UNCHECKED_FILES(config)):
             table.check_header("--source")
         field = Field(name or table.names[0], "--source")
-    field.check(path, table.names)
+    field.check(table)
     return field, table
 
 
@@ -66,20 +66,25 @@ def is_table(path: Path, config: PretrainingConfig) -> bool:
 
 
 def read_passages(
-    path: Path, config: PretrainingConfig, blank: str = "\n", account: Account | None = None
+    path: Path, config: PretrainingConfig, is_wikitext: bool = False, account: Account | None = None
 ) -> Iterator[Passage]:
-    """For a table, `blank` is the line that an empty row stands for, and `account` is filled in."""
+    """For a table, `account` is filled in. On the hub WikiText is a table of lines, and not of documents."""
+    documents = config.documents or "file"
     if is_table(path, config):
-        pieces = _table_lines(path, config, blank, {} if account is None else account)
+        # There its blank lines have lost their text.
+        pieces = _table_lines(
+            path, config, " \n" if is_wikitext else "\n", {} if account is None else account
+        )
+        documents = config.documents or ("file" if is_wikitext else "line")
     else:
         pieces = _file_lines(path, config.encoding)
     text, opens, line_start = "", True, True
     for piece, ends_line in pieces:
         empty = line_start and ends_line and not piece.strip()
         line_start = ends_line
-        if not empty or config.documents == "file":
+        if not empty or documents == "file":
             text += piece
-        closes = ends_line and (config.documents == "line" or (empty and config.documents == "blank-line"))
+        closes = ends_line and (documents == "line" or (empty and documents == "blank-line"))
         # Cut after a line with text: tokenizers join a run of blank lines to what follows.
         if closes or (ends_line and len(text) >= (_LONGEST if empty else PASSAGE)):
             if text:

@@ -23,7 +23,6 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer, TokenizersBackend
 
-from ignite_lm import console
 from ignite_lm.data.tokenization.codec import PROBE
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
@@ -89,7 +88,9 @@ def _from_sentencepiece(path: Path) -> Any:
     if not agrees():
         _follow_whitespace_rules(backend, pieces)
     if not agrees():
-        console.notice(f"{path} is converted for transformers, and then splits some text in another way.")
+        raise InputError(
+            f"transformers would split text otherwise than {path} does. Name its tokenizer's folder."
+        )
     return TokenizersBackend(tokenizer_object=backend, **special)
 
 
@@ -141,7 +142,6 @@ def _as_defined(loaded: Any, where: str) -> Any:
         special[f"{role}_token"] = next(
             (t for t in candidates if t and defined.token_to_id(t) is not None), None
         )
-    console.notice(f"transformers would change the tokenizer of {where}. It is used as its file defines it.")
     kept = {"chat_template": loaded.chat_template, "model_max_length": loaded.model_max_length}
     special = {role: token for role, token in special.items() if token}
     return TokenizersBackend(tokenizer_object=defined, clean_up_tokenization_spaces=False, **special, **kept)
@@ -215,8 +215,6 @@ def train_tokenizer(texts: Iterable[str], size: int, lm_type: str, words: str | 
     )
     backend.train_from_iterator(sample, trainer)
     backend.add_tokens([AddedToken(token, normalized=False) for token in whole])
-    if backend.get_vocab_size() < size:
-        console.notice(f"The text gives a vocabulary of {backend.get_vocab_size():,}, not {size:,}.")
     if lm_type in _SPECIAL_TOKEN_TEMPLATES:
         single, pair = _SPECIAL_TOKEN_TEMPLATES[lm_type]
         backend.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 1)])

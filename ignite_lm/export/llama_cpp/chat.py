@@ -5,8 +5,6 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ignite_lm import console
-
 _MARKS = {"system": "zqxjsystem", "user": "zqxjuser", "assistant": "zqxjreply"}
 
 
@@ -36,9 +34,19 @@ def rendered(template: str, tokenizer: Any, messages: list[dict[str, str]], open
 
 def _go(text: str) -> str:
     """Text for a Go template, inside a Modelfile's quotes."""
-    if '"' not in text and "{" not in text:
+    if '"' not in text and "{" not in text and _survives(text):
         return text
-    return "{{ " + json.dumps(text, ensure_ascii=False).replace('\\"', "\\x22") + " }}"
+    escaped = json.dumps(text, ensure_ascii=False).replace('\\"', "\\x22")
+    return "{{ " + "".join(each if each.isprintable() else _code_point(each) for each in escaped) + " }}"
+
+
+def _survives(text: str) -> bool:
+    """Ollama drops a Modelfile's unprintable characters, such as a no-break space."""
+    return text.replace("\n", "").isprintable()
+
+
+def _code_point(character: str) -> str:
+    return f"\\u{ord(character):04x}" if character <= "\uffff" else f"\\U{ord(character):08x}"
 
 
 def _go_template(template: str, tokenizer: Any) -> str | None:
@@ -83,18 +91,15 @@ def _go_template(template: str, tokenizer: Any) -> str | None:
 
 def modelfile(
     template: str | None, tokenizer: Any, system: str | None, parameters: list[tuple[str, Any]]
-) -> str:
+) -> str | None:
+    """None if Ollama cannot be told the template, and so would prompt the model wrongly."""
     lines = ["FROM ./model.gguf"]
     own = _go_template(template, tokenizer) if template else "{{ .Prompt }}"
-    if own:
-        lines.append(f'TEMPLATE """{own}"""')
-    else:
-        console.notice(
-            "The chat template cannot be turned into one for Ollama. "
-            "Write a TEMPLATE in the Modelfile, or Ollama will prompt the model wrongly."
-        )
+    if not own:
+        return None
+    lines.append(f'TEMPLATE """{own}"""')
     # A Modelfile cannot quote these. The template has the system prompt too.
-    if system and '"""' not in system and not system.endswith('"'):
+    if system and '"""' not in system and not system.endswith('"') and _survives(system):
         lines.append(f'SYSTEM """{system}"""')
     lines += [f"PARAMETER {name} {json.dumps(value, ensure_ascii=False)}" for name, value in parameters]
     return "\n".join(lines) + "\n"

@@ -229,6 +229,8 @@ def _bert(model: Any) -> Converted:
         for name, tensor in _named(model, "bert"):
             # RoBERTa numbers its positions from after the padding index.
             yield name, tensor[-settings["context_length"] :] if name == "position_embd.weight" else tensor
+        if not hasattr(embeddings, "token_type_embeddings"):  # as DistilBERT. Ollama wants the table
+            yield "token_types.weight", torch.zeros(1, config.hidden_size)
 
     return Converted("bert", settings, tensors, is_encoder=True)
 

@@ -59,6 +59,8 @@ class Plan:
         self.vocabulary = vocabulary.describe(
             workload.codec, self._shapes["token_embd.weight"][0], subject.texts
         )
+        prompts = {name: getattr(workload.config, f"{name}_prompt", "") for name in ("query", "passage")}
+        self._prompts = {name: text for name, text in prompts.items() if text}
         self.system = getattr(workload.config, "system", None)
         own = None if self.converted.is_encoder else workload.chat_format(chat.literal)
         self.template = own and chat.with_system(own, self.system)
@@ -126,6 +128,10 @@ class Plan:
         writer = gguf.GGUFWriter(folder / FILE, self.converted.architecture)
         for key, value in self._settings().items():
             getattr(writer, f"add_{key}")(value)
+        if self._pooling:
+            writer.add_uint32("ignite_lm.max_length", self._subject.workload.max_length)
+        for name, prompt in self._prompts.items():
+            writer.add_string(f"ignite_lm.prompt.{name}", prompt)
         for key, shape in self._shapes.items():
             size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, self._type(key))))
             writer.add_tensor_info(key, shape, np.dtype(np.float32), size, self._type(key))
@@ -138,15 +144,20 @@ class Plan:
         finally:
             writer.close()
         workload = self._subject.workload
-        text = chat.modelfile(self.template, workload.tokenizer, self.system, self._parameters())
-        (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
+        if text := chat.modelfile(self.template, workload.tokenizer, self.system, self._parameters()):
+            (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
+        else:
+            console.remark(
+                "There is no Modelfile, since the chat template cannot be turned into one for Ollama."
+            )
         self._say_what_differs()
 
     def _parameters(self) -> list[tuple[str, Any]]:
         workload = self._subject.workload
-        found: list[tuple[str, Any]] = [
-            ("num_ctx", min(self.converted.settings["context_length"], max(workload.max_length, 4096)))
-        ]
+        length = (
+            max(workload.max_length, 4096) if self._decoding else workload.max_length
+        )  # texts are cut there
+        found: list[tuple[str, Any]] = [("num_ctx", min(self.converted.settings["context_length"], length))]
         if self._decoding:
             found += [("temperature", 0), ("repeat_penalty", self._decoding.repetition_penalty or 1)]
             found += [("stop", token) for token in workload.tokenizer.convert_ids_to_tokens(self._stops())]
@@ -155,14 +166,17 @@ class Plan:
 
     def _say_what_differs(self) -> None:
         if self.vocabulary.differing:
-            console.notice(
+            console.remark(
                 f"This run's tokenizer splits text by a pattern that llama.cpp lacks. With the nearest one, "
                 f"{self.vocabulary.differing:.1%} of the {self._subject.checked_on} get other tokens."
             )
         if self._pooling:
+            console.remark(f"Cut texts at {self._subject.workload.max_length} tokens, as the run did.")
+            for name, prompt in self._prompts.items():
+                console.remark(f"llama.cpp and Ollama add no prompt, so put {prompt!r} before each {name}.")
             return
         if not self._decoding:
-            console.notice(
+            console.remark(
                 "The file has the encoder without its head. "
                 "llama.cpp gives the mean of its outputs as an embedding."
             )
@@ -171,7 +185,7 @@ class Plan:
         if ends := [
             t.content for id_, t in added if t.content in _ENDS and not t.special and id_ not in self._stops()
         ]:
-            console.notice(
+            console.remark(
                 f"llama.cpp ends a reply at {console.some(ends)}, whatever the file says, and `generate` "
                 "does not."
             )
@@ -179,6 +193,6 @@ class Plan:
             name: getattr(self._decoding, name) for name in ("no_repeat_ngram_size", "min_new_tokens")
         }
         if given := [flag(name) for name, value in lacking.items() if value]:
-            console.notice(
+            console.remark(
                 f"llama.cpp has no {console.some(given)}, so its text will differ from `generate`'s."
             )

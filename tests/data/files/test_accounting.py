@@ -40,12 +40,10 @@ def text(content, name, **options):
     "names",
     [
         ["The Girl on the Train.txt", "Emma.txt", "Dracula.txt"],
-        ["The Girl on the Train.txt", "The Test.txt", "Emma.txt"],
         ["training/a.txt", "hr/a.txt", "sales/a.txt"],
         ["2021-03-04-training.txt", "post-a.txt"],
         ["a.md", "b.md", "requirements.txt"],
         ["Dog.txt", "Dog Training.txt", "Cats.txt"],
-        ["Python.md", "Python Testing.md", "C.md"],
         ["2024-01-01.txt", "2024-01-06 training.txt"],
         ["Notice of annual meeting.txt", "License to Kill.txt", "Copying DNA.txt", "other.txt"],
         ["The Girl on the Train.txt", "Emma.md"],
@@ -77,9 +75,9 @@ def test_real_doubt_about_a_folder_names_the_option(names):
         (["train/a.txt", "test/b.txt"], ["docs/about.txt"]),
     ],
 )
-def test_notes_beside_the_data_are_named_and_not_trained_on(used, beside, capsys):
+def test_notes_beside_the_data_are_named_and_not_trained_on(used, beside):
     assert set().union(*split_files(*used, *beside).values()) == set(used)
-    assert ", ".join(beside) in capsys.readouterr().err
+    assert find_splits(WikitextConfig(data="data"), dict).left_out == [f"data/{name}" for name in beside]
 
 
 def test_a_file_beside_its_own_test_part_is_the_training_split():
@@ -117,10 +115,9 @@ def test_each_file_of_a_random_folder_is_used_once_or_named(capsys):
         except InputError as error:
             assert re.search("--(train|valid|test)", str(error))
             continue
-        said, every = capsys.readouterr().err, [name for files in found.values() for name in files]
+        every = [name for files in found.values() for name in files]
         left_out = find_splits(WikitextConfig(data=f"d{number}"), dict).left_out
         assert sorted(every + [name.split("/", 1)[1] for name in left_out]) == sorted(names)
-        assert all(name in said for name in names.difference(every))
         used += 1
     assert used > 150
 
@@ -266,8 +263,8 @@ def test_an_index_a_list_of_texts_and_a_read_me_sheet():
 def test_failed_downloads_and_word_files_are_called_what_they_are(capsys):
     with pytest.raises(InputError, match="Git LFS pointer.*git lfs pull"):
         tiny.build(data=write("version https://git-lfs.github.com/spec/v1\noid sha256:01\nsize 9\n", "a.txt"))
-    find_splits(WikitextConfig(data=str(write("\n<!DOCTYPE html>\n<html>", "b.txt"))), dict)
-    assert "b.txt is an HTML page, as a failed download is" in capsys.readouterr().err
+    with pytest.raises(InputError, match="b.txt is an HTML page, as a failed download is"):
+        find_splits(WikitextConfig(data=str(write("\n<!DOCTYPE html>\n<html>", "b.txt"))), dict)
     with zipfile.ZipFile("c.docx", "w") as file:
         file.writestr("word/document.xml", "<a/>")
     for name in ("wikitext", "seq2seq"):

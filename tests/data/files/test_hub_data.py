@@ -18,16 +18,25 @@ from ignite_lm.data.files import hub_requests as client
 from sample_files import OBJECTS, parquet
 
 PAGE = 5  # entries of a listing
-LINES = [{"text": text} for text in ["", " = Title = \n", "", " red fox runs . \n"]]
+
+
+def lines(split):
+    return [{"text": text} for text in ["", f" = {split} = \n", "", " red fox runs . \n"]]
+
+
+def pairs(split):
+    return [row | {"target": f"{row['target']} {split}"} for row in OBJECTS]
+
+
 REPOSITORIES = {
     "Salesforce/wikitext": {
-        f"{config}/{split}-0000{shard}-of-0000{shards}.parquet": parquet(LINES * size)
+        f"{config}/{split}-0000{shard}-of-0000{shards}.parquet": parquet(lines(split) * size)
         for config, size in (("wikitext-2-v1", 10), ("wikitext-2-raw-v1", 20))
         for split, shards in (("train", 2), ("validation", 1), ("test", 1))
         for shard in range(shards)
     },
     "some/pairs": {
-        f"data/{split}-00000-of-00001.parquet": parquet(OBJECTS) for split in ("train", "validation")
+        f"data/{split}-00000-of-00001.parquet": parquet(pairs(split)) for split in ("train", "validation")
     },
 }
 
@@ -39,7 +48,7 @@ def commit(files):
 def shards(pattern, count, word):
     text = f"{word} {' '.join(tiny.WORDS)}"
     names = map(pattern.format, range(count))
-    return {name: parquet([{"text": text, "id": name}] * 40) for name in names}
+    return {name: parquet([{"text": f"{text} {n}", "id": name} for n in range(40)]) for name in names}
 
 
 def card(*configs):
@@ -54,7 +63,7 @@ CHATS = ("train_sft", "test_sft", "train_gen", "test_gen")
 REPOSITORIES |= {
     "like/ultrachat": card(config("default", **{split: f"data/{split}-*" for split in CHATS}))
     | {
-        f"data/{split}-00000-of-00001-a3ec.parquet": parquet(OBJECTS * (1 + at))
+        f"data/{split}-00000-of-00001-a3ec.parquet": parquet(pairs(split) * (1 + at))
         for at, split in enumerate(CHATS)
     },
     "like/stories": card(config("default", train="data/train-*", validation="data/validation-*"))
@@ -70,9 +79,9 @@ REPOSITORIES |= {
         config("de", train="multi/c4-de.*.parquet", validation="multi/c4-de-validation.*.parquet"),
     )
     | shards("en/c4-train.0000{}-of-00008.parquet", 8, "english")
-    | shards("en/c4-validation.0000{}-of-00002.parquet", 2, "english")
+    | shards("en/c4-validation.0000{}-of-00002.parquet", 2, "british")
     | shards("multi/c4-de.0000{}-of-00002.parquet", 2, "deutsch")
-    | shards("multi/c4-de-validation.0000{}-of-00001.parquet", 1, "deutsch")
+    | shards("multi/c4-de-validation.0000{}-of-00001.parquet", 1, "schweiz")
     | shards("multi/c4-fr.0000{}-of-00002.parquet", 2, "autre"),
 }
 
@@ -166,10 +175,10 @@ def test_wikitext_is_the_default_and_its_blank_rows_are_lines(hub):
     assert tiny.build(data=None, run_dir=run.dir, max_steps=7).fit()["step"] == 7  # from the hub's cache
 
 
-def test_without_the_hub_only_the_default_falls_back(hub, capsys):
+def test_without_the_hub_only_the_default_falls_back(hub, opening):
     hub.repositories.clear()
     run = tiny.fit(data=None, eval_limit=2)
-    assert "uses the built-in sample" in capsys.readouterr().err
+    assert "uses the built-in sample" in opening()
     assert json.loads((run.dir / "config.json").read_text())["data"]["name"] == "sample"
     with pytest.raises(InputError, match="does not give the data set Salesforce/wikitext"):
         tiny.build(data="wikitext-2")
@@ -220,11 +229,11 @@ def test_splits_with_other_names_are_asked_for_and_can_be_named(hub):
         taken("dialogue", **named | {"valid": "hf:like/ultrachat::nope"})
 
 
-def test_a_limit_or_a_budget_takes_only_the_shards_that_it_needs(hub, capsys):
+def test_a_limit_or_a_budget_takes_only_the_shards_that_it_needs(hub, opening):
     run = tiny.build(data="hf:like/c4:en", max_steps=4, eval_limit=2)
     files = run._workload.data_source.splits.files
     assert (len(files["train"]), len(files["valid"])) == (2, 1) and len(hub.fetched) == 4
-    assert run.trainer.epoch_length >= 4 and "The first 2 of the 8 train files" in capsys.readouterr().err
+    assert run.trainer.epoch_length >= 4 and "The first 2 of the 8 train files" in opening()
     assert len(taken(data="hf:like/c4:en", train_limit=5)["train"]) == 1
 
 
@@ -289,9 +298,9 @@ def test_a_listing_that_stalls_is_tried_again_and_then_given_up(hub, monkeypatch
     assert len(taken(data="hf:like/stories")["train"]) == 4
 
 
-def test_a_refusal_is_named_as_one_when_the_cache_serves(hub, capsys):
+def test_a_refusal_is_named_as_one_when_the_cache_serves(hub, opening):
     online = taken(data="hf:like/stories")
     hub.troubles["info"] += [401] * 9
     assert taken(data="hf:like/stories") == online
-    said = capsys.readouterr().err
+    said = opening()
     assert "refuses access (HTTP 401). Using the copy" in said and "reached" not in said

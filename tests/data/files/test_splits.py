@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from ignite_lm import InputError
-from ignite_lm.config.schema import DialogueConfig
+from ignite_lm.config.schema import Config, DialogueConfig
 from ignite_lm.data.files.splits import find_splits
 from sample_files import write
 
@@ -35,9 +35,9 @@ def test_splits_are_found_by_their_names(expected):
     assert found("README.md", "LICENSE", *(name for names in expected.values() for name in names)) == expected
 
 
-def test_other_files_are_named_and_two_candidates_refused(capsys):
+def test_other_files_are_named_and_two_candidates_refused():
     assert found("train.json", "types.json") == {"train": ["train.json"]}
-    assert "Ignoring types.json" in capsys.readouterr().err
+    assert find_splits(Config(data="data"), dict).left_out == ["data/types.json"]
     with pytest.raises(InputError, match="dev.json, val.json.*--valid"):
         found("dev.json", "val.json")
     assert found(valid="data/d*.json")["valid"] == ["dev.json"]

@@ -48,16 +48,15 @@ def test_a_decimal_comma_is_read_where_a_number_is_asked_for():
     "alike",
     [("positive", "Positive"), ("1", "1.0"), ("TRUE", "True"), ("é", unicodedata.normalize("NFD", "é"))],
 )
-def test_labels_that_look_alike_get_a_notice_and_can_be_joined(alike, capsys):
-    assert len(set_up("classify", labelled(*alike, "other")).config.label_names) == 3
-    assert "look alike" in capsys.readouterr().err
+def test_labels_that_look_alike_are_one_class_under_the_name_that_is_given(alike):
+    assert len(set_up("classify", labelled(*alike, "other")).config.label_names) == 2
     joined = read("classify", labelled(*alike, "other"), label_names=[alike[0], "other"])
     assert [label for _, label in joined] == [alike[0], alike[0], "other"]
 
 
-def test_a_separator_that_separates_nothing_gets_a_notice(capsys):
-    set_up("classify", labelled("a;b", "c"), label_separator="|")
-    assert "--label-separator '|' is in no training row" in capsys.readouterr().err
+def test_a_separator_that_separates_nothing_is_refused():
+    with pytest.raises(InputError, match=r"--label-separator '\|' is in no training row"):
+        set_up("classify", labelled("a;b", "c"), label_separator="|")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ def test_a_separator_that_separates_nothing_gets_a_notice(capsys):
     [
         ([0, 1, 2, -1], {}, "0 1 2"),
         ([-1, 1], {}, "-1 1"),
-        ([-1, 0, 1], {}, "-1 0 1"),
+        ([-1, 0, 1], {"label_names": "-1,0,1"}, "-1 0 1"),
         ([-1, 0, 1], {"label_names": "0,1"}, "0 1"),
         (["a", "b", -1], {}, "a b"),
     ],
@@ -82,13 +81,14 @@ def test_rows_without_a_label_are_predicted_and_not_scored(labels):
     rows, blank = labelled(*labels * 4), {"text": "old man", "label": None}
     valid = tiny.write_rows("valid.jsonl", rows)
     options = {"valid": valid, "valid_size": None, "max_steps": 2}
+    trained = [row | {"text": f"old {row['text']}"} for row in rows]
     result = build(
-        "classify", rows, test=tiny.write_rows("test.jsonl", [blank, *rows]), run_dir="a", **options
+        "classify", trained, test=tiny.write_rows("test.jsonl", [blank, *rows]), run_dir="a", **options
     ).fit()
     assert result["test"] == pytest.approx(result["valid"], abs=1e-5) and result["test"]["examples"] == 8
     assert [row["references"] == [] for row in tiny.lines("a/predictions/test.jsonl")] == [True] + [False] * 8
     result = build(
-        "classify", rows, test=write("id,text\n7,old man\n", "test.csv"), run_dir="b", **options
+        "classify", trained, test=write("id,text\n7,old man\n", "test.csv"), run_dir="b", **options
     ).fit()
     assert result["test"] == {"examples": 0} and tiny.lines("b/predictions/test.jsonl")[0]["id"] == "7"
 
@@ -132,11 +132,11 @@ def test_a_training_label_that_label_names_lacks_is_refused():
         set_up("classify", labelled(*"abc"), label_names="a,b")
 
 
-def test_numbered_tags_claim_no_f1(capsys):
+def test_numbered_tags_claim_no_f1(opening):
     rows = [{"tokens": ["a", str(n)], "ner_tags": [0, n % 2]} for n in range(30)]
     run = build("tag", rows, max_steps=1)
     assert "f1" not in run.fit()["valid"] and run.config.best_metric == "accuracy"
-    assert "--label-names" in capsys.readouterr().err
+    assert "--label-names" in opening()
     assert "f1" in build("tag", rows, max_steps=1, label_names="O,B-x").fit()["valid"]
 
 
@@ -167,12 +167,8 @@ def test_numbers_that_do_not_count_from_zero_cannot_stand_for_names(labels):
         set_up("classify", labelled(*labels), label_names="no,yes")
 
 
-def test_a_name_may_be_made_of_two_others_and_a_mark_for_no_label_gets_a_notice(capsys):
-    assert (
-        len(set_up("classify", labelled("Science", "Fiction", "Science Fiction", "N/A")).config.label_names)
-        == 4
-    )
-    assert "line 4: the label is 'N/A', and is read as a class" in capsys.readouterr().err
+def test_a_name_may_be_made_of_two_others():
+    assert len(set_up("classify", labelled("Science", "Fiction", "Science Fiction")).config.label_names) == 3
 
 
 def test_a_test_split_of_minus_one_has_no_numbers_to_score():
@@ -184,7 +180,9 @@ def test_a_test_split_of_minus_one_has_no_numbers_to_score():
 
 def test_numbers_stand_for_a_runs_labels_only_in_an_order_that_was_given(cli):
     (run := build("classify", ROWS["classify"])).fit()
-    file = tiny.write_rows("test.jsonl", [{"text": "red fox", "label": 0}, {"text": "blue sun", "label": 1}])
+    file = tiny.write_rows(
+        "test.jsonl", [{"text": "red bird", "label": 0}, {"text": "blue bird", "label": 1}]
+    )
     assert cli("export", run.dir, "moved")[0] == 0
     for model in (run.dir, "moved"):
         assert "--label-names" in cli("evaluate", model, "--test", file)[2]

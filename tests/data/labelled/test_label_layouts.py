@@ -171,7 +171,7 @@ def test_every_layout_gives_the_same_examples(name, layouts, seed):
         )
 
 
-def test_spans_keep_to_their_characters(capsys):
+def test_spans_keep_to_their_characters(opening):
     rows = [{"text": "Nothing here.", "label": []}] * 1250
     rows += [
         {
@@ -179,12 +179,15 @@ def test_spans_keep_to_their_characters(capsys):
             "label": [[0, 4, "PER"], [7, 11, "LOC"], [15, 19, "LOC"], [8, 9, "X"]],
         }
     ]
-    assert read("tag", rows)[-1] == ("Ada ( O s lo ' s ) Rome o", "B-PER O B-LOC I-LOC I-LOC O O O B-LOC O")
-    said = capsys.readouterr().err
+    assert read("tag", rows, target="label")[-1] == (
+        "Ada ( O s lo ' s ) Rome o",
+        "B-PER O B-LOC I-LOC I-LOC O O O B-LOC O",
+    )
+    said = opening()
     assert "1 spans overlap a longer one" in said and "'Rome' on line 1251" in said
 
 
-def test_a_word_may_be_a_space_and_a_tsv_may_be_ragged(capsys):
+def test_a_word_may_be_a_space_and_a_tsv_may_be_ragged(opening):
     assert read("tag", write("Price\tO\n\u00a0\tO\n \tO\nOslo\tB-LOC\n", "a.conll")) == [
         ("Price \u00a0   Oslo", "O O O B-LOC")
     ]
@@ -194,7 +197,7 @@ def test_a_word_may_be_a_space_and_a_tsv_may_be_ragged(capsys):
         ("a cat a dog", "0.5"),
         ("a hen a fox", "1.5"),
     ]
-    assert "line 2 has more cells" in capsys.readouterr().err
+    assert "line 2 has more cells" in opening()
 
 
 def test_a_split_may_be_a_files_ending():

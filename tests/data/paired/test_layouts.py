@@ -124,9 +124,9 @@ def test_a_missing_field_is_still_undefined_in_a_template():
     assert found[3].startswith("Name a metal. -</s>")
 
 
-def test_an_unused_column_of_text_is_named(capsys):
+def test_an_unused_column_of_text_is_named(opening):
     tiny.shown("seq2seq", **on({"id": 1, "source": "a", "target": "b", "background": "It was a dark night."}))
-    assert re.search("the column background is not used", capsys.readouterr().err)
+    assert re.search("unused: id, background", opening())
 
 
 def test_a_template_takes_an_empty_field_as_empty_and_a_typed_line_break():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tiny
 from ignite_lm import InputError
-from ignite_lm.data import on_disk, sampling, workers
+from ignite_lm.data import sampling, workers
 from ignite_lm.data.paired import encoded, reading, rows
 from ignite_lm.data.paired.conversation import Conversation, Turn, one_by_one
 
@@ -20,8 +20,7 @@ TURNS = st.lists(st.builds(Turn, TEXT, TEXT, TEXT, st.booleans()), min_size=1, m
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
 @given(st.lists(st.builds(Conversation, TURNS, TURNS, TEXT), min_size=2, max_size=12), st.data())
-def test_rows_come_back_and_sort_as_they_do_in_memory(monkeypatch, conversations, data):
-    monkeypatch.setattr(on_disk, "_SORTED_AT_ONCE", 30)
+def test_rows_come_back_as_they_were_written(conversations, data):
     conversations, files = conversations + conversations[:2], []
     for name, own in (("a", conversations[:1]), ("b", conversations[1:])):
         shutil.rmtree(name, ignore_errors=True)
@@ -32,9 +31,6 @@ def test_rows_come_back_and_sort_as_they_do_in_memory(monkeypatch, conversations
     found, kept = rows.Rows(files, dropped), [c for at, c in enumerate(conversations) if at not in dropped]
     assert list(found) == [found[at] for at in range(len(found))] == kept
     assert list(rows.OneByOne(found)) == one_by_one(kept)
-    contexts = sorted({each.context for each in conversations})
-    keys = (key for file in files for key in file.contexts())
-    assert on_disk.ranks(keys, 0, Path()).tolist() == [contexts.index(c.context) for c in conversations]
 
 
 @pytest.mark.parametrize("limit", [None, 25])
@@ -44,10 +40,8 @@ def test_training_examples_are_those_of_the_rows_that_are_not_held_out(monkeypat
     texts[5] = ("a target that cannot fit", ["red fox " * 40])
     tiny.pairs("parts/a.jsonl", *texts[:20]), tiny.pairs("parts/b.jsonl", *texts[20:])
     workload = tiny.workload("seq2seq", data="parts", valid_size=6, train_limit=limit)
-    held = [
-        sorted(texts)[at][0] for at in sampling.held_out(len(texts), workload.config, ["train"], "")["valid"]
-    ]
-    assert sorted(example["source"] for example in workload.datasets["valid"].examples) == held
+    held = {example["source"] for example in workload.datasets["valid"].examples}
+    assert len(held) == 6
     pairs = [(source, target) for source, targets in texts for target in targets if source not in held]
     found = workload.datasets["train"].examples
     assert [(workload.codec.decode(e["input_ids"]), workload.codec.decode(e["labels"])) for e in found] == [
@@ -55,20 +49,18 @@ def test_training_examples_are_those_of_the_rows_that_are_not_held_out(monkeypat
     ]
 
 
-def test_a_second_start_reads_no_file_and_says_the_same(monkeypatch, capsys):
+def test_a_second_start_reads_no_file_and_says_the_same(monkeypatch, opening):
     rows_ = [
         {"source": word, "target": "" if word == "fox" else word, "title": f"a {word} b c"}
         for word in tiny.WORDS
     ]
     tiny.workload("seq2seq", data=tiny.write_rows("first.jsonl", rows_))
-    said = capsys.readouterr().err
+    said = opening()
     assert "line 2" in said and "title" in said
-    for module, name in ((reading, "read_file"), (on_disk, "ranks"), (encoded, "_encode")):
+    for module, name in ((reading, "read_file"), (encoded, "_encode")):
         monkeypatch.delattr(module, name)
     tiny.workload("seq2seq", data=shutil.copy("first.jsonl", "moved.jsonl"))
-    assert [line for line in said.splitlines() if "first" in line] == [
-        line.replace("moved", "first") for line in capsys.readouterr().err.splitlines() if "moved" in line
-    ]
+    assert opening().replace("moved", "first") == said
 
 
 def test_workers_keep_the_order_and_pass_an_error_on():

@@ -75,7 +75,7 @@ def test_a_common_start_ends_between_words(tokenizer):
 
 
 @pytest.mark.parametrize("options", [{}, {"chat_template": "chatml"}, {"separator": ":"}, {"arch": "t5"}])
-def test_a_pair_is_cut_in_its_prompt_and_alike(options, tokenizer, capsys):
+def test_a_pair_is_cut_in_its_prompt_and_alike(options, tokenizer, opening):
     long = " ".join(tiny.WORDS * 4)
     rows = [{"prompt": long, "chosen": "old", "rejected": "tall tree " * 3}, TEXTS | {"rejected": long}]
     [found] = shown(*rows, tokenizer=tokenizer, max_length=40, **options)
@@ -83,7 +83,7 @@ def test_a_pair_is_cut_in_its_prompt_and_alike(options, tokenizer, capsys):
         side.split("[[") for side in found.removeprefix("chosen: ").split("\nrejected: ")
     )
     assert first == second and len(first) < len(long) and "old" in good and bad.count("tall tree") == 3
-    assert "1 of 2 prompts are cut and 1 rows are left out" in capsys.readouterr().err
+    assert "4 kept, 2 of them cut, 2 too long to score" in opening()
 
 
 def test_what_teaches_nothing_is_skipped_and_counted(cli):
@@ -95,8 +95,9 @@ def test_what_teaches_nothing_is_skipped_and_counted(cli):
     )
     found = json.loads(output)["splits"]["train"]
     assert (status, found["rows"], found["skipped"], found["unusable"]) == (0, 5, 2, 2)
-    assert "two replies are equal: line 6" in errors and "line 7 (chosen), line 8 (prompt)" in errors
-    assert "differ before their last turn: line 9" in errors
+    notes = json.loads(output)["plan"]["Notes"]
+    assert "two replies are equal: line 6" in notes and "line 7 (chosen), line 8 (prompt)" in notes
+    assert "differ before their last turn: line 9" in notes
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,8 @@ def test_a_rule_turns_stars_into_ratings_and_a_mixture_is_balanced_as_a_whole(cl
     rows = [{"prompt": "a", "answer": "b", "stars": stars} for stars in (5, 10, 4, 2)]
     assert [text[0] for text in shown(*rows, rating="{{ stars > 3 }}")] == list("cccr")
     data = [tiny.write_rows(f"{name}.jsonl", own) for name, own in (("good", rows[:3]), ("bad", rows[3:]))]
-    options = tiny.flags("prefer", data=data, valid="rows.jsonl", rating="{{ stars > 3 }}")
+    valid = tiny.write_rows("valid.jsonl", (row | {"prompt": "c"} for row in rows))
+    options = tiny.flags("prefer", data=data, valid=valid, rating="{{ stars > 3 }}")
     assert "3 good and 1 bad; --rejected-weight 3 would" in cli(*options, "--dry-run")[1]
 
 

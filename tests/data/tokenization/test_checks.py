@@ -1,6 +1,7 @@
 """A tokenizer is loaded as its file defines it, and tried on the user's text."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tiny
 from chats import on
+from ignite_lm import InputError
 
 KOREAN = ["오늘 날씨가 좋다", "내일 비가 온다"]
 
@@ -27,21 +29,21 @@ def test_a_tokenizer_that_transformers_would_rebuild_keeps_its_own_ids(capsys):
     assert run._setup.datasets["train"].examples[0]["input_ids"].tolist() == [*question, 1, *answer]
     exported = transformers.AutoTokenizer.from_pretrained(run.dir / "best")
     assert (exported.encode(KOREAN[0]), len(exported)) == (question, sizes["vocab_size"])
-    assert "as its file defines it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("added", [[], ["{", r"\n"]])
-def test_lost_characters_are_named_with_their_fraction_until_they_are_added(added, capsys):
+def test_lost_characters_are_named_with_their_fraction_until_they_are_added(added, opening):
     pieces = [(token, -1.0) for token in ("<pad>", "</s>", "<unk>", "▁", *"abcdefgh")]
     transformers.T5Tokenizer(vocab=pieces, extra_ids=0).save_pretrained("t5")
-    run = tiny.build(
-        "seq2seq", **on({"source": "a b", "target": "a{b\ncdefg{"}, tokenizer="t5", add_token=added)
-    )
-    said = capsys.readouterr().err
+    rare = [{"source": "a b", "target": target} for target in ("a{b\ncdefg{", *"abcdeabcde")]
+    run = tiny.build("seq2seq", **on(*rare, tokenizer="t5", add_token=added))
+    with nullcontext() if added else pytest.raises(InputError, match="cannot write '{'.*--add-token"):
+        tiny.build("seq2seq", **on(rare[0], tokenizer="t5", add_token=added))
+    said = opening()
     assert (
-        ("loses '{', '\\n': 30.00% of the characters of the targets" in said)
+        ("loses '{', '\\n': 15.00% of the characters of the targets" in said)
         == ("--add-token" in said)
         == (not added)
     )
-    assert "sources" not in said and run.tokenizer.tokenize("a b").count("\n") == 0
-    assert json.loads(Path(run.dir, "config.json").read_text())["data"]["splits"]["train"]["rows"] == 1
+    assert "of the texts" not in said and run.tokenizer.tokenize("a b").count("\n") == 0
+    assert json.loads(Path(run.dir, "config.json").read_text())["data"]["splits"]["train"]["rows"] == 11

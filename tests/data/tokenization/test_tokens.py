@@ -21,9 +21,9 @@ from tiny import LOOKALIKES
 ODD = "오늘 날씨가 좋다  ＡＢＣ１２３\tﬁ ☃ \n\n x"
 
 
-def test_a_trained_tokenizer_loses_nothing_and_shrinks_to_its_text(capsys):
+def test_a_trained_tokenizer_loses_nothing_and_shrinks_to_its_text():
     tokenizer = train_tokenizer(["red fox runs\n"] * 20, 8000, "masked")
-    assert len(tokenizer) < 300 and "not 8,000" in capsys.readouterr().err
+    assert len(tokenizer) < 300
     codec = Codec(tokenizer)
     assert codec.decode(codec.encode(ODD + LOOKALIKES)) == ODD + LOOKALIKES
 
@@ -78,13 +78,13 @@ def test_text_that_looks_like_a_special_token_stays_text():
     assert codec.decode(codec.encode(LOOKALIKES)) == LOOKALIKES
 
 
-def test_weights_that_do_not_fit_are_reported_and_pickles_refused(capsys):
+def test_weights_that_do_not_fit_are_reported_and_pickles_refused(opening):
     start = tiny.fit("dialogue")
     state = start.model.state_dict() | {"extra.weight": torch.ones(1)}
     del state["transformer.ln_f.bias"]
     torch.save(state, "weights.pt")
     tiny.build("dialogue", model=start.dir / "best", weights="weights.pt")
-    errors = capsys.readouterr().err
+    errors = opening()
     assert "extra.weight" in errors and "lacks transformer.ln_f.bias" in errors
     torch.save(start.model, "pickled.pt")
     with pytest.raises(InputError, match="other pickles are not loaded"):
