@@ -87,10 +87,10 @@ def agrees(
     with probing(model), _no_zero_matrices(model):
         try:
             expected, found = stock(), fast()
-            error = (found - expected).abs().max()
-            if found.shape != expected.shape or not error <= rounding * expected.abs().max():
+            error, scale = float((found - expected).abs().max()), float(expected.abs().max())
+            if found.shape != expected.shape or not error <= rounding * scale:
                 return False
-            return broken is None or bool((broken() - expected).abs().max() > margin * error)
+            return broken is None or float((broken() - expected).abs().max()) > margin * error
         except Exception as failure:  # each model that cannot take the path has its own error
             if is_out_of_memory(failure):
                 raise

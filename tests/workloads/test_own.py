@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ignite.metrics import Accuracy
 from torch.nn import functional
 from transformers import AutoModel
 
@@ -87,6 +88,37 @@ def test_what_is_remembered_needs_no_data_and_lora_reaches_a_bare_model():
         assert found[0].startswith("['a', 'b']") and numbers[0] == pytest.approx(numbers[1], abs=1e-5)
 
 
+def test_a_model_that_is_built_from_changed_data_is_refused():
+    build(Forgetful, run_dir="run").fit()
+    build(Forgetful, "ax")
+    with pytest.raises(InputError, match="rows.jsonl has changed since the run.*remember"):
+        ignite_lm.load("run", Forgetful)
+    with pytest.raises(InputError, match=r"head.\w+ of shape \[2.*one of \[3"):
+        build(Forgetful, "abc", model="run/best", eval_only=True, valid_size=3)
+    Path("rows.jsonl").unlink()
+    with pytest.raises(InputError, match="is not where it was.*remember"):
+        ignite_lm.load("run", Forgetful)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "said"),
+    [
+        (Forgetful, "better", {"loss": "min"}, "`better` has 'min'"),
+        (
+            Forgetful,
+            "build_datasets",
+            lambda _: {"train": [{"ids": [1]}], "valid": [{"ids": [1]}]},
+            "`input_ids`",
+        ),
+        (Forgetful, "build_metrics", lambda _: {"loss": Accuracy()}, "reads 'y_pred'"),
+        (Head, "terms", {"loss": ("examples", 1.0)}, "`terms` gives each term"),
+        (Head, "terms", {"loss": (1.0, "tokens")}, r"'tokens'.*count\(\)"),
+        (Head, "logged", ["loss"], "`logged` gives each sum"),
+        (Head, "forward", lambda self, inputs: self.head.bias.sum(), "Return a dict"),
+        (Head, "forward", lambda self, inputs: {"loss": self.head.bias}, "a tensor of one number"),
+        (Head, "forward", lambda self, inputs: {"loss": 1.0}, "a tensor of one number"),
+    ],
+)
 def test_a_usual_mistake_is_named(owner, name, value, said, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(InputError, match=said):
