@@ -26,9 +26,7 @@ def test_imports_point_down_the_table():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     package, *rest = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".").split(".")
-                    above = set(LAYERS[: LAYERS.index(layer(path))]) - (
-                        {"data"} if layer(path) == "legacy" else set()
-                    )
+                    above = set(LAYERS[: LAYERS.index(layer(path))])
                     if package == "ignite_lm" and rest and rest[0] in above:
                         upwards.append(f"{path} imports {'.'.join(rest)}")
     assert upwards == []
@@ -47,13 +45,7 @@ def test_private_names_of_other_objects_are_used_in_the_patches_alone():
     assert used == []
 
 
-def test_only_the_switches_know_what_earlier_rules_did():
-    compared = [
-        f"{path}:{node.lineno}"
-        for path, tree in SOURCES.items()
-        for node in ast.walk(tree)
-        if layer(path) != "legacy"
-        and isinstance(node, ast.Compare)
-        and re.search(r"\brules$", ast.unparse(node.left))
+def test_only_one_module_knows_the_versions_of_a_record():
+    assert [str(path) for path, tree in SOURCES.items() if re.search("'rules'[],)]", ast.unparse(tree))] == [
+        "store/migrate.py"
     ]
-    assert compared == []

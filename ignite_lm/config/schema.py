@@ -10,7 +10,6 @@ from ignite_lm.config.groups import TRAINING
 from ignite_lm.config.option import Need, Trait, decided, option
 from ignite_lm.errors import InputError
 
-RULES = 5  # legacy/rules.py says what the earlier ones did
 LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
 _OWN_TEACHER = "A workload of your own loads its teacher itself, and marks it with hold_frozen()."
 
@@ -25,15 +24,15 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
 
     # The names of the settings that the user gave, as opposed to those from a preset.
     chosen: frozenset[str] = frozenset()
-    # How files become examples, and what trains. A stored run keeps the rules that it started under.
-    rules: int = RULES
-    # The files that a stored run took from the hub: what named them, their split, and their path.
+    # The files that a stored run took: what named them, their split, and their path.
     pinned: tuple[tuple[str, str, str], ...] = ()
 
     # What a user's workload has asked to remember, as JSON.
     remembered: str = decided("")
     # What decides whether a row is held out: its `content`, or in a stored run its `position`.
     hold_out: str = decided("content")
+    # The values of transformers' config for a model from scratch, as JSON.
+    architecture: str = decided("")
 
     loads_model: ClassVar[bool] = False  # through ignite_lm, which honours the options for that
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example
@@ -231,6 +230,7 @@ class ClassifyConfig(LabellingConfig):
     second_source: str | None = option(None, "The column with the second text of a pair.", traits=Trait.READING | Trait.FORMAT)
     problem: str = option("auto", "One label, several, or a number. `auto` tells by the labels.", choices=("auto", "single", "multi", "regression"), traits=Trait.FORMAT)
     label_separator: str | None = option(None, "What stands between several labels in one cell.", traits=Trait.READING | Trait.FORMAT)
+    widens_head: bool = decided(False)  # a head of one output gets a second for two classes
     class_weights: str | None = option(None, "`balanced`, or weights in the training loss such as `spam=5,ham=1`.", traits=Trait.TUNING, needs=(TRAINING,))
 
 

@@ -18,7 +18,6 @@ from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
 _LISTS = ("choices", "endings", "options", "candidates")
@@ -84,7 +83,7 @@ _WAYS: dict[str, Callable[[_Row], int | None]] = {
 _SAID = {"letter": "letter or label", "from-0": "number from 0", "text": "text", "from-1": "number from 1"}
 
 
-def _answers(rows: list[_Row], asked: str | None, usual: str | None, asks: bool) -> list[int]:
+def _answers(rows: list[_Row], asked: str | None, usual: str | None) -> list[int]:
     """A file gives all its answers in one way. `usual` is that of its layout, where several would do."""
     each: dict[str, Any] = {name: list(map(_WAYS[name], rows)) for name in ([asked] if asked else _WAYS)}
     best, path = min(each, key=lambda name: (each[name].count(None), name != usual)), rows[0].record.path
@@ -101,9 +100,10 @@ def _answers(rows: list[_Row], asked: str | None, usual: str | None, asks: bool)
             f"{_SAID[best]}{more}. Mend or remove such rows."
         )
     if others := [name for name, own in each.items() if None not in own and own != each[best]]:
-        said = f"{path}: an answer may be a choice's {_SAID[best]}, or its {_SAID[others[0]]}."
-        if asks or best != usual:
-            raise InputError(f"{said} Say which with --choices-key {best} or {others[0]}.")
+        raise InputError(
+            f"{path}: an answer may be a choice's {_SAID[best]}, or its {_SAID[others[0]]}. "
+            f"Say which with --choices-key {best} or {others[0]}."
+        )
     return each[best]
 
 
@@ -112,8 +112,7 @@ def _prompt(table: Table, spec: str | None) -> Callable[[Record], str]:
         (field := Field(spec, "--choices-prompt")).check(table)
         return field.text
     question, context = table.find(*_QUESTIONS), table.find(*_CONTEXTS)
-    has_passage = table.find(*_PASSAGES) and not rules.ASKS_LESS(table.reading)
-    if has_passage or bool(question) == bool(context):
+    if table.find(*_PASSAGES) or bool(question) == bool(context):
         raise table.doubt(
             "What comes before the choices?", "Give a column or a template with --choices-prompt."
         )
@@ -134,8 +133,7 @@ def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Questio
     table = Table(path, reading, [*itertools.chain(*_PAIRS), *_LISTS, *_QUESTIONS, *_ANSWERS])
     pair = next((list(own) for own in _PAIRS if all(map(table.find, own))), None)
     listed, answer = table.find(*_LISTS), table.find(*_ANSWERS)
-    asks = not rules.ASKS_LESS(reading)
-    apart = sorted((n for n in table.names if _ONE_EACH.fullmatch(normal(n))), key=_in_order if asks else str)
+    apart = sorted((n for n in table.names if _ONE_EACH.fullmatch(normal(n))), key=_in_order)
     columns = pair or ([listed] if listed else apart)
     if not (pair or (columns and answer)):
         raise table.doubt(
@@ -156,17 +154,12 @@ def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Questio
     usual = "from-0" if listed and normal(answer or "") in ("label", "gold", "answer_index") else None
     usual = "letter" if normal(answer or "") in ("answerkey", "answer_key") else usual
     questions, key = [], "from-0" if pair else options.choices_key
-    if (
-        prompt
-        and asks
-        and not options.choices_prompt
-        and all(" _ " in prompt(own.record) for own in rows[:20])
-    ):
+    if prompt and not options.choices_prompt and all(" _ " in prompt(own.record) for own in rows[:20]):
         raise InputError(
             f"{path}: its questions have a blank, and a choice can only follow its question. Give what "
             "comes before the blank with --choices-prompt, and put the rest into the choices."
         )
-    for (record, choices, *_), right in zip(rows, _answers(rows, key, usual, asks), strict=True):
+    for (record, choices, *_), right in zip(rows, _answers(rows, key, usual), strict=True):
         if prompt and not prompt(record).strip():
             raise InputError(f"{record.place}: the question is empty. Mend or remove that row.")
         context, own = prompt(record) if prompt else "", group.text(record) if group else ""
@@ -183,9 +176,7 @@ def read_questions(options: ChoicesOptions, config: Config) -> list[Question]:
     except InputError as error:
         raise InputError(re.sub("--(test|data)", "--choices", str(error))) from None
     split = list(files)[-1]
-    if (
-        is_folder and config.trains and not rules.ASKS_LESS(config)
-    ):  # training must not be steered by the test
+    if is_folder and config.trains:  # training must not be steered by the test
         split = next(name for name in ("valid", "train", "test") if name in files)
         if split == "test" and config.best_metric == "choices_accuracy":
             raise InputError(
@@ -194,5 +185,5 @@ def read_questions(options: ChoicesOptions, config: Config) -> list[Question]:
             )
     if len(files) > 1:
         console.remark(f"Of the splits in {options.choices}, {split} is scored.")
-    reading = Reading(config.encoding, rules=config.rules)
+    reading = Reading(config.encoding)
     return [question for path in files[split] for question in _read(path, reading, options)]

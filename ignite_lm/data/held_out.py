@@ -12,7 +12,7 @@ import numpy as np
 
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
-from ignite_lm.legacy.held_out import by_position
+from ignite_lm.store import migrate
 
 if TYPE_CHECKING:
     from ignite_lm.data.source import Source
@@ -34,7 +34,15 @@ class Keys(NamedTuple):
     rows: np.ndarray
     groups: np.ndarray  # rows that share one, such as the replies to a prompt, are held out together
     classes: np.ndarray | None = None  # [pairs, 2]: a row's number, and a class that it has
-    units: Callable[[], Sequence[Any]] | None = None  # what `by_position` sorts, if not the rows' numbers
+    units: Callable[[], Sequence[Any]] | None = (
+        None  # what a hold-out by position sorts, if not the rows' numbers
+    )
+    answers: np.ndarray | None = None  # of each row with its labels, where `rows` has its text alone
+
+    @property
+    def taught(self) -> np.ndarray:
+        """What a model has learnt from each row. A text with another task's label is new to it."""
+        return self.rows if self.answers is None else self.answers
 
 
 class Division(NamedTuple):
@@ -90,7 +98,7 @@ def _drawn(
     config, found = source.config, {}
     hashes, group_of = np.unique(train.groups, return_inverse=True)
     training = np.isin(np.arange(len(hashes)), group_of[usable])
-    unseen = ~np.isin(np.arange(len(hashes)), group_of[np.isin(train.rows, source.seen)])
+    unseen = ~np.isin(np.arange(len(hashes)), group_of[np.isin(train.taught, source.seen)])
     classes = (
         np.empty((0, 2), np.int64) if train.classes is None else train.classes[usable[train.classes[:, 0]]]
     )
@@ -108,12 +116,27 @@ def _drawn(
         most = int(size) if size >= 1 else int(training.sum()) - 1
         if split == "valid" and not config.valid_size:
             most = min(most, _MOST)
-        taken = _taken(order, share < size, most, classes, training)
+        within = share < size
+        if not unseen.all() and 2 * within[order].sum() < min(
+            len(order), size * len(hashes)
+        ):  # --model left others unseen
+            within[order[: round(size * len(hashes))]] = True
+        taken = _taken(order, within, most, classes, training)
         if not len(taken):
             raise InputError(f"No class has a row to spare. Check --target, or give a --{split} file.")
         training[taken] = False
         found[split] = np.flatnonzero(usable & np.isin(group_of, taken))
     return found
+
+
+def _unseen(keys: Keys, numbers: np.ndarray, seen: np.ndarray, split: str) -> np.ndarray:
+    left = numbers[~np.isin(keys.taught[numbers], seen)]
+    if len(numbers) and not len(left):
+        raise InputError(
+            f"The model was trained on every row of the {split} split, so a score would flatter it. "
+            f"Name other rows with --{split}."
+        )
+    return left
 
 
 def _scored(source: "Source", unit: str, *reader: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -124,13 +147,8 @@ def _scored(source: "Source", unit: str, *reader: Any) -> tuple[dict[str, np.nda
         if split == "valid" and source.splits.validates_on_training:
             numbers[split] = np.arange(len(keys[split].rows))
             continue
-        numbers[split] = np.flatnonzero(~np.isin(keys[split].rows, source.seen))
+        numbers[split] = _unseen(keys[split], np.arange(len(keys[split].rows)), source.seen, split)
         scored.append(keys[split].rows[numbers[split]])
-        if len(keys[split].rows) and not len(numbers[split]):
-            raise InputError(
-                f"The model was trained on every row of the {split} split, so a score would flatter it. "
-                f"Name other rows with --{split}."
-            )
     if "train" in keys and _sizes(source.config, keys):
         usable = ~np.isin(keys["train"].rows, np.concatenate(scored))
         drawn = _drawn(keys["train"], usable, source, list(keys), unit) if usable.any() else {}
@@ -139,21 +157,30 @@ def _scored(source: "Source", unit: str, *reader: Any) -> tuple[dict[str, np.nda
     return numbers, np.concatenate(scored)
 
 
-def _by_position(keys: dict[str, Keys], config: Config, unit: str) -> dict[str, np.ndarray]:
-    numbers = {split: np.arange(len(own.rows)) for split, own in keys.items()}
-    if len(numbers.get("train", ())) and _sizes(config, keys):
-        train = keys["train"]
-        units = train.units() if train.units else range(len(train.rows))
-        held = by_position(units, train.classes, lambda groups: _counts(config, keys, groups, unit))
-        numbers |= held | {"train": np.setdiff1d(numbers["train"], np.concatenate(list(held.values())))}
-    return numbers
+def _by_position(keys: dict[str, Keys], source: "Source", unit: str) -> dict[str, np.ndarray]:
+    """For a model that has been trained on all but the rows that an earlier release held out."""
+    numbers, seen = {split: np.arange(len(own.rows)) for split, own in keys.items()}, source.seen
+    if len(numbers.get("train", ())):
+        train, config = keys["train"], source.config
+        if _sizes(config, keys):
+            units = train.units() if train.units else range(len(train.rows))
+            held = migrate.held_out_by_position(
+                units, train.classes, lambda n: _counts(config, keys, n, unit)
+            )
+            numbers |= held | {"train": np.setdiff1d(numbers["train"], np.concatenate(list(held.values())))}
+        seen = np.concatenate([seen, train.taught[numbers["train"]]])
+    whole = ("train", "valid") if source.splits.validates_on_training else ("train",)
+    return {
+        split: own if split in whole else _unseen(keys.get(split) or keys["train"], own, seen, split)
+        for split, own in numbers.items()
+    }
 
 
 def divide(source: "Source", unit: str, *reader: Any) -> Division:
     """`source.read(*reader)` gives the Keys of each split that has files. `unit` is what the groups are."""
     keys: dict[str, Keys] = source.read(*reader)
     if source.config.hold_out == "position":
-        numbers = _by_position(keys, source.config, unit)
+        numbers = _by_position(keys, source, unit)
     else:
         numbers = dict(source.read(_scored, unit, *reader)[0])
     counts = {
@@ -171,5 +198,6 @@ def divide(source: "Source", unit: str, *reader: Any) -> Division:
             "Name other rows with --valid and --test, or drop them to have rows held out."
         )
     taken = sum(len(own) for split, own in numbers.items() if split == "train" or split not in keys)
-    source.trained_rows = rows[numbers["train"]]
-    return Division(numbers, counts | {"train": {"scored_too": len(rows) - taken}})
+    source.trained_rows = keys["train"].taught[numbers["train"]]
+    fate = "seen" if source.config.hold_out == "position" else "scored_too"
+    return Division(numbers, counts | {"train": {fate: len(rows) - taken}})

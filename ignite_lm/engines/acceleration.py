@@ -10,7 +10,6 @@ from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.engines.compilation import Compilation
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.shapes import Shapes, row_multiple
 from ignite_lm.parallel.ranks import Ranks
@@ -50,9 +49,9 @@ def accelerate(
     if config.compile and not compiles:
         console.notice("--compile has no effect on a CPU, where the step is faster without it.")
     shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
-    whole_layers = compiles or config.activation_checkpointing or rules.WHOLE_LAST_LAYER(config)
+    whole_layers = compiles or config.activation_checkpointing
     whole_layers |= config.shard and ranks.size > 1
-    multiple = 1 if rules.UNROUNDED_TOKENS(config) else row_multiple(ranks.device, dtype)
+    multiple = row_multiple(ranks.device, dtype)
     objective.configure_step(
         StepSettings(shapes, ranks.device, dtype, whole_layers, multiple, config.max_length)
     )

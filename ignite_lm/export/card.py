@@ -9,7 +9,7 @@ from typing import Any
 from ignite_lm import __version__
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, flag, values_of
-from ignite_lm.data.files.splits import WIKITEXT
+from ignite_lm.data.files.hub import WIKITEXT
 from ignite_lm.models.loading import public_name
 from ignite_lm.objectives.base import EXTRAS
 from ignite_lm.objectives.pooling import Pooling

@@ -148,6 +148,13 @@ class BestModel:
         elif self._ranks.is_main:
             self._folder.write_predictions("valid", self.result.predictions)
 
+    def start_anew(self) -> None:
+        """For when its score can no longer be compared."""
+        if self.step is not None and self._ranks.is_main:
+            atomic.clone_folder(self._folder.best, kept := self._folder.path / f"earlier-best-{self.step}")
+            console.say(f"The best model so far is kept in {kept}.")
+        self.step, self.result, self.stale = None, Result({}, []), 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "stale": self.stale, **self.result._asdict()}
 

@@ -17,7 +17,6 @@ from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import NO_ROWS, Source
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import records
 from ignite_lm.models import loading, sentence_modules
 from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
@@ -62,7 +61,7 @@ def _refuse_unknown(workload_class: type[Workload], changes: Values) -> None:
 
 def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[type[Workload], Any]:
     stored = folder.require()
-    if not (spec or records.is_built_in(stored)):
+    if not (spec or stored["built_in"]):
         raise InputError(
             f"{folder.path} is a {stored['workload']} run. Name that workload's file with --workload."
         )
@@ -94,7 +93,11 @@ def _training_data(workload_class: type[Workload], config: Any, folder: RunFolde
     if splits.fingerprint(Cache(config.cache_dir)) != stored["data"]["fingerprint"]:
         raise InputError(
             f"The data in {splits.name} has changed since the run in {folder.path} started on it. "
-            f"Restore it. {'' if workload_class.is_built_in() else advice}".strip()
+            + (
+                "Restore it, or name other data with --test."
+                if workload_class.is_built_in()
+                else f"Restore it. {advice}"
+            )
         )
     return splits
 
@@ -185,7 +188,7 @@ def _open_model(name: str, spec: Spec, changes: Values) -> Workload:
     given = gather(workload_class.schema, given | changes | {"model": name, "eval_only": True})
     config = resolve.resolve(workload_class, given)
     resolve.check(config)
-    return _opened(workload_class, replace(config, rules=record.get("rules", config.rules)), None, {})
+    return _opened(workload_class, config, None, {})
 
 
 def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, RunFolder | None]:

@@ -23,6 +23,7 @@ from ignite_lm.metrics.by_source import attach_for_sources
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.resume import exported, identity, trained_rows
+from ignite_lm.resume.plan import Plan
 from ignite_lm.startup import reference
 from ignite_lm.startup.datasets import build_datasets
 from ignite_lm.store.folder import RunFolder
@@ -31,7 +32,6 @@ from ignite_lm.workloads.base import Workload
 _OF_OTHER_DATA: tuple[str, ...] = (
     "source",
     "target",
-    "encoding",
     "label_names",
     "score_column",
     "class_column",
@@ -67,7 +67,9 @@ def _other_data(workload: Workload, test: str, folder: RunFolder | None, with_ow
     only = replace(workload.config, data=None, train=None, valid=None, test=test, eval_only=True, pinned=())
     other, seen = find_splits(only, dict), trained_rows.after(folder)
     data = exported.read(str(folder.best) if folder else only.model).get("data", {})
-    if not len(seen) and set(data.get("train", ())) & set(other.contents("test", workload.data_source.cache)):
+    if not len(seen) and set(exported.trained_files(data)) & set(
+        other.contents("test", workload.data_source.cache)
+    ):
         raise InputError(
             f"The model was trained on {test}, so a score would flatter it. Name other rows with --test."
         )
@@ -101,6 +103,9 @@ def score(
             _check_own_data(workload.data_source, folder)
         source = _other_data(workload, test, folder, with_own) if test else workload.data_source
         datasets, accounts = build_datasets(workload, source)
+        if folder and not test and "train" in datasets:
+            plan = Plan.of(workload.config, len(datasets["train"].examples))
+            identity.rows_differ(folder.require(), source, accounts, plan)
     if test and "test" not in datasets:
         raise InputError(
             f"The {workload.name} workload builds no test split. Return one from build_datasets()."

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ignite_lm import console
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.legacy import rules
 from ignite_lm.models.loading import read_architecture
 from ignite_lm.models.scratch import position_tables
 from ignite_lm.patches.model import layer_stacks
@@ -29,7 +28,7 @@ def _is_linear(module: nn.Module) -> bool:
 def _keeps_base(config: Any) -> bool:
     """Whether the weights that do not train stay as --model has them."""
     from_model = config.model and not (config.weights or config.random_init)
-    return bool(AdapterOptions.of(config).lora_rank and from_model and not rules.FIRST_LORA(config))
+    return bool(AdapterOptions.of(config).lora_rank and from_model)
 
 
 def base_dtype(config: Any, in_bf16: bool) -> torch.dtype:
@@ -95,7 +94,7 @@ def add_adapters(model: Any, config: Any) -> Any:
         r=rank,
         lora_alpha=config.lora_alpha or 2 * rank,
         lora_dropout=config.lora_dropout,
-        target_modules="all-linear" if rules.FIRST_LORA(config) else targets,
+        target_modules=targets,
         fan_in_fan_out=transposed,
         modules_to_save=heads or None,
     )

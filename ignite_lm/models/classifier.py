@@ -12,7 +12,6 @@ from ignite_lm import console
 from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.data.labelled import names
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.models import loading
 from ignite_lm.models.adapting import is_head
 
@@ -39,7 +38,7 @@ def own_problem(architecture: Any) -> str:
 def keeps_one_output(own: Sequence[str], labels: Sequence[str], problem: str, config: Any) -> bool:
     """Whether a head of one output, such as a reranker's, stays so. It is the second label's log-odds."""
     fits = len(own) == 1 and len(labels) == 2 and problem == "single"
-    return fits and not (config.random_init or rules.ASKS_LESS(config))
+    return fits and not (config.random_init or config.widens_head)
 
 
 def _relabel(model: Any, outputs: Sequence[int | None]) -> None:

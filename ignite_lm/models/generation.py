@@ -187,13 +187,17 @@ def _generate_batch(
         ids[row, place], mask[row, place] = torch.tensor(prompt), 1
     ends, generated = listed(overrides.get("eos_token_id", settings.eos_token_id)), []
     by_beams = (overrides.get("num_beams", settings.num_beams) or 1) > 1
+    caches = not (by_beams and model.config.model_type == "minimax")  # whose cache loses track of the beams
     with (
         _locks.setdefault(model, threading.RLock()),
         open_rows_only(model, len(prompts), ends, by_beams),
         packed_weights(model),
     ):
         sequences = model.generate(
-            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **overrides
+            input_ids=ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            use_cache=caches,
+            **overrides,
         )
     first = width if continues else 1 + (settings.forced_bos_token_id is not None)
     for tokens in sequences[:, first:].tolist():

@@ -1,7 +1,7 @@
 """The model that the settings ask for, checked against the workload and the tokenizer."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.legacy import rules
 from ignite_lm.models import induction_init, local_init, scratch, weights
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.patches.model import freeze_unsaved
@@ -228,7 +227,7 @@ def load_model(config: Config, lm_type: str, tokenizer: Any, dtype: torch.dtype 
     if state is not None:
         weights.load_weights(model, state, str(config.weights), bool(config.model and not config.random_init))
     fit_vocabulary(model, tokenizer)
-    if config.dropout and architecture.model_type == "lfm2" and not rules.NO_LFM2_DROPOUT(config):
+    if config.dropout and architecture.model_type == "lfm2":
         # It has none of its own.
         add_residual_dropout(model, config.dropout)
     freeze_unsaved(model)
@@ -300,6 +299,17 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> None:
         model.get_output_embeddings().weight = torch.nn.Parameter(grown)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         table.weight.made_at_start = True
+
+
+@torch.no_grad()
+def start_tokens(model: Any, ids: Sequence[int]) -> None:
+    """Make the rows of new tokens as different as any others. Spare or resized rows are nearly all alike."""
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    for weight in {table.weight for table in tables} if ids else ():
+        spread, mean = torch.std_mean(weight[: min(ids)].float(), dim=0)
+        noise = torch.randn(len(ids), len(mean), generator=torch.Generator().manual_seed(0))
+        weight[list(ids)] = (mean + spread * noise).to(weight.dtype)
+        weight.made_at_start = True
 
 
 def usable_positions(model: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Stock architectures at a chosen size, newly initialised."""
 
+import json
 import math
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import nn
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.models import induction_init
 from ignite_lm.patches.hardware import memory_bytes
 
@@ -62,22 +62,31 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         raise InputError(
             f"--arch {arch} is not a {lm_type} model. Choose from {', '.join(ARCHS_OF[lm_type])}."
         )
-    width, inner, layers, heads = _sizes(config, arch)
-    std, length = 0.02 if config.init_std is None else config.init_std, config.max_length
     start, end = boundary_ids(tokenizer)
     tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": tokenizer.pad_token_id}
+    tokens |= {
+        "t5": {"decoder_start_token_id": tokenizer.pad_token_id or 0},
+        "bart": {"decoder_start_token_id": end, "forced_eos_token_id": None},
+        "modernbert": {"cls_token_id": start, "sep_token_id": end},
+    }.get(arch, {})
+    return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **shape(config, arch))
+
+
+def shape(config: Config, arch: str) -> dict[str, Any]:
+    """All of that config but its tokens. A stored run has its own, so a new recipe does not change it."""
+    width, inner, layers, heads = _sizes(config, arch)
+    std, length = 0.02 if config.init_std is None else config.init_std, config.max_length
     sizes: dict[str, Any]
     if arch == "gpt2":
         sizes = {"n_embd": width, "n_inner": inner, "n_layer": layers, "n_head": heads}
         sizes |= {"n_positions": length, "initializer_range": std}
     elif arch == "t5":
         sizes = {"d_model": width, "d_ff": inner, "d_kv": width // heads, "num_layers": layers}
-        sizes |= {"num_heads": heads, "decoder_start_token_id": tokenizer.pad_token_id or 0}
+        sizes |= {"num_heads": heads}
     elif arch == "bart":
         stack = {"ffn_dim": inner, "layers": layers, "attention_heads": heads}
         sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
         sizes |= {"d_model": width, "max_position_embeddings": length, "init_std": std}
-        sizes |= {"decoder_start_token_id": end, "forced_eos_token_id": None}
     else:
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
         sizes |= {"num_attention_heads": heads, "max_position_embeddings": length, "initializer_range": std}
@@ -90,17 +99,17 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
         sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0}
         if config.induction_init:
             sizes["rope_parameters"] = dict(induction_init.ROTATIONS)
-            sizes["conv_bias"] = rules.BIASED_INDUCTION(config) or width < 16  # no room for a constant
+            sizes["conv_bias"] = width < 16  # no room for a constant
     if arch == "electra":
         sizes["embedding_size"] = getattr(config, "embedding_size", None) or width
     if arch == "modernbert":
         layer_types = ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(layers)]
         sizes |= {"local_attention": config.local_window or 128, "layer_types": layer_types}
         # With biases a head can attend by position alone, which is the first thing to learn.
-        sizes |= {"cls_token_id": start, "sep_token_id": end, "attention_bias": True}
+        sizes["attention_bias"] = True
         sizes["classifier_pooling"] = "mean"  # through a narrow window the first token sees little
         sizes["norm_eps"] = 1e-5 * min(1, config.embedding_scale) ** 2
-    return transformers.AutoConfig.for_model(arch, vocab_size=len(tokenizer), **tokens, **sizes)
+    return sizes | json.loads(config.architecture or "{}")
 
 
 def position_tables(model: nn.Module) -> list[nn.Embedding]:

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.models.induction_init import hold_constant
 from ignite_lm.models.scratch import output_projections
 from ignite_lm.objectives.base import Objective
@@ -20,11 +19,7 @@ from ignite_lm.patches.model import layer_stacks
 
 def _groups(objective: Objective, config: Config) -> list[dict[str, Any]]:
     tables = {id(m.weight) for m in objective.modules() if isinstance(m, nn.Embedding)}
-    stacks = [
-        s
-        for s in layer_stacks(objective)
-        if not rules.MUON_SKIPS_ALBERT(config) or hasattr(s[0], "gradient_checkpointing")
-    ]
+    stacks = layer_stacks(objective)
     if config.optimizer == "muon" and not stacks:
         console.notice("Muon finds no stack of layers in this model, so AdamW trains all of it.")
     hidden = {id(p) for layers in stacks for p in layers.parameters()} - tables

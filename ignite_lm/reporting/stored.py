@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.legacy.records import is_built_in
 from ignite_lm.metrics.directions import BM25
 from ignite_lm.reporting import comparison
 from ignite_lm.reporting.labels import Labels
@@ -153,7 +152,7 @@ def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
         epochs = round(plan["updates"] / plan["updates_per_epoch"], 2)
         settings |= {"epochs": int(epochs) if epochs.is_integer() else epochs, "max_steps": plan["updates"]}
     metrics = metrics or folder.result()
-    own = (stored["data"], stored["chosen"], stored, stored["workload"] if is_built_in(stored) else None)
+    own = (stored["data"], stored["chosen"], stored, stored["workload"] if stored["built_in"] else None)
     return Stored(str(folder.path), settings, metrics, folder.rows(), predicted, *own)
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.option import Trait, Values, named, values_of
-from ignite_lm.legacy import records
 from ignite_lm.models.loading import public_name
 from ignite_lm.models.merging import ADAPTER
 from ignite_lm.store import atomic, exports
@@ -36,17 +35,27 @@ def _without_paths(workload: Workload) -> Values:
     return {"settings": settings, "remembered": remembered}
 
 
+def trained_files(data: dict[str, Any]) -> list[str]:
+    """From the `data` of an export's record, hashes of the files of its run and of the runs before that."""
+    return [*data.get("train", ()), *data.get("before", ())]
+
+
 def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
     """`data` is from the run's config.json."""
+    parent = read(workload.config.model)
+    earlier = parent["data"] if parent.get("workload") == workload.name else {}
     record = {
         "workload": workload.name if workload.is_built_in() else f"own {workload.name}",
         **_without_paths(workload),
         "hold_out": workload.config.hold_out,
-        "rules": workload.config.rules,
         "inferred": values_of(workload.config, Trait.INFERRED),
         "label_origin": workload.label_account().get("origin"),
         "source_columns": source_columns(data),
-        "data": {"train": data.get("contents", {}).get("train", []), "splits": list(data.get("files", ()))},
+        "data": {
+            "train": data.get("contents", {}).get("train", []),
+            "before": trained_files(earlier),
+            "splits": list(data.get("files", ())),
+        },
     }
     atomic.write_json(folder / exports.FORMAT_RECORD, record)
 
@@ -54,7 +63,7 @@ def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
 def write_for_adapter(folder: Path, best: Path, stored: dict[str, Any]) -> None:
     """From the record of the model that the adapter was merged into, and its run's config.json."""
     labels = {"label_names": stored["label_names"]} if stored.get("label_names") else {}
-    if record := exports.format_record(best) or records.export_record(best):
+    if record := exports.format_record(best):
         atomic.write_json(folder / exports.FORMAT_RECORD, {"inferred": labels} | record)
 
 
@@ -70,7 +79,7 @@ def read(model: str | None) -> dict[str, Any]:
     folder = Path(model or "").expanduser()
     if not (model and folder.is_dir()):
         return {}
-    record = exports.format_record(folder) or records.export_record(folder)
+    record = exports.format_record(folder)
     if "reference" in record.get("settings", {}) and (
         run := run_around(model)
     ):  # which knows local names too

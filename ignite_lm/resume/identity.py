@@ -19,9 +19,9 @@ from ignite_lm.data.files import hub
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.legacy.records import is_built_in
 from ignite_lm.parallel.ranks import restarts
 from ignite_lm.resume.plan import Plan
+from ignite_lm.store import migrate
 from ignite_lm.store.folder import FORMAT, RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -108,7 +108,7 @@ def record(workload: Workload, config: Config, data: dict[str, Any], plan: Plan)
         "built_in": workload.is_built_in(),
         "settings": values_of(config),
         "chosen": sorted(config.chosen),
-        "rules": config.rules,
+        "rules": migrate.RULES,
         **decided,
         "data": data,
         "plan": dataclasses.asdict(plan),
@@ -132,21 +132,44 @@ def stored_run(folder: RunFolder, workload: type[Workload]) -> dict[str, Any] | 
         raise InputError(
             f"{folder.path} holds a {stored['workload']} run, not {workload.name}. Choose another --run-dir."
         )
-    if stored and workload.is_built_in() and not is_built_in(stored):
+    if stored and workload.is_built_in() and not stored["built_in"]:
         raise InputError(f"{folder.path} holds a run of your own {workload.name} workload. Name its file.")
     return stored
 
 
 def check_data(stored: dict[str, Any], source: Source, folder: RunFolder) -> None:
-    if stored["data"]["fingerprint"] != source.splits.fingerprint(source.cache):
+    """A migrated run may be given files in place of the rows that it held out."""
+    splits = source.splits
+    added = [{"valid"}, {"test"}, {"valid", "test"}] if "migrated" in stored else []
+    found = (splits.without(names).fingerprint(source.cache) for names in [set(), *added])
+    if stored["data"]["fingerprint"] not in found:
         raise InputError(
-            f"The data in {source.splits.name} is not what the run in {folder.path} started on "
-            f"({stored['data']['name']}, as it was then). Restore it, or choose another --run-dir."
+            f"The data in {splits.name} is not what the run in {folder.path} started on "
+            f"({stored['data']['name']}, as it was then). Restore it, name its files with --train, --valid "
+            "and --test, or choose another --run-dir."
         )
+
+
+def rows_differ(stored: dict[str, Any], source: Source, accounts: dict[str, Any], plan: Plan) -> bool:
+    """Whether a migrated run's scores are of other rows than today's. Rows that it may know are refused."""
+    if "migrated" not in stored:
+        return False
+    shifted = stored["data"]["fingerprint"] != source.splits.fingerprint(source.cache)
+    shifted |= migrate.trains_on_other_rows(stored, accounts.get("train", {}), plan.updates_per_epoch)
+    wanted = ("valid", "test") if source.config.test_size else ("valid",)
+    if shifted and (drawn := [split for split in wanted if split not in source.splits.files]):
+        raise InputError(
+            f"An earlier release read other rows from {source.splits.name} for this run, so it is unknown "
+            f"which of today's it held out. Name rows that it has not seen with --{drawn[0]}."
+        )
+    lost = any(account.get("seen") for split, account in accounts.items() if split != "test")
+    return shifted or lost or migrate.scores_otherwise(stored, accounts.get("valid", {}))
 
 
 def check_plan(stored: dict[str, Any], plan: Plan, folder: RunFolder) -> None:
     before = Plan(**stored["plan"])
+    if "migrated" in stored and plan.updates_per_epoch != before.updates_per_epoch:
+        return
     if plan.updates < before.updates or (plan.updates and not before.updates):
         raise InputError(
             f"{folder.path} holds a run of {before.updates:,} updates, and this command asks for "

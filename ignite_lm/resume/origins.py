@@ -11,9 +11,8 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.legacy.records import is_a_path, origin_names
 from ignite_lm.models import loading
-from ignite_lm.store import atomic, checkpoint, exports
+from ignite_lm.store import atomic, checkpoint, exports, migrate
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -31,16 +30,14 @@ def _fingerprint(name: Any, cache: Cache) -> str | None:
 
 def fingerprints(config: Config, cache: Cache, stored: Mapping[str, Any] | None) -> dict[str, str]:
     if stored:
-        return stored.get("origins", {})
-    found = {name: _fingerprint(getattr(config, name), cache) for name in origin_names(config)}
+        return stored["origins"]
+    found = {name: _fingerprint(getattr(config, name), cache) for name in named(config, Trait.ORIGIN)}
     return {name: value for name, value in found.items() if value}
 
 
 def has_changed(option: str, name: str | None, stored: Mapping[str, Any], cache: Cache) -> bool:
     """Whether `name` is not what that option named when the run started, as far as can be known."""
-    return bool(
-        name and (known := stored.get("origins", {}).get(option)) and known != _fingerprint(name, cache)
-    )
+    return bool(name and (known := stored["origins"].get(option)) and known != _fingerprint(name, cache))
 
 
 def check_teacher(name: str | None, stored: Mapping[str, Any], cache: Cache) -> None:
@@ -54,7 +51,7 @@ def check_teacher(name: str | None, stored: Mapping[str, Any], cache: Cache) -> 
 
 def check_base(folder: RunFolder, workload: Workload) -> None:
     """A LoRA run's checkpoints hold a checksum of its base's weights, and say nothing of its config."""
-    base, known = workload.config.model, folder.require().get("origins", {}).get("model")
+    base, known = workload.config.model, folder.require()["origins"].get("model")
     if workload.objective.saves_frozen or not known or exports.damaged_file(folder.architecture):
         return
     if (folder.architecture / "config.json").is_file() and known != _fingerprint(
@@ -77,16 +74,12 @@ def same_files(schema: type[Config], given: Values, stored: Mapping[str, Any]) -
     def is_same(name: str, now: str, before: str) -> bool:
         if os.path.realpath(os.path.expanduser(now)) == os.path.realpath(os.path.expanduser(before)):
             return True
-        if "origins" in stored:
-            return (known := stored["origins"].get(name)) and known == _fingerprint(
-                now, Cache(given.get("cache_dir"))
-            )
-        # Such a run has no fingerprints, and all its weights in its checkpoints.
-        return (
-            Path(now).expanduser().exists() and not Path(before).expanduser().exists() and is_a_path(before)
-        )
+        known = stored["origins"].get(name)
+        if known == migrate.UNKNOWN:
+            return Path(now).expanduser().exists() and not Path(before).expanduser().exists()
+        return known is not None and known == _fingerprint(now, Cache(given.get("cache_dir")))
 
-    pairs = ((name, given.get(name), stored["settings"].get(name)) for name in origin_names(schema))
+    pairs = ((name, given.get(name), stored["settings"].get(name)) for name in named(schema, Trait.ORIGIN))
     return [
         name for name, now, before in pairs if now and before and now != before and is_same(name, now, before)
     ]
@@ -123,10 +116,7 @@ def stand_in(folder: RunFolder, config: Any) -> Values:
     # The files that went into the model, beside --model.
     empty = {name: None for name in defaults_of(config, Trait.TUNING) if name in named(config, Trait.ORIGIN)}
     if not all(map(checkpoint.has_all_weights, checkpoint.listed(folder.checkpoints))):
-        if (
-            "model" in (folder.stored() or {}).get("origins", {})
-            and not Path(config.model).expanduser().exists()
-        ):
+        if "model" in folder.require()["origins"] and not Path(config.model).expanduser().exists():
             raise InputError(
                 f"The checkpoints of {folder.path} hold only its adapters, and their base "
                 f"{config.model} is gone. Name its new place with --model."
@@ -135,11 +125,9 @@ def stand_in(folder: RunFolder, config: Any) -> Values:
     if folder.architecture.is_dir() and not exports.damaged_file(folder.architecture):
         return empty | {"model": str(folder.architecture)}
     # An older run, or a user's own workload, which loads its model in its own way.
-    names = (getattr(config, name) for name in ("model", *empty))
-    local = (folder.stored() or {}).get("origins", {}).keys() & {"model", *empty}
-    gone = any(name and (local or is_a_path(name)) and not Path(name).expanduser().exists() for name in names)
-    if gone and not local and config.model and loading.public_name(config.model):  # such as `gpt2`
-        return {}
+    local = folder.require()["origins"].keys() & {"model", *empty}
+    names = (getattr(config, name) for name in local)
+    gone = any(not (Path(name).expanduser().exists() or loading.public_name(name)) for name in names)
     usable = gone and folder.best.is_dir() and not exports.damaged_file(folder.best)
     if usable:
         console.notice(f"{config.model or config.weights} is gone, so the model is built from {folder.best}.")

@@ -3,21 +3,20 @@
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.given import typed
 from ignite_lm.config.option import Trait, Values, declared, flag, named, undecided, values_of
 from ignite_lm.config.schema import Config
+from ignite_lm.data.files import hub
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import records
 from ignite_lm.plugins import NO_HANDLER
 
 
 def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
     """What a run's first start decided, beside its settings."""
-    values = {
-        name: stored.get(name, records.UNDECIDED.get(name, own)) for name, own in undecided(schema).items()
-    }
+    values = {name: stored.get(name, own) for name, own in undecided(schema).items()}
     found: Values = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
     data, settings = stored["data"], stored["settings"]
     pinned = tuple(
@@ -25,16 +24,15 @@ def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
         for source in data.get("sources", [data])
         for split, paths in source.get("files", {}).items()
         for path in paths
+        if "migrated" in stored or hub.place_of(Path(path))
     )
-    return found | {"rules": records.rules_of(stored), "pinned": pinned}
+    return found | {"pinned": pinned}
 
 
 def as_stored(schema: type[Config], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """The settings in a run's config.json. One that was added since has its default."""
     names = declared(schema)
-    known = {
-        name: value for name, value in (records.settings_of(stored) | dict(changes)).items() if name in names
-    }
+    known = {name: value for name, value in (stored["settings"] | dict(changes)).items() if name in names}
     return schema(**typed(schema, known), chosen=frozenset(stored["chosen"]), **_decided(schema, stored))
 
 
@@ -51,6 +49,8 @@ def resumed(
     before = values_of(as_stored(type(config), stored, {}))
     # Data is compared by content and the length in updates, once both are known.
     defining = [name for name, s in settings.items() if not s.rules.free and name not in length + data]
+    added = [name for name in stored.get("may_add", ()) if name in config.chosen and before[name] is None]
+    defining = [name for name in defining if name not in added]
     restated = config.chosen.intersection(defining).difference(same_files)  # a new place alone states nothing
     earlier = set(stored["chosen"])
     chosen = config.chosen | (earlier.intersection(inherited) if restated else earlier)

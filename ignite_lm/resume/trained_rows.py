@@ -10,9 +10,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 from safetensors.numpy import save as as_bytes
 
+from ignite_lm import console, workloads
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.data.source import NO_ROWS, Source
 from ignite_lm.errors import InputError
+from ignite_lm.resume import identity
+from ignite_lm.resume.settings import as_stored
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import RunFolder, run_around
 
@@ -33,21 +36,42 @@ def parent_of(config: Any) -> RunFolder | None:
     return None if config.random_init else run_around(AdapterOptions.of(config).adapter or config.model)
 
 
+def _read_again(folder: RunFolder) -> np.ndarray:
+    """Of a run that kept no keys, from its data if that is still there."""
+    try:
+        stored = folder.require()
+        if not (stored["built_in"] and "migrated" in stored):
+            return NO_ROWS
+        workload = workloads.find(stored["workload"])
+        config = as_stored(workload.schema, stored, {})
+        with console.collected_remarks():
+            source = Source.of(config, workload.find_data(config))
+            identity.check_data(stored, source, folder)
+            for part in source.parts.values() or [source]:
+                workload.divide(part)
+    except InputError:
+        return NO_ROWS
+    return _own(source)
+
+
+def _own(source: Source) -> np.ndarray:
+    parts = (source.parts.values() or [source]) if source.config.trains else []
+    return np.unique(np.concatenate([NO_ROWS, *(part.trained_rows for part in parts)]))
+
+
 def after(folder: RunFolder | None) -> np.ndarray:
     """All that the run's model was trained on, by this run and by those before it."""
+    if folder and not folder.trained_rows.is_file():
+        return _read_again(folder)
     return np.concatenate([NO_ROWS, *_read(folder).values()])
 
 
 def before(folder: RunFolder | None, config: Any) -> np.ndarray:
     """What the model that a run starts from was trained on. `folder` is that run's, if it has one yet."""
-    if config.hold_out == "position":
-        return NO_ROWS
     own = _read(folder)
     return own["before"] if own else after(parent_of(config))
 
 
 def save(folder: RunFolder, source: Source) -> None:
-    parts = (source.parts.values() or [source]) if source.config.trains else []
-    own = np.unique(np.concatenate([NO_ROWS, *(part.trained_rows for part in parts)]))
     with atomic.new_file(folder.trained_rows) as aside:
-        aside.write_bytes(as_bytes({"before": np.unique(source.seen), "own": own}))
+        aside.write_bytes(as_bytes({"before": np.unique(source.seen), "own": _own(source)}))

@@ -23,9 +23,10 @@ def holding_out(workload: str, config: Any, splits: Splits) -> tuple[Splits, Val
     contents, then = as_trained.contents("train", cache), record["data"]
     if "train" not in then and then["fingerprint"] == as_trained.fingerprint(cache):
         then = {"train": contents, "splits": list(as_trained.files)}
-    if set(contents).isdisjoint(then.get("train", ())):
+    if set(contents).isdisjoint(exported.trained_files(then)):
         return splits, {}
     own = exported.settings(record, config, Trait.SPLITTING)
+    own_format = exported.settings(record, config, Trait.FORMAT)
     asked = {
         name: getattr(config, name) if name in config.chosen or config.trains else own[name] for name in own
     }
@@ -33,7 +34,12 @@ def holding_out(workload: str, config: Any, splits: Splits) -> tuple[Splits, Val
     if not drawn:
         return as_trained, asked
     if contents == then["train"] and asked == own and drawn == _drawn(own, then["splits"]):
-        return as_trained, asked | {"hold_out": record.get("hold_out", "position")}
+        # Positions count passages, which follow from where documents end.
+        cutting = {"documents": record["settings"]["documents"]} if "documents" in own_format else {}
+        if record["hold_out"] == "content":
+            return as_trained, asked
+        if all(getattr(config, name) in (None, value) for name, value in cutting.items()):
+            return as_trained, asked | cutting | {"hold_out": "position"}
     is_same_task = record["workload"].removeprefix("own ") == workload
     if is_same_task and len(
         trained_rows.after(trained_rows.parent_of(config))

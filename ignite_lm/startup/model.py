@@ -11,8 +11,9 @@ from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, defaults_of
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.data.tokenization.tokenizer import load_tokenizer, typed_token
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.models import adapting
+from ignite_lm.models import adapting, loading
 from ignite_lm.objectives.mistakes import check_declarations
 from ignite_lm.resume import exported
 from ignite_lm.store import exports
@@ -49,6 +50,14 @@ def _check_trained(workload: Workload, folder: Path) -> None:
         )
 
 
+def _start_added_tokens(workload: Workload) -> None:
+    config = workload.config
+    if config.model and config.trains and not (config.random_init or config.tokenizer):
+        known = len(load_tokenizer(loading.locate(config.model), "--model"))
+        ids = workload.tokenizer.convert_tokens_to_ids(list(map(typed_token, config.add_token)))
+        loading.start_tokens(workload.objective.model, [id_ for id_ in ids if id_ >= known])
+
+
 def assemble(
     workload_class: type[Workload],
     config: Any,
@@ -71,6 +80,8 @@ def assemble(
     torch.manual_seed(config.seed)
     workload.objective = objective = workload.build_objective()
     check_declarations(objective)
+    if building.add_token and building.model == config.model and building.loads_model:
+        _start_added_tokens(workload)
     fitted = workload.settings_from_model()
     adapting.choose_what_trains(objective, replace(building, **fitted))
     if (start := AdapterOptions.of(building).adapter or building.model) and not building.random_init:

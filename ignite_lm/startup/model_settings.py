@@ -7,7 +7,6 @@ from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, declared, flag
 from ignite_lm.config.option import named as named_options
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import records
 from ignite_lm.models import loading
 from ignite_lm.resume import exported
 from ignite_lm.store import atomic
@@ -136,8 +135,6 @@ def _with_its_labels(workload_class: type[Workload], record: Values, given: Valu
 
 def settings_of_model(workload_class: type[Workload], given: Values, stored: Values | None) -> Values:
     """`given`, with what --model says where the user is silent. `stored` is of a run that is resumed."""
-    if stored and not records.took_settings_from_its_model(stored):
-        return given
     traits = Trait.INFERRED | (Trait.FORMAT if _scores_only(given) else Trait(0))
     carried = set(named_options(workload_class.schema, traits)).intersection(
         stored["chosen"] if stored else ()

@@ -18,8 +18,8 @@ import transformers
 from ignite_lm.config.option import Trait, named
 from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache
+from ignite_lm.data.files.hub import WIKITEXT
 from ignite_lm.data.files.names import looks_like_data, split_in
-from ignite_lm.data.files.splits import WIKITEXT
 from ignite_lm.errors import InputError
 
 _DATA = named(Config, Trait.DATA)

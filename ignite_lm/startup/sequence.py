@@ -13,8 +13,7 @@ from ignite_lm.budget import timing
 from ignite_lm.config import resolve
 from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import ChoicesOptions
-from ignite_lm.config.option import Trait, Values, defaults_of, undecided, values_of
-from ignite_lm.config.schema import RULES
+from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.source import Source
@@ -22,7 +21,6 @@ from ignite_lm.engines import capacity
 from ignite_lm.engines.precision import has_native_bf16
 from ignite_lm.errors import InputError
 from ignite_lm.handlers import trackers
-from ignite_lm.legacy import rules
 from ignite_lm.metrics.directions import check_metric
 from ignite_lm.models import scratch
 from ignite_lm.objectives.global_batch import GlobalObjective
@@ -38,7 +36,7 @@ from ignite_lm.startup import texts
 from ignite_lm.startup.choices import Choices
 from ignite_lm.startup.datasets import Data, build_datasets, dataset
 from ignite_lm.startup.held_out import holding_out
-from ignite_lm.startup.model import assemble, without_model
+from ignite_lm.startup.model import assemble
 from ignite_lm.startup.model_settings import inherited_settings, settings_of_model
 from ignite_lm.startup.tokenizer import find_codec
 from ignite_lm.store.folder import RunFolder
@@ -65,6 +63,7 @@ class Setup:
     record: dict[str, Any]  # for config.json
     resumes: bool
     choices: Choices | None = None
+    rescores: bool = False  # the scores that the run has stored are of other rows than today's
     remarks: tuple[str, ...] = ()  # on how the input was read
 
     @property
@@ -148,9 +147,8 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
             check_metric(workload.config.best_metric, scores, workload.better)
         data = build_datasets(workload, source)
         config = _with_length(workload, data, earlier, ranks)
-        if workload.may_misread(config) and ranks.is_main:
-            _compare_with_todays_rules(workload)
     plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
+    rescores = bool(earlier and identity.rows_differ(earlier.record, source, data.accounts, plan))
     if earlier:
         identity.check_plan(earlier.record, plan, earlier.folder)
     else:
@@ -160,13 +158,15 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
     record = identity.record(workload, config, identity.data_record(config, source, data.accounts), plan)
     record["origins"] = origins.fingerprints(config, source.cache, earlier and earlier.record)
     record |= {"tokenizer": workload.codec.identity} | ({"choices": choices.identity()} if choices else {})
-    if earlier and earlier.record.get("choices") != record.get("choices"):
+    if earlier and earlier.record.get("choices") not in (None, record.get("choices")):
         raise InputError(
             f"The questions in {own.choices} are not those that the run in {earlier.folder.path} "
             "started with. "
             "Restore them, or choose another --run-dir."
         )
-    return Setup(asked, config, workload, data.datasets, plan, plugins, record, bool(earlier), choices)
+    return Setup(
+        asked, config, workload, data.datasets, plan, plugins, record, bool(earlier), choices, rescores
+    )
 
 
 def _earlier_run(workload_class: type[Workload], given: Values) -> _Earlier | None:
@@ -200,7 +200,7 @@ def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | 
         config = replace(config, data=name)
     splits, held = found or workload_class.find_data(config), dict[str, Any]()
     with ranks.main_first():
-        if not ((earlier and config.trains) or rules.ALWAYS_HOLDS_OUT(config)):
+        if not (earlier and config.trains):
             splits, held = holding_out(workload_class.name, config, splits)
         config = replace(config, **held)
         source = Source.of(config, splits, trained_rows.before(earlier and earlier.folder, config))
@@ -285,31 +285,3 @@ def _ruled_out(source: Source) -> dict[str, str]:
     parts = source.parts.values() or [source]
     present = (split for split in ("valid", "test") if all(split in part.splits.files for part in parts))
     return {f"{split}_size": f"where the data has a {split} split" for split in present}
-
-
-def _compare_with_todays_rules(workload: Workload) -> None:
-    """A run keeps the rules that it started under. Say so if they gave it other data than today's would."""
-    config = replace(
-        workload.config,
-        rules=RULES,
-        **undecided(workload.config)
-        | defaults_of(workload.config, Trait.INFERRED)
-        | {"hold_out": "position"},
-    )
-    source = Source(config, lambda: workload.find_data(config))
-    try:
-        with console.collected_remarks():
-            # The model may be gone by now.
-            alone = replace(config, model=None) if config.trains else config
-            config = replace(config, **workload.settings_from_data(alone, source))
-            today = without_model(type(workload), config, source, workload.codec)
-            today.objective = workload.objective
-            differs = today.data_as_read() != workload.data_as_read()
-    except InputError:
-        differs = True
-    if differs:
-        console.notice(
-            "This run started under an earlier release, which misread this data: a new run would get other "
-            "examples from it. It goes on with the examples that it had. To start anew, choose another "
-            "--run-dir, and look at the data with --dry-run first."
-        )

@@ -9,7 +9,6 @@ from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec, codec_of
 from ignite_lm.data.tokenization.tokenizer import add_tokens, load_tokenizer, train_tokenizer
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.models import loading
 from ignite_lm.resume import origins
 from ignite_lm.store.folder import RunFolder
@@ -21,10 +20,8 @@ def _trained(workload_class: type[Workload], config: Any, source: Source) -> Any
     if "train" not in splits.files:
         raise InputError("There is no training split to train a tokenizer on. Name one with --tokenizer.")
 
-    words = rules.FIRST_WORDS if rules.OWN_WORD_PATTERN(config) else None
-
     def train(folder: Path) -> None:
-        train_tokenizer(workload_class.tokenizer_texts(source), size, lm_type, words).save_pretrained(folder)
+        train_tokenizer(workload_class.tokenizer_texts(source), size, lm_type).save_pretrained(folder)
 
     reading = (values_of(config, Trait.READING | Trait.SPLITTING), Reading.of(config))
     key = (
@@ -34,7 +31,6 @@ def _trained(workload_class: type[Workload], config: Any, source: Source) -> Any
         reading,
         size,
         lm_type,
-        words,
     )
     return load_tokenizer(str(source.cache.entry("tokenizers", key, train)))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ignite_lm.store import atomic
+from ignite_lm.store import atomic, migrate
 
 RECORD, FORMAT_RECORD = "training.json", "ignite_lm.json"
 
@@ -28,9 +28,10 @@ def record(folder: Path) -> dict[str, Any]:
 def format_record(folder: Path) -> dict[str, Any]:
     """What an export says of its run. Any other model says nothing."""
     try:
-        return atomic.read_json(folder / FORMAT_RECORD)
+        found = atomic.read_json(folder / FORMAT_RECORD)
     except (OSError, ValueError):
-        return {}
+        found = {}
+    return migrate.export(found, folder)
 
 
 def damaged_file(folder: Path, but: str = "") -> Path | None:

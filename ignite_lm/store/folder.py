@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.store import atomic, paths
+from ignite_lm.store import atomic, migrate, paths
 
 FORMAT = 1
 _SPARE = ".config.json"
@@ -106,7 +106,7 @@ class RunFolder:
                     console.notice(f"{self.config} is damaged, so its copy {_SPARE} is used.")
                     with contextlib.suppress(OSError):
                         atomic.write_json(self.config, stored)
-                return paths.from_here(stored, self.path)
+                return migrate.run(paths.from_here(stored, self.path))
         if self.history.exists() and self.tokenizer.is_dir():
             raise InputError(
                 f"{self.config} is damaged or missing, and the run cannot go on without it. Restore it, "

@@ -26,8 +26,10 @@ _NO_PATHS = ("sample", "train", "chatml")
 
 def _homes(record: dict[str, Any], run: Path) -> list[Path]:
     """Where the command was typed: first as seen from the run, for a project that has moved as a whole."""
-    typed, place = Path(record["settings"].get("run_dir") or "/").parts, run.absolute().parts
-    around = [Path(*place[: -len(typed)])] if typed and place[-len(typed) :] == typed else []
+    typed, place = Path(record["settings"].get("run_dir") or "/"), run.absolute()
+    depth = len(typed.parts)
+    is_relative = depth and not typed.is_absolute() and place.parts[-depth:] == typed.parts
+    around = [place.parents[depth - 1]] if is_relative else []
     return around + ([Path(record["started_in"])] if "started_in" in record else [])
 
 

@@ -33,7 +33,7 @@ from ignite_lm.resume import exported, identity, origins, trained_rows
 from ignite_lm.startup.datasets import dataset
 from ignite_lm.startup.model import assemble
 from ignite_lm.store import exports
-from ignite_lm.store.folder import RunFolder
+from ignite_lm.store.folder import RunFolder, run_around
 from ignite_lm.workloads.labelling import LabellingWorkload
 
 
@@ -81,11 +81,21 @@ class Audit:
         workload: Any = self._best.workload
         workload.data_source = self._source
         self.rows: list[tuple[str, Rows]] = workload.labelled_rows()
+        self._start = self._unspoilt_model()
         made_up = {"predicted": ["0"], "scores": [1.0], "doubts": [1.0]}
         self.form = workload.judgement(made_up, Labelled(("a",), ("0",)))  # for the types of its fields
 
+    def _unspoilt_model(self) -> str | None:
+        """What the folds start from. A model that has learnt some of these rows would repeat their labels."""
+        parts, model = self._source.parts.values() or [self._source], self._config.model
+        own = np.concatenate([part.trained_rows for part in parts])
+        while (parent := run_around(model)) and np.isin(own, trained_rows.after(parent)).any():
+            if not (model := parent.require()["settings"]["model"]):
+                raise InputError(f"{parent.path} has learnt some of these rows from scratch. Audit that run.")
+        return model
+
     def _trained_without(self, fold: int) -> Trained:
-        config = replace(self._config, teacher=None, shard=False, compile=False)
+        config = replace(self._config, model=self._start, teacher=None, shard=False, compile=False)
         config = replace(config, schedule="constant") if config.schedule == "none" else config
         workload: Any = assemble(type(self._best.workload), config, self._source, self._best.workload.codec)
         parts = [
@@ -140,11 +150,11 @@ class Audit:
 
     def _groups(self) -> Iterator[tuple[str, Sequence[Labelled], on_disk.JsonRows]]:
         trains = self._config.trains
-        if trains and set(exported.read(self._config.model).get("data", {}).get("train", ())) & set(
+        if trains and set(exported.trained_files(exported.read(self._start).get("data", {}))) & set(
             self._source.splits.contents("train", self._source.cache)
         ):
             raise InputError(
-                f"{self._config.model} was trained on these rows, so it may have memorised their wrong "
+                f"{self._start} was trained on these rows, so it may have memorised their wrong "
                 "labels. Audit the run that it is from."
             )
         train: list[Any] = [rows for split, rows in self.rows if split == "train" and trains]

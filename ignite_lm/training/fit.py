@@ -146,6 +146,11 @@ class Fitting:
             trained_rows.save(folder, self._setup.workload.data_source)
         handlers.history.rewind()
         handlers.best.reconcile(self._trainer.update.completed)
+        if self._setup.rescores:
+            console.notice(
+                "An earlier release read or scored this data otherwise. The run goes on by today's rules."
+            )
+            handlers.best.start_anew()
         if self._ranks.is_main:
             handlers.trackers.open_tensorboard()
         handlers.attach_last()

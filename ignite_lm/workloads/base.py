@@ -15,7 +15,7 @@ from ignite.metrics import Metric, MetricsLambda
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, flag, values_of
 from ignite_lm.config.recipes.base import Recipe
-from ignite_lm.config.schema import RULES, PairedConfig
+from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
@@ -28,10 +28,9 @@ from ignite_lm.data.source import Source, divide_rows, table_rows
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.metrics.sums import Sum, count, mean
 from ignite_lm.metrics.whole_split import whole_split_scores
-from ignite_lm.models import adapting, loading
+from ignite_lm.models import adapting, loading, scratch
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 from ignite_lm.objectives.global_batch import GlobalObjective
@@ -82,7 +81,6 @@ class Workload(Recipe, ABC):
     in_bf16: bool  # whether the step will compute in bf16
     objective: Objective
     source_columns: Columns = ()  # what the run read as its input, for a model in use
-    may_misread = rules.MAY_MISREAD  # the earlier rules that gave some files other examples
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -124,6 +122,10 @@ class Workload(Recipe, ABC):
     def sample_texts(cls, source: Source) -> Iterable[Texts]:
         """Of some rows of each split, for trying the tokenizer and for choosing the lengths."""
         return ()
+
+    @classmethod
+    def divide(cls, source: Source) -> None:  # noqa: B027
+        """Hold rows out with no model at hand, which tells `source` its training rows."""
 
     @classmethod
     def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
@@ -169,10 +171,13 @@ class Workload(Recipe, ABC):
         found: Values = {"max_length": min(asked, usable or asked)}
         found["remembered"] = json.dumps(self._memory) if self._memory else ""
         found["best_metric"] = config.best_metric or self.best_metric
-        if config.loads_model and not (config.model or config.weights or config.arch):
-            found["arch"] = model.config.model_type
+        arch = model.config.model_type
+        if config.loads_model and not (config.model or config.weights):
+            found["arch"] = config.arch or arch
+            if any(arch in archs for archs in scratch.ARCHS_OF.values()):
+                found["architecture"] = json.dumps(scratch.shape(config, arch))
         if (adapters.lora_rank or adapters.freeze_embeddings) and adapters.token_rows is None:
-            found["token_rows"] = self._new_rows() if config.trains and not rules.FIRST_LORA(config) else ()
+            found["token_rows"] = self._new_rows() if config.trains else ()
         return found
 
     def _new_rows(self) -> tuple[int, ...]:
@@ -253,10 +258,6 @@ class Workload(Recipe, ABC):
         """For --dry-run, where the target is no tokens."""
         return None
 
-    def data_as_read(self) -> Any:
-        """A value that is equal for two workloads if they read the same from their files."""
-        return self.data_source.splits.files
-
     # Evaluation.
 
     def build_metrics(self) -> dict[str, Metric]:
@@ -313,7 +314,7 @@ class Workload(Recipe, ABC):
             raise InputError(
                 f"A {self.name} run has no --second-source. Join columns with a template in --source."
             )
-        config = dataclasses.replace(self._pair_settings(), rules=RULES)
+        config = self._pair_settings()
         return (
             Query(asked.source, asked, fields)
             for fields, asked in read_inputs(given, config, self.source_columns)

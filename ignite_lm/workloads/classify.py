@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from ignite_lm.metrics import calibration
 from ignite_lm.metrics import labels as scores
 from ignite_lm.models import classifier, loading
 from ignite_lm.models.generation import Decoding
+from ignite_lm.store import exports
 from ignite_lm.workloads.labelling import Guess, LabellingWorkload
 from ignite_lm.workloads.queries import Query, Wanted
 
@@ -71,7 +73,10 @@ class Classify(ClassifyRecipe, LabellingWorkload):
             named = len(config.label_names) > 1
             problem = deciding.problem_of(cls._seen(source), problem, config.label_separator, named)
         elif problem == "auto":
-            problem = classifier.own_problem(loading.read_architecture(config.model))
+            trained_as = exports.format_record(Path(config.model).expanduser()).get("settings", {})
+            problem = trained_as.get("problem") or classifier.own_problem(
+                loading.read_architecture(config.model)
+            )
         own: Values = {"problem": problem, "best_metric": config.best_metric or _BEST[problem]}
         return super().settings_from_data(dataclasses.replace(config, **own), source) | own
 

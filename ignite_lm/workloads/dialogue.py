@@ -11,7 +11,6 @@ from ignite_lm.data.paired.chat_template import set_template
 from ignite_lm.data.paired.conversation import Conversation, Turn, by_source, one_by_one
 from ignite_lm.data.paired.encoded import EncodedConversations
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.legacy import rules
 from ignite_lm.workloads import finetuning, framings
 
 
@@ -44,11 +43,8 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning):
     def _evaluated(self, conversations: Sequence[Conversation], format_: Format) -> EncodedConversations:
         """Every reply is scored. A context is generated for once, with all its replies as references."""
         every, limit = list(conversations), self.config.eval_limit
-        if rules.FIRST_DIALOGUE(self.config):
-            scored = list(sampling.limited(one_by_one(every), limit))
-        else:  # the sample that the other workloads take
-            sampled = {each.context for each in sampling.limited(by_source(every), limit)}
-            scored = [each for each in one_by_one(every) if each.context in sampled]
+        sampled = {each.context for each in sampling.limited(by_source(every), limit)}
+        scored = [each for each in one_by_one(every) if each.context in sampled]
         if not self.config.generate:
             return EncodedConversations(scored, format_, self.data_source.cache)
         unseen = {(each.context, each.variables): each.references for each in by_source(every)}

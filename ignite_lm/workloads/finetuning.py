@@ -18,7 +18,6 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PairedData, own_fields, read_file, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.metrics.generated import generation_scores
 from ignite_lm.metrics.sums import token_scores
 from ignite_lm.models import adapting, generation, loading
@@ -50,6 +49,10 @@ class Finetuning(Workload):
                 inputs = [turn.content + turn.fields for turn in each.context]
                 yield Texts([*inputs, each.variables] if each.variables else inputs, each.references)
 
+    @classmethod
+    def divide(cls, source: Source) -> None:
+        source.read(read_splits, cls._layouts)
+
     @property
     @abstractmethod
     def _framing(self) -> Framing: ...
@@ -73,8 +76,7 @@ class Finetuning(Workload):
         return model
 
     def build_objective(self) -> TokenPrediction:
-        balancing = not rules.NO_BALANCING_LOSS(self.config)
-        return TokenPrediction(self._load_model(), self.lm_type, self.config.max_length, balancing)
+        return TokenPrediction(self._load_model(), self.lm_type, self.config.max_length)
 
     def _new_rows(self) -> tuple[int, ...]:
         return (*super()._new_rows(), *self._framing.unlearnt_tokens(self.objective.model, self.max_length))
@@ -159,14 +161,6 @@ class Finetuning(Workload):
     def scoring(self) -> dict[str, Any]:
         decoding = {name: value for name, value in values_of(self.config, Trait.DECODING).items() if value}
         return super().scoring() | (decoding if self._generates else {})
-
-    def data_as_read(self) -> Any:
-        rows, format_ = self._data.conversations, self._format_for()
-        examples = [format_.examples(each) for each in sampling.limited(next(iter(rows.values())), 100)]
-        sample = {
-            split: (len(own), list(sampling.limited(own, sampling.TRIED))) for split, own in rows.items()
-        }
-        return sample, [[example | {"cut": None} for example in each] for each in examples if each]
 
     def data_facts(self) -> dict[str, dict[str, Any]]:
         return {

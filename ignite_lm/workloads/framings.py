@@ -14,8 +14,6 @@ from ignite_lm.data.paired.dialogue import PlainDialogue, TemplatedDialogue
 from ignite_lm.data.paired.formats import Format, Seq2SeqFormat, SummaryFormat
 from ignite_lm.data.tokenization import languages
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.legacy import rules
-from ignite_lm.legacy.dialogue import FirstDialogueFormat
 from ignite_lm.models.generation import decoder_start
 from ignite_lm.patches.probe import probing
 
@@ -54,13 +52,10 @@ class Chat(Framing):
 
     @cached_property
     def template(self) -> ChatTemplate | None:
-        has_one = self._tokenizer.chat_template and not rules.FIRST_DIALOGUE(self._config)
-        return ChatTemplate(self._codec) if has_one else None
+        return ChatTemplate(self._codec) if self._tokenizer.chat_template else None
 
     def format(self, model: Any, max_length: int, prompt_length: int) -> Format:
         shared = (self._codec, max_length, prompt_length, self._loss_on)
-        if rules.FIRST_DIALOGUE(self._config):
-            return FirstDialogueFormat(*shared, self._tokenizer.chat_template)
         if self.template:
             return TemplatedDialogue(*shared, self._config.system, self.template)
         return PlainDialogue(*shared, self._config.system)
@@ -102,7 +97,7 @@ class Summary(Framing):
 class EncoderDecoder(Framing):
     @cached_property
     def _around_target(self) -> tuple[list[int], list[int]]:
-        return self._codec.around("text" if rules.NO_LANGUAGE_TOKENS(self._config) else "text_target")
+        return self._codec.around("text_target")
 
     def format(self, model: Any, max_length: int, prompt_length: int) -> Format:
         codec, start = self._codec, model.generation_config.decoder_start_token_id
@@ -112,7 +107,7 @@ class EncoderDecoder(Framing):
 
     def generation_tokens(self, model: Any) -> dict[str, Any]:
         before, after = self._around_target
-        if rules.NO_LANGUAGE_TOKENS(self._config) or not getattr(self._tokenizer, "tgt_lang", None):
+        if not getattr(self._tokenizer, "tgt_lang", None):
             return {}
         # mBART moves a target's last token to the start. Otherwise the language's token is the first label.
         start = decoder_start(model, [*before, self._codec.pad_id + 1, *after])

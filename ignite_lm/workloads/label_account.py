@@ -19,7 +19,6 @@ from ignite_lm.data.labelled.names import (
 )
 from ignite_lm.data.labelled.rows import Rows
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.models import classifier, loading
 from ignite_lm.store import exports
 
@@ -55,6 +54,11 @@ def decide(
             raise InputError(
                 f"--label-names must match the model's labels, which are {console.some(head.names, 12)}."
             )
+        is_named = not are_placeholders(head.names) and head.by_name(given[0])
+        if is_named and classifier.keeps_one_output(head.names, given, problem, config):
+            raise InputError(
+                f"The one output of {config.model} rises for {given[0]}. Name that last in --label-names."
+            )
         return given, OPTION
     if not config.trains or (problem == "regression" and len(head.names) == 1):
         return head.names, head.origin
@@ -62,15 +66,17 @@ def decide(
         return ("value",), ROWS
     found, origin = deciding.names_of(seen(), problem, head)
     if classifier.keeps_one_output(head.names, found, problem, config):
-        return _negative_first(found, config.model), origin
+        return _negative_first(found, head, config.model), origin
     return found, origin
 
 
-def _negative_first(labels: tuple[str, ...], model: str) -> tuple[str, ...]:
+def _negative_first(labels: tuple[str, ...], head: Names, model: str) -> tuple[str, ...]:
+    if not are_placeholders(head.names) and any(map(head.by_name, labels)):
+        return tuple(sorted(labels, key=lambda label: bool(head.by_name(label))))
     if {IS_GOOD.get(folded(label)) for label in labels} != {True, False}:
         raise InputError(
             f"{model} has one output, and it is unclear whether that should rise for {labels[0]} or for "
-            f"{labels[1]}. Name the negative class first, as in --label-names {','.join(labels)}."
+            f"{labels[1]}. Name the negative class first, with --label-names."
         )
     return tuple(sorted(labels, key=lambda label: IS_GOOD[folded(label)]))
 
@@ -79,7 +85,7 @@ def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> lis
     """For each label, the teacher's output, or one past its last for none. `teacher` is its settings."""
     theirs, declared = teacher.label_names, loading.read_architecture(teacher.model).problem_type
     is_other_problem = declared not in (None, classifier.PROBLEM_TYPES[names.problem])
-    if is_other_problem and not rules.LABELS_AS_WRITTEN(config):
+    if is_other_problem:
         raise InputError(
             f"--teacher {config.teacher} was trained for {declared.replace('_', ' ')}, and this run has "
             f"--problem {names.problem}. Choose a teacher for the same problem."

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ from ignite.metrics import Metric, MetricsLambda
 from torch import Tensor
 
 from ignite_lm.config.option import Values
-from ignite_lm.config.schema import RULES, LabellingConfig
+from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example, collate, to_device
 from ignite_lm.data.files.columns import Account, Columns, Input
@@ -24,7 +23,6 @@ from ignite_lm.data.labelled.rows import Rows, read_files
 from ignite_lm.data.labelled.splits import LabelledData, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.metrics import labels as scores
 from ignite_lm.metrics.sums import Sum
 from ignite_lm.models import adapting, classifier
@@ -41,7 +39,6 @@ class LabellingWorkload(Workload):
     config: LabellingConfig
     objective: Labelling
     scores_by_training_data = continues_text = False
-    may_misread = rules.MAY_MISREAD_LABELS
     _separator = "\n"  # between a row's texts
 
     @staticmethod
@@ -148,6 +145,13 @@ class LabellingWorkload(Workload):
     def _data(self, source: Source) -> LabelledData:
         return source.read(read_splits, self._read, self._names)
 
+    @classmethod
+    def divide(cls, source: Source) -> None:
+        config = source.config
+        read_splits(
+            source, cls._read, names.Names(config.label_names, cls._problem_of(config), config.label_origin)
+        )
+
     def labelled_rows(self) -> list[tuple[str, Rows]]:
         """Of each split of each source."""
         sources = self.data_source.parts.values() or [self.data_source]
@@ -192,20 +196,6 @@ class LabellingWorkload(Workload):
     def shown_target(self, example: Example) -> str:
         return " ".join(example["actual"])
 
-    def data_as_read(self) -> Any:
-        """Labels count by which rows share them, whatever they are called."""
-        seen: dict[str, int] = {}
-        return {
-            split: (
-                len(rows),
-                [
-                    (row.texts, [seen.setdefault(n, len(seen)) for n in row.labels or ()])
-                    for row in sampling.limited(rows, 5000)
-                ],
-            )
-            for split, rows in self._data(self.data_source).rows.items()
-        }
-
     # Evaluation.
 
     def all_metrics(self) -> dict[str, Metric]:
@@ -242,7 +232,7 @@ class LabellingWorkload(Workload):
         return False
 
     def _layout(self, given: Input) -> Layout:
-        return self._read(given, replace(self.config, rules=RULES), False, self.source_columns)
+        return self._read(given, self.config, False, self.source_columns)
 
     @abstractmethod
     def row_of_text(self, text: str) -> Labelled: ...

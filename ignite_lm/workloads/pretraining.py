@@ -12,12 +12,12 @@ from ignite_lm import console
 from ignite_lm.config.option import Trait, values_of
 from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
-from ignite_lm.data.files.hub_requests import HubUnavailable
+from ignite_lm.data.files.hub import HubUnavailable
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.text.blocks import EncoderBlocks
 from ignite_lm.data.text.corpus import TokenStream, load_streams
-from ignite_lm.data.text.passages import is_table, read_passages
+from ignite_lm.data.text.passages import read_passages
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.queries import Texts
 
@@ -40,8 +40,6 @@ class Pretraining(Workload):
         try:
             return super().find_data(dataclasses.replace(config, data="wikitext-2"))
         except HubUnavailable as error:
-            if error.status == 429:  # it passes, and a run on other text would be one to do again
-                raise
             console.remark(f"{error} Without WikiText-2, this run uses the built-in sample.")
             return super().find_data(config)
 
@@ -85,11 +83,6 @@ class Pretraining(Workload):
                 losses.append(f"gives {fraction:.2%} unknown tokens")
         if losses:
             console.remark(f"The tokenizer {' and '.join(losses)}. Text that it loses flatters the scores.")
-
-    def data_as_read(self) -> Any:
-        files = self.data_source.splits.files
-        tables = (path for paths in files.values() for path in paths[:3] if is_table(path, self.config))
-        return files, [list(itertools.islice(read_passages(path, self.config), 20)) for path in tables]
 
     @property
     def _streams(self) -> dict[str, TokenStream]:

@@ -6,7 +6,6 @@ from typing import Any
 from ignite_lm.config.recipes.finetuning import Seq2SeqRecipe
 from ignite_lm.config.schema import Seq2SeqConfig
 from ignite_lm.data.tokenization import languages
-from ignite_lm.legacy import rules
 from ignite_lm.workloads import finetuning, framings
 
 
@@ -17,8 +16,7 @@ class Seq2Seq(Seq2SeqRecipe, finetuning.Finetuning):
 
     @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
-        if not rules.NO_LANGUAGE_TOKENS(config):
-            languages.set_languages(tokenizer, config.source_lang, config.target_lang)
+        languages.set_languages(tokenizer, config.source_lang, config.target_lang)
 
     @cached_property
     def _framing(self) -> framings.Framing:

@@ -20,7 +20,6 @@ from ignite_lm.data.labelled import conll, entities, sentences, tags, words
 from ignite_lm.data.labelled.layout import Labelled
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.metrics import calibration
 from ignite_lm.metrics import labels as scores
 from ignite_lm.models.generation import Decoding
@@ -59,9 +58,7 @@ def _with_calibration(are_entities: bool, rows: list[Guess]) -> dict[str, Any]:
 
 
 def _are_numbered(config: Any) -> bool:
-    return all(name.lstrip("-").isdecimal() for name in config.label_names) and not rules.LABELS_AS_WRITTEN(
-        config
-    )
+    return all(name.lstrip("-").isdecimal() for name in config.label_names)
 
 
 class Tag(TagRecipe, LabellingWorkload):
@@ -91,7 +88,7 @@ class Tag(TagRecipe, LabellingWorkload):
     def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
         """With a space before each word, the saved tokenizer gives our tokens for a list of words too."""
         splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
-        if config.trains and isinstance(splitter, ByteLevel) and not rules.LABELS_AS_WRITTEN(config):
+        if config.trains and isinstance(splitter, ByteLevel):
             splitter.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs[
                 "add_prefix_space"
             ] = True
@@ -108,8 +105,7 @@ class Tag(TagRecipe, LabellingWorkload):
     @cached_property
     def _standard(self) -> Callable[[str], str]:
         """A model or --label-names may spell its tags otherwise."""
-        respells = self._names.mark_entities and not rules.LABELS_AS_WRITTEN(self.config)
-        return functools.cache(tags.standard) if respells else str
+        return functools.cache(tags.standard) if self._names.mark_entities else str
 
     def _examples(self, row: Labelled) -> list[Example]:
         """A word is tagged at its first token. A long sentence is shared out over several examples."""

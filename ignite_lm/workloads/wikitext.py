@@ -16,7 +16,6 @@ from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, Masking
 from ignite_lm.data.text.corpus import TokenStream, load_streams
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 from ignite_lm.metrics.collapse import EffectiveRank
 from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import adapting, generation, loading
@@ -44,7 +43,7 @@ class Wikitext(WikitextRecipe, Pretraining):
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
             generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
-        objective = TokenPrediction(model, self.lm_type, balancing=not rules.NO_BALANCING_LOSS(self.config))
+        objective = TokenPrediction(model, self.lm_type)
         if self.config.sampled_softmax and self.config.trains:
             if not objective.output_layer.can_sample:
                 raise InputError("--sampled-softmax needs logits that are not capped or scaled. Drop it.")

@@ -294,16 +294,17 @@ def test_dropout_reaches_the_configs_inside_a_config():
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_a_model_with_a_cache_of_its_own_generates_or_is_refused(beams, cli):
+def test_a_model_with_a_cache_of_its_own_generates_as_it_would_without(beams, cli):
     model = folders.write("minimax", "ForCausalLM")
     status, output, errors = cli(
         "generate", "model", "red fox", "old man walks", "--max-new-tokens", 4, "--beam-size", beams,
         "--precision", "fp32",
     )  # fmt: skip
     tokenizer = folders.tokenizer("causal")
-    ids = model.generate(**tokenizer("red fox", return_tensors="pt"), max_new_tokens=4)[0]
-    assert "Traceback" not in errors and status == 0
-    assert beams > 1 or output.splitlines()[0] == tokenizer.decode(ids)
+    settings = {"max_new_tokens": 4, "num_beams": beams, "use_cache": False}
+    ids = model.generate(**tokenizer("red fox", return_tensors="pt"), **settings)[0]
+    assert status == 0, errors
+    assert output.splitlines()[0] == tokenizer.decode(ids)
 
 
 def test_bigbird_is_exported_to_onnx_or_refused(cli):

@@ -21,7 +21,7 @@ from ignite_lm.data.cache import Cache
 from ignite_lm.data.tokenization.tokenizer import train_tokenizer
 from ignite_lm.export import texts
 from ignite_lm.export.llama_cpp import families, runtime
-from ignite_lm.legacy.rules import FIRST_WORDS
+from ignite_lm.store.migrate import FIRST_WORDS
 
 gguf = pytest.importorskip("gguf")
 PIECES = [
@@ -276,11 +276,9 @@ def test_a_lora_checkpoint_is_merged(cli):
 
 
 def test_an_earlier_tokenizer_is_kept_and_the_share_that_differs_is_said(cli, monkeypatch):
-    saved(
-        "gpt2",
-        train_tokenizer([*TEXTS, *texts.built_in(Cache())], 1000, "causal", FIRST_WORDS),
-        DECODERS[3][2],
-    )
+    monkeypatch.setattr("ignite_lm.data.tokenization.tokenizer.WORDS", FIRST_WORDS)
+    monkeypatch.setattr("ignite_lm.data.tokenization.tokenizer.MARKED_WORDS", FIRST_WORDS)
+    saved("gpt2", train_tokenizer([*TEXTS, *texts.built_in(Cache())], 1000, "causal"), DECODERS[3][2])
     found, said = exported(cli, "model")
     assert (
         0.5 < found["equal_tokenizations"] < 1

@@ -103,12 +103,6 @@ def test_a_base_that_is_stored_in_bf16_stays_so(monkeypatch):
     )
 
 
-def test_a_stored_checkpoint_of_format_2_resumes():
-    shutil.copytree(tiny.ROOT / "tests/stored/format-2", ".", dirs_exist_ok=True)
-    result = ignite_lm.build("dialogue", run_dir="run", precision="fp32", device="cpu").fit()
-    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
-
-
 def test_a_classifiers_new_head_does_not_count_as_its_base(cli):
     transformers.AutoModel.from_pretrained(base_model("mlm"), dtype=torch.bfloat16).save_pretrained("base")
     rows = [{"text": f"red {n}", "label": n % 2} for n in range(20)]

@@ -1,4 +1,4 @@
-"""A run of each workload that version 0.2.0 left at step 3 of 4, with what that version made of it."""
+"""Runs that earlier releases left unfinished. Each `expected.json` has what that release made of its run."""
 
 import json
 import shutil
@@ -9,27 +9,106 @@ import pytest
 import ignite_lm
 import tiny
 
-STORED = tiny.ROOT / "tests/stored/rules-4"
+STORED = tiny.ROOT / "tests/stored"
+LAST_RELEASE = sorted(f"rules-4/{path.name}" for path in (STORED / "rules-4").iterdir())
+EARLIER = ["format-1", "format-2", "format-3", "planned", "biased", "labels-as-written/plain"]
+EARLIER += ["first-rules/lora", "first-rules/chatml"]
+
+
+def restored(case):
+    shutil.copytree(STORED / case, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def stored():
+    return json.loads(Path("run/config.json").read_text())
+
+
+def resumed(**options):
+    return ignite_lm.build(
+        stored()["workload"], run_dir="run", precision="fp32", device="cpu", **options
+    ).fit()
 
 
 def assert_scores(found, expected):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in STORED.iterdir()))
-def test_it_predicts_scores_exports_and_resumes_as_it_did(name, cli):
-    shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
-    expected = json.loads(Path("expected.json").read_text())
+@pytest.mark.parametrize("case", LAST_RELEASE)
+def test_a_run_of_the_last_release_predicts_scores_exports_and_resumes_as_it_did(case, cli):
+    expected = restored(case)
     wanted = expected["prediction"]
-
     assert cli("export", "run", "exported")[0] == cli("report", "run")[0] == 0
     for model in ("run", "run/best"):
         found = ignite_lm.load(model).predict([expected["text"]])[0]["prediction"]
-        assert found == (pytest.approx(wanted, abs=1e-5) if name == "embed" else wanted)
+        assert found == (pytest.approx(wanted, abs=1e-5) if case.endswith("embed") else wanted)
     status, output, errors = cli("evaluate", "run", "--json")
     assert status == 0, errors
     assert_scores(json.loads(output)["valid"], expected["best"])
-
-    result = ignite_lm.build(tiny.command(name), run_dir="run", precision="fp32", device="cpu").fit()
+    result = resumed()
     assert (result["status"], result["step"]) == ("finished", 4)
     assert_scores(tiny.history("run")[-1], expected["resumed"])
+
+
+@pytest.mark.parametrize("case", EARLIER)
+def test_an_earlier_run_resumes_as_it_did_and_is_then_used(case, cli, capsys):
+    expected = restored(case)
+    assert cli("export", max(Path("run/checkpoints").iterdir()), "exported")[0] == 0
+    assert_scores(resumed()["valid"], expected)
+    assert "earlier release" not in capsys.readouterr().err
+    assert cli("predict", "run", "red fox")[0] == cli("report", "run")[0] == 0
+    assert_scores(json.loads(cli("evaluate", "run", "--json")[1])["valid"], expected)
+
+
+@pytest.mark.parametrize("case", ["first-rules/alpaca", "labels-as-written/word-rows"])
+def test_a_run_that_read_other_rows_goes_on_only_with_rows_that_it_has_not_seen(case, cli, capsys):
+    restored(case)
+    with pytest.raises(ignite_lm.InputError, match="unknown which of today's it held out.*--valid"):
+        resumed()
+    rows = [{"instruction": "warm", "input": "sun", "output": "shines"}]
+    if "word-rows" in case:
+        rows = [{"words": ["warm", "sun"], "labels": ["O", "O"]}]
+    result = resumed(data=stored()["settings"]["data"], valid=tiny.write_rows("new.jsonl", rows))
+    assert (result["step"], result["valid"]["examples"]) == (4, 1)
+    assert "An earlier release read or scored this data otherwise" in capsys.readouterr().err
+    assert cli("evaluate", "run")[0] == 0
+
+
+@pytest.mark.parametrize("case", ["first-rules/plain-template", "labels-as-written/vectors"])
+def test_the_weights_of_a_run_that_misread_its_data_open(case, cli):
+    restored(case)
+    checkpoint = max(Path("run/checkpoints").iterdir())
+    assert cli("predict", checkpoint, "red fox")[0] == cli("export", checkpoint, "exported")[0] == 0
+
+
+def test_a_run_that_took_other_files_from_its_folder_goes_on_once_they_are_named():
+    expected = restored("first-rules/novels")
+    with pytest.raises(ignite_lm.InputError, match="name its files with --train"):
+        resumed()
+    assert_scores(resumed(train="data/The Girl on the Train.txt")["valid"], expected)
+
+
+def test_a_run_from_an_earlier_runs_model_scores_none_of_its_training_rows(cli):
+    restored("rules-4/summarize")
+    rows = tiny.lines("data/rows.jsonl")
+    unseen = {row["source"] for row in tiny.lines("run/predictions/valid.jsonl")}
+    grown = tiny.write_rows("grown.jsonl", [*rows, {"source": "warm sun shines on", "target": "warm"}])
+    child = tiny.fit("summarize", model="run/best", data=grown, valid_size=0.25, max_steps=1)
+    scored = {row["source"] for row in tiny.lines(child.dir / "predictions/valid.jsonl")}
+    assert len(scored) > 3 and scored <= unseen | {"warm sun shines on"}
+    assert json.loads(cli("evaluate", "run", "--test", grown, "--json")[1])["test"]["examples"] == 7
+
+
+def test_the_best_model_is_kept_where_its_score_cannot_be_compared():
+    restored("rules-4/summarize")
+    before = Path("run/best/model.safetensors").read_bytes()
+    assert (
+        resumed(data="data/rows.jsonl", valid=tiny.pairs("new.jsonl", ("warm sun", "sun")))["best_step"] == 4
+    )
+    assert Path("run/earlier-best-2/model.safetensors").read_bytes() == before
+
+
+def test_a_model_from_scratch_keeps_its_architecture_when_the_recipe_changes(monkeypatch):
+    tiny.interrupted(2, run_dir="run", hidden_dim=None, arch="llama")
+    monkeypatch.setattr("ignite_lm.models.scratch._sizes", lambda config, arch: (24, 8, 2, 2))
+    assert resumed()["status"] == "finished"

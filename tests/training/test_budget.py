@@ -3,8 +3,6 @@
 import json
 import math
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -208,12 +206,3 @@ def test_what_is_no_budget_is_refused(budget):
 def test_what_does_not_go_with_a_budget_is_refused(given, said):
     with pytest.raises(ignite_lm.InputError, match=said):
         planned(**given)
-
-
-def test_a_stored_plan_resumes_with_its_own_recipe_whatever_the_rule_has_become():
-    """It was interrupted at step 8 of 22 under an earlier rule, which went on to `expected.json`."""
-    shutil.copytree(tiny.ROOT / "tests/stored/planned", ".", dirs_exist_ok=True)
-    shape = {"vocab_size": 270, "embed_dim": 8, "hidden_dim": 8, "max_length": 16}
-    given = options(data="data", budget=3e7, eval_every=100, **shape)
-    result = ignite_lm.build("wikitext", run_dir="run", **given).fit()
-    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)

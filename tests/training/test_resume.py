@@ -296,25 +296,3 @@ def test_a_short_soak():
     done = subprocess.run(script, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0 and done.stdout.count("kills, identical") == 2, done.stdout + done.stderr
     assert all(int(count) >= 6 for count in re.findall(r"(\d+) kills", done.stdout))
-
-
-def test_a_stored_run_of_format_1_opens_whole(cli):
-    """It was interrupted at step 3 of 6. `expected.json` has the scores that it went on to."""
-    shutil.copytree(tiny.ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
-    for arguments in (["generate", "run", "red fox"], ["report", "run"], ["export", "run", "exported"]):
-        assert cli(*arguments)[0] == 0
-    result = ignite_lm.build("dialogue", run_dir="run", precision="fp32", device="cpu").fit()
-    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
-    assert tiny.curve("run", "step") == [1, 2, 3, 4, 5, 6]
-
-
-@pytest.mark.parametrize(
-    ("case", "misread"), [("alpaca", True), ("novels", True), ("plain-template", True), ("chatml", False)]
-)
-def test_a_stored_run_resumes_on_the_examples_that_it_had(case, misread, capsys):
-    """Each was interrupted at step 2 of 4 under the first release, which went on to `expected.json`."""
-    shutil.copytree(tiny.ROOT / "tests/stored/first-rules" / case, ".", dirs_exist_ok=True)
-    name = json.loads(Path("run/config.json").read_text())["workload"]
-    result = ignite_lm.build(name, run_dir="run", precision="fp32", device="cpu").fit()
-    assert result["valid"] == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
-    assert ("misread this data" in capsys.readouterr().err) == misread

@@ -1,9 +1,5 @@
 """Labels meet a trained head by name."""
 
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -123,16 +119,3 @@ def test_an_unknown_type_or_class_counts_as_a_miss(opening):
     assert 0 < f1 == pytest.approx(seqeval.f1_score([row["tags"] for row in test], predicted)) and f1 < 1
     test = tiny.write_rows("test.jsonl", [{"text": "red", "label": "green"}, *ROWS["classify"][:3]])
     assert build("classify", ROWS["classify"], test=test).fit()["test"]["accuracy"] == 0.75
-
-
-@pytest.mark.parametrize(("case", "misread"), [("vectors", True), ("word-rows", True), ("plain", False)])
-def test_a_stored_run_resumes_on_the_labels_that_it_had(case, misread, cli, capsys):
-    """Each was interrupted at step 2 of 4 under an earlier release, which went on to `expected.json`."""
-    shutil.copytree(tiny.ROOT / "tests/stored/labels-as-written" / case, ".", dirs_exist_ok=True)
-    stored, expected = (json.loads(Path(name).read_text()) for name in ("run/config.json", "expected.json"))
-    run = ignite_lm.build(stored["workload"], run_dir="run", precision="fp32", device="cpu")
-    valid = run.fit()["valid"]
-    assert {name: valid[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    assert list(run.config.label_names) == stored["label_names"]
-    assert ("misread this data" in capsys.readouterr().err) == misread
-    assert cli("predict", "run", "red fox")[0] == cli("audit", "run", "--folds", 2)[0] == 0

@@ -1,6 +1,5 @@
 """A table's first rows, which show what its columns hold, and the account of what was used."""
 
-import itertools
 import re
 import statistics
 from collections import Counter
@@ -13,7 +12,6 @@ from ignite_lm.data.files import text_encoding
 from ignite_lm.data.files.records import Reading, Record, is_table, read_records
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _HEAD = 500  # rows
 ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|guid|no)|unnamed.*")
@@ -41,7 +39,7 @@ class Table:
         records: Iterator[Record] | None = None,
     ) -> None:
         self.path, self._rest = path, records or read_records(path, reading, known)
-        self.head = list(itertools.islice(self._rest, 100 if rules.SHORT_TABLE_HEAD(reading) else _HEAD))
+        self.head = text_encoding.head(self._rest, _HEAD, Record.size)
         self.names = list(dict.fromkeys(name for record in self.head for name in record.fields))
         self._by_normal_name = {normal(name): name for name in self.names}
         self.reading = reading

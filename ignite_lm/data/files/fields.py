@@ -1,7 +1,9 @@
 """What --source and --target name: a column, or a template over the columns."""
 
 import functools
+import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -13,26 +15,15 @@ from ignite_lm.data.files.columns import Table
 from ignite_lm.data.files.json_records import Number
 from ignite_lm.data.files.records import Record
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.legacy import rules
 
-_TRUTHS = {"true": True, "false": False}
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?")  # not 007, which is a name
+# Not 007, which is a name.
+_VALUE = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d+)?(e[-+]?\d+)?|true|false", re.I | re.A)
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 def unescaped(typed: str) -> str:
     """With a line break for a typed `\\n`, a tab for `\\t`, and one backslash for two."""
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], typed)
-
-
-class _MissingField(Exception):
-    pass
-
-
-class _Undefined(jinja2.Undefined):
-    """False in a condition, and an error where it would be written out."""
-
-    __str__ = jinja2.StrictUndefined.__str__
 
 
 class _Empty(jinja2.Undefined):
@@ -42,32 +33,64 @@ class _Empty(jinja2.Undefined):
         return "" if self._undefined_obj is jinja2.utils.missing else self._fail_with_undefined_error()
 
 
-class _AsWritten:
-    """A number in sums and conditions, which is written out as its file has it."""
+class _Numeral(str):
+    """A cell that is written out as it stands, and is a number in sums, comparisons and conditions."""
 
-    written: str
+    @property
+    def number(self) -> int | float:
+        return json.loads(self.lower())
 
-    def __str__(self) -> str:
-        return self.written
+    def __bool__(self) -> bool:
+        return bool(self.number)
 
-    def __hash__(self) -> int:
-        return super().__hash__()
+    def __float__(self) -> float:
+        return float(self.number)
 
-    def __eq__(self, other: Any) -> bool:
-        return self.written == other if isinstance(other, str) else super().__eq__(other)
+    def __index__(self) -> int:
+        return int(self.number)
 
-    def __ne__(self, other: Any) -> bool:
-        return not self == other
+    def __abs__(self) -> float:
+        return abs(self.number)
+
+    def __neg__(self) -> float:
+        return -self.number
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.number, digits)
 
 
-class _Whole(_AsWritten, int): ...
+def _as_number(name: str) -> Callable[[_Numeral, Any], Any]:
+    """The method for an operator. Beside plain text, a numeral is text too."""
+
+    def method(self: _Numeral, other: Any) -> Any:
+        other = other.number if isinstance(other, _Numeral) else other
+        if not isinstance(other, int | float):
+            return getattr(str, name)(self, other) if hasattr(str, name) else NotImplemented
+        return getattr(float(self) if isinstance(other, float) else self.number, name)(other)
+
+    return method
 
 
-class _Fraction(_AsWritten, float): ...
+for _operator in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Numeral, f"__{_operator}__", _as_number(f"__{_operator}__"))
+for _operator in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(_Numeral, f"__{_operator}__", _as_number(f"__{_operator}__"))
+    setattr(_Numeral, f"__r{_operator}__", _as_number(f"__r{_operator}__"))
 
 
-def _is_a_value(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(cell.lower() in _TRUTHS or _NUMBER.fullmatch(cell))
+def _key_in(table: Any, key: Any) -> Any:
+    """A numeral finds the key `1` as well as the key `"1"`."""
+    return key.number if isinstance(table, dict) and isinstance(key, _Numeral) and key not in table else key
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        return super().getitem(obj, _key_in(obj, argument))
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if args and getattr(function, "__name__", "") == "get":
+            args = (_key_in(function.__self__, args[0]), *args[1:])
+        return super().call(context, function, *args, **kwargs)
 
 
 def _typed(value: Any, is_spelt: bool = False) -> Any:
@@ -76,31 +99,25 @@ def _typed(value: Any, is_spelt: bool = False) -> Any:
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_typed, value))
-    if not ((is_spelt or isinstance(value, Number)) and _is_a_value(value)):
-        return value
-    is_whole = value.lstrip("-").isdecimal() or value.lower() in _TRUTHS
-    number = _Whole(_TRUTHS.get(value.lower(), value)) if is_whole else _Fraction(value)
-    number.written = str(value)
-    return number
+    may_be_one = isinstance(value, str if is_spelt else Number)
+    return _Numeral(value) if may_be_one and _VALUE.fullmatch(value) else value
+
+
+def _shown(value: Any) -> Any:
+    return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else value
 
 
 class Field:
     """With `structured`, a template that is a single `{{ }}` may give a list or an object."""
 
-    def __init__(self, spec: str, option: str, first_rules: bool = False, structured: bool = False) -> None:
-        self.spec, self.option, self._first_rules = spec, option, first_rules
-        self._structured, self._has_numbers = structured, True
-        self._numeric: set[str] = set()  # the columns of a table whose text stands for numbers
+    def __init__(self, spec: str, option: str, structured: bool = False) -> None:
+        self.spec, self.option, self._structured = spec, option, structured
         self.columns, self._template = [spec], None
         if "{{" in spec or "{%" in spec:
-            sandbox = ImmutableSandboxedEnvironment(
-                undefined=_Undefined if first_rules else _Empty,
-                finalize=self._shown,
-                keep_trailing_newline=not first_rules,
-            )
-            if not first_rules:  # inside its brackets Jinja has escapes of its own
-                parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
-                spec = "".join(part if at % 2 else unescaped(part) for at, part in enumerate(parts))
+            sandbox = _Sandbox(undefined=_Empty, finalize=_shown, keep_trailing_newline=True)
+            # Inside its brackets Jinja has escapes of its own.
+            parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
+            spec = "".join(part if at % 2 else unescaped(part) for at, part in enumerate(parts))
             try:
                 self.columns = sorted(jinja2.meta.find_undeclared_variables(sandbox.parse(spec)))
                 self._template = sandbox.from_string(spec)
@@ -111,11 +128,6 @@ class Field:
     def is_template(self) -> bool:
         return self._template is not None
 
-    def _shown(self, value: Any) -> Any:
-        if value is None and self._first_rules:
-            raise _MissingField
-        return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else value
-
     def check(self, table: Table) -> None:
         for name in self.columns:
             if not table.find(name):
@@ -123,23 +135,19 @@ class Field:
                     f"{table.path} has no column {name!r}. Its columns are {console.some(table.names, 20)}. "
                     f"Name one of them in {self.option}."
                 )
-        self._has_numbers = self._structured or not rules.ASKS_LESS(table.reading)
-        if self.is_template and table.head[0].all_text:
-            self._numeric = {name for name in self.columns if all(map(_is_a_value, table.values(name)))}
 
     def value(self, record: Record) -> Any:
         """None where the record lacks the column, or all the fields of the template."""
         if self._template is None:
             return record.get(self.spec)
         values = {name: value for name in self.columns if (value := record.get(name)) not in (None, "")}
-        if self.columns and not (values or self._first_rules):
+        if self.columns and not values:
             return None
-        if self._has_numbers:
-            values = {name: _typed(value, name in self._numeric) for name, value in values.items()}
+        values = {name: _typed(value, record.all_text or self._structured) for name, value in values.items()}
         try:
             found = self._expression(values) if self._structured and self._expression else None
             return found if isinstance(found, list | dict) else self._template.render(values)
-        except (_MissingField, jinja2.UndefinedError):
+        except jinja2.UndefinedError:
             return None
         except Exception as error:  # a template can raise anything
             raise InputError(

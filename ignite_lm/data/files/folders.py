@@ -27,9 +27,7 @@ def _pattern(path: PurePath) -> tuple[str, ...]:
     return (*(word for word in names.words(path.name) if not names.split_in(word, alone=True)), "")
 
 
-def split_names(
-    paths: Sequence[P], where: str, settled: Collection[str] = (), asks: bool = True
-) -> dict[P, str | None]:
+def split_names(paths: Sequence[P], where: str, settled: Collection[str] = ()) -> dict[P, str | None]:
     """Each file's split. In a collection none has one: `The Girl on the Train.txt` is one more document."""
     said = {path: _split_said(path) for path in paths}
     named, others = ([path for path in paths if bool(said[path]) == has] for has in (True, False))
@@ -59,7 +57,7 @@ def split_names(
         believed = None if lone and alike and not tables else plain
     else:
         believed = None if tables else []
-    if believed == [] and asks and any(said[path] != "train" for path in named):
+    if believed == [] and any(said[path] != "train" for path in named):
         believed = None
     if believed is None:
         raise InputError(
@@ -69,14 +67,12 @@ def split_names(
     return dict.fromkeys(paths) | {path: said[path] for path in believed}
 
 
-def classify(
-    paths: Sequence[P], where: str, settled: Collection[str], tables: bool, asks: bool = True
-) -> dict[str, list[P]]:
+def classify(paths: Sequence[P], where: str, settled: Collection[str], tables: bool) -> dict[str, list[P]]:
     """Sort a folder's data files into the splits that no option has `settled`.
 
     Of a collection that has both, the workload gets the `tables`, or else the documents.
     """
-    split_of = split_names(sorted(paths), where, settled, asks)
+    split_of = split_names(sorted(paths), where, settled)
     found = {s: [path for path in split_of if split_of[path] == s] for s in names.SPLITS if s not in settled}
     for split, files in found.items():
         if len({names.split_folder(path) or _SHARD.sub("", str(path)) for path in files}) > 1:

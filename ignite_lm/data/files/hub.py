@@ -1,160 +1,169 @@
-"""A data set on the Hugging Face hub, at one commit: its card, its listing and its files."""
+"""Data sets on the Hugging Face hub. `datasets` lists their files, which are then read as any others."""
 
-import contextlib
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PurePosixPath
-from typing import Any
-from urllib.parse import quote
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
-import yaml
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from ignite_lm import console
+from ignite_lm.config.groups import PretrainingOptions
+from ignite_lm.config.schema import LONGEST_PLANNED, Config
 from ignite_lm.data.cache import Cache, digest
-from ignite_lm.data.files import hub_requests
-from ignite_lm.data.files.hub_requests import HubUnavailable
+from ignite_lm.data.files import names, records, text_encoding
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_AT_ONCE = 8  # downloads
+WIKITEXT = {
+    f"wikitext-{size}{raw}{version}": f"hf:Salesforce/wikitext:wikitext-{size}{raw}-v1"
+    for size in (2, 103)
+    for raw in ("", "-raw")
+    for version in ("", "-v1")
+}
+_SPEC = re.compile(r"hf:(?P<name>[\w.-]+(/[\w.-]+)?)(:(?P<config>[^:]*))?(:(?P<split>[^:]*))?")
+_URL = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
 _IN_THE_CACHE = re.compile(r"datasets--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
-_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)")
-Sizes = dict[PurePosixPath, int]  # bytes
+_CHARACTERS_A_TOKEN = 6  # more than tokenizers reach, so that the text does not run out
 
 
-def place_of(path: Path) -> tuple[str, str, str] | None:
-    """The repository, the commit and the name of a file in the hub's cache."""
+class HubUnavailable(InputError):
+    pass
+
+
+class HubFile(NamedTuple):
+    repository: str
+    commit: str
+    name: str
+
+    def download(self) -> Path:
+        try:
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    self.repository, self.name, repo_type="dataset", revision=self.commit
+                )
+            )
+        except Exception as error:  # the client lets its transport's errors through
+            raise _refusal(self.repository, error) from None
+
+
+def _refusal(name: str, error: Exception) -> InputError:
+    said = f"The hub does not give the data set {name}: {first_line(error)}."
+    if isinstance(error, LocalEntryNotFoundError):  # it is busy, which passes, so nothing may stand in
+        return InputError(f"{said} Try again later, or use `hf auth login`.")
+    return HubUnavailable(f"{said} Check the name, the network and `hf auth login`, or name local files.")
+
+
+def is_named_by(spec: str) -> bool:
+    return spec.startswith("hf:") or (spec in WIKITEXT and not Path(spec).exists())
+
+
+def place_of(path: Path) -> HubFile | None:
+    """Of a file in the hub's cache."""
     found = _IN_THE_CACHE.search(path.as_posix())
-    return (found[1].replace("--", "/"), found[2], found[3]) if found else None
+    return HubFile(found[1].replace("--", "/"), found[2], found[3]) if found else None
 
 
-def fetch_again(paths: Sequence[Path]) -> list[Path]:
-    """The files that a stored run had, at the commit that it had, wherever the hub's cache is now."""
-    return [
-        hub_requests.download(*place) if not path.exists() and (place := place_of(path)) else path
-        for path in paths
-    ]
+def _listing(
+    spec: str, name: str, config: str | None, revision: str | None, cache: Cache
+) -> dict[str, list[str]]:
+    """The addresses of each split's files. They are kept, for a start without the hub."""
+    kept = cache.root / "hub" / digest(name, config, revision)
+    if spec in WIKITEXT and kept.is_file():
+        return atomic.read_json(kept)
+    import datasets
+
+    try:
+        found = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
+    except ValueError as error:
+        raise InputError(
+            f"{spec}: {console.excerpt(str(error), 400)} Name one as hf:{name}:CONFIG."
+        ) from None
+    except Exception as error:
+        if not kept.is_file():
+            raise _refusal(name, error) from None
+        console.remark(f"The hub does not give {name}: {first_line(error)}. Using the copy in its cache.")
+    else:
+        atomic.write_json(kept, {str(split): list(files) for split, files in found.items()})
+    return atomic.read_json(kept)
 
 
-class Repository:
-    """`spec` is hf:REPO[:CONFIG[:SPLIT]][@REVISION]. What the hub says is kept, for a start without it."""
-
-    def __init__(self, spec: str, cache: Cache) -> None:
-        self.spec, self._notes, self._api = spec, cache.root / "hub", huggingface_hub.HfApi()
-        revision = re.search("@([^:]+)", spec)
-        self.name, self.config, self.split, *more = [*re.sub("@[^:]+", "", spec).split(":")[1:], "", ""]
-        if any(more) or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", self.name):
-            raise InputError(
-                f"{spec} names no data set. Write it as hf:OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]."
-            )
-        self._revision = revision[1] if revision else "main"
-        self.offline: HubUnavailable | None = None
-        self._cause, self._remedy = "", ""  # of being offline
-        self._unlisted = False  # the listing is of the hub's cache, and so may have gaps
-        self._url = f"{self._api.endpoint}/api/datasets/{self.name}"
-        try:
-            at = f"/revision/{quote(revision[1], safe='')}" if revision else ""
-            self._info = hub_requests.get(self._url + at).json()
-            self.commit: str = self._note(("commit", self._revision), self._info["sha"])
-        except Exception as error:
-            self.offline = hub_requests.unavailable(self.name, error)
-            self._cause, self._remedy = hub_requests.trouble(error)
-            self.commit = self._noted(("commit", self._revision)) or self._snapshot().name
-            console.remark(f"The hub does not give {self.name}: {self._cause}. Using the copy in its cache.")
-
-    def _incomplete(self, what: str, otherwise: str = "") -> HubUnavailable:
-        return HubUnavailable(
-            f"The hub does not give {self.name}: {self._cause}. Its cache {what}. {self._remedy}{otherwise}.",
-            self.offline.status if self.offline else None,
+def _meant(spec: str, own: Sequence[str], split: str) -> str | None:
+    """The data set's name for one of our three splits."""
+    exact = [name for name in own if names.split_in(name, alone=True) == split and name.isalpha()]
+    found = exact or [name for name in own if names.split_in(name, alone=False) == split]
+    if len(found) > 1 and (split == "train" or exact or not any(map(str.isalpha, own))):
+        raise InputError(
+            f"{spec} has the splits {console.some(own, 20)}. Name those that you mean, "
+            f"as in --{split} hf:OWNER/NAME:CONFIG:{found[0]}."
         )
+    return found[0] if len(found) == 1 else None
 
-    def _note(self, key: Any, value: Any) -> Any:
-        atomic.write_json(self._notes / digest(self.name, key), value)
-        return value
 
-    def _noted(self, key: Any) -> Any:
-        with contextlib.suppress(OSError, ValueError):
-            return atomic.read_json(self._notes / digest(self.name, key))
+def _rows_needed(config: Config, split: str) -> float | None:
+    """Or for running text, the characters. A budget chooses its sizes only once it has seen the text."""
+    is_planned = bool(PretrainingOptions.of(config).budget)
+    needed: float | None = config.eval_limit
+    if split == "train":
+        knows_batch = not is_planned or "batch_size" in config.chosen
+        trained = config.max_steps * config.batch_size if config.max_steps and knows_batch else None
+        needed = min(filter(None, (config.train_limit, trained)), default=None)
+        for size in (config.valid_size or 0.05, config.test_size) if needed else ():
+            needed = needed and (needed + size if size >= 1 else needed / (1 - size))
+    length = LONGEST_PLANNED if is_planned and "max_length" not in config.chosen else config.max_length
+    return needed * length * _CHARACTERS_A_TOKEN if needed and config.reads_running_text else needed
 
-    def _snapshot(self) -> Path:
-        """The copy that another program, or an earlier release, has left in the hub's cache."""
-        with contextlib.suppress(Exception):
-            # It asks for no file, or a copy of one config would count as incomplete.
-            options: dict[str, Any] = {
-                "revision": self._revision,
-                "local_files_only": True,
-                "allow_patterns": [],
-            }
-            return Path(str(self._api.snapshot_download(self.name, repo_type="dataset", **options)))
-        assert self.offline
-        raise self.offline
 
-    def files(self, folder: str = "", recursive: bool = True) -> Sizes:
-        key = ("files", self.commit, folder, recursive)
-        if (listed := self._noted(key)) is None:
-            listed = self._in_snapshot() if self.offline else self._note(key, self._tree(folder, recursive))
-        return {
-            PurePosixPath(name): size for name, size in sorted(listed.items()) if ".." not in name.split("/")
-        }
+def _sizes(path: Path, config: Config) -> Iterator[int]:
+    """Of each row, in the unit of `_rows_needed`."""
+    if config.reads_running_text and not records.is_table(path, config.encoding):
+        yield from map(len, text_encoding.lines(path, config.encoding))
+        return
+    for record in records.read_records(path, records.Reading.of(config)):
+        yield max(len(str(cell)) for cell in record.fields.values()) if config.reads_running_text else 1
 
-    def _tree(self, folder: str, recursive: bool) -> dict[str, int]:
-        """The `siblings` of a data set's info would be cut short in a large one."""
-        url = f"{self._url}/tree/{self.commit}" + f"/{quote(folder, safe='')}" * bool(folder)
-        url += f"?recursive={str(recursive).lower()}"
-        sizes: dict[str, int] = {}
-        try:
-            while url:
-                page = hub_requests.get(url, stalls=1)
-                sizes |= {entry["path"]: entry["size"] for entry in page.json() if entry["type"] == "file"}
-                url = page.links.get("next", {}).get("url")
-        except Exception as error:
-            if not (folder and hub_requests.status_of(error) == 404):
-                raise hub_requests.unavailable(self.name, error) from None
-        return sizes
 
-    def _in_snapshot(self) -> dict[str, int]:
-        self._unlisted, folder = True, self._snapshot()
-        return {p.relative_to(folder).as_posix(): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+def _download(urls: list[str], split: str, config: Config) -> list[Path]:
+    """All the files, or the first few if a limit or --max-steps uses no more."""
+    files = [HubFile(*match.groups()) for url in urls if (match := _URL.fullmatch(url))]
+    needed, paths = _rows_needed(config, split), []
+    for file in console.watched(f"Downloading the {split} split", files, len(files), "file"):
+        paths.append(file.download())
+        if needed is None or len(paths) == len(files):
+            continue
+        for size in _sizes(paths[-1], config):
+            needed -= size
+            if needed <= 0:
+                console.remark(
+                    f"The first {len(paths):,} of the {len(files):,} {split} files are enough for this run."
+                )
+                return paths
+    return paths
 
-    def card(self) -> dict[str, Any]:
-        """The front matter of its README."""
-        if PurePosixPath("README.md") not in self.files(recursive=False):
-            return {} if self.offline else self._info.get("cardData") or {}
-        text = self.fetch([PurePosixPath("README.md")])[0].read_text(encoding="utf-8-sig", errors="replace")
-        try:
-            matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.S)
-            found = (
-                yaml.load(matter[1], yaml.BaseLoader) if matter else {}
-            )  # which makes only text, so `no` stays
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(
-                f"{self.name} has a malformed card: {first_line(error)}. Download its files."
-            ) from None
-        return found if isinstance(found, dict) else {}
 
-    def check_whole(self, files: Sequence[PurePosixPath]) -> None:
-        """Without the hub's own listing, only numbered shards show that none is missing."""
-        numbered = [_NUMBERED.match(str(file)) for file in files] if self._unlisted else []
-        if not all(found and int(found[3]) == len(files) for found in numbered):
-            raise self._incomplete(
-                f"may have only a part of it: {console.some(files, 3)}",
-                f", or name the files in {self._snapshot()} yourself",
-            )
-
-    def is_here(self, file: PurePosixPath) -> bool:
-        return hub_requests.cached(self.name, self.commit, str(file)) is not None
-
-    def fetch(self, files: Sequence[PurePosixPath]) -> list[Path]:
-        if self.offline and (missing := [file for file in files if not self.is_here(file)]):
-            raise self._incomplete(
-                f"lacks {len(missing):,} of the {len(files):,} files that are needed, such as {missing[0]}"
-            )
-        pool = ThreadPoolExecutor(_AT_ONCE)
-        try:
-            return list(
-                pool.map(lambda file: hub_requests.download(self.name, self.commit, str(file)), files)
-            )
-        finally:
-            pool.shutdown(cancel_futures=True)
+def fetch(
+    spec: str, wanted: Sequence[str], alone: bool, config: Config
+) -> tuple[dict[str, list[Path]], list[str]]:
+    """The files of the `wanted` splits, and the data set's other splits. With `alone`, one must be found."""
+    revision = re.search("@([^:]+)", spec)
+    if not (named := _SPEC.fullmatch(re.sub("@[^:]+", "", WIKITEXT.get(spec, spec)))):
+        raise InputError(f"{spec} names no data set. Write it as hf:OWNER/NAME[:CONFIG[:SPLIT]][@REVISION].")
+    own = _listing(
+        spec,
+        named["name"],
+        named["config"] or None,
+        revision[1] if revision else None,
+        Cache(config.cache_dir),
+    )
+    asked, takes_one = named["split"], alone or "train" in wanted
+    if not asked and len(own) == 1 and (alone or not names.split_in(next(iter(own)), alone=False)):
+        asked = next(iter(own))
+    if asked:
+        chosen = {wanted[0]: asked} if asked in own and takes_one else {}
+    else:
+        chosen = {split: name for split in wanted if (name := _meant(spec, list(own), split))}
+    if takes_one and not chosen:
+        raise InputError(f"{spec} has no split {asked or wanted[0]}, only {console.some(own, 20)}. Name one.")
+    unused = [] if asked else [name for name in own if name not in chosen.values()]
+    return {split: _download(own[name], split, config) for split, name in chosen.items()}, unused

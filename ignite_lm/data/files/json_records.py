@@ -1,5 +1,6 @@
 """JSON Lines, JSON arrays, and objects one after another. A number stays text, as it was written."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from ignite_lm.data.files import text_encoding
 from ignite_lm.errors import InputError
 
 MAX_DEPTH = 100
-MAX_DOCUMENT = 1 << 30  # characters of JSON that is not line by line, and so is read whole
+_PIECE = text_encoding.MAX_RECORD
 _WRAPPERS = ("data", "records", "rows")
 
 
@@ -32,9 +33,9 @@ _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def _too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
     inner = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(_too_deep(item, room - 1) for item in inner if isinstance(item, dict | list))
+    return room == 0 or any(too_deep(item, room - 1) for item in inner if isinstance(item, dict | list))
 
 
 def _malformed(path: Path, line: int, cause: str) -> InputError:
@@ -50,7 +51,7 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
     """The record at `start`, which is on `line`, and where it ends."""
     try:
         value, end = _DECODER.raw_decode(text, start)
-        deep = isinstance(value, dict | list) and _too_deep(value)
+        deep = isinstance(value, dict | list) and too_deep(value)
     except json.JSONDecodeError as error:
         inside = text.count("\n", start, min(error.pos, len(text.rstrip())))
         raise _malformed(path, line + inside, error.msg.removesuffix(" at")) from None
@@ -71,11 +72,6 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any
     return value, end
 
 
-def _first_unwrapped(record: dict[str, Any]) -> list[dict[str, Any]] | None:
-    found = [record[key] for key in _WRAPPERS if _objects(record.get(key))]
-    return found[0] if len(found) == 1 else None
-
-
 def _unwrapped(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The rows of a file that is one object: under a key, or by column as pandas writes them."""
     values = list(whole.values())
@@ -85,7 +81,8 @@ def _unwrapped(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None
         names = whole["columns"]
         if all(isinstance(row, list) and len(row) == len(names) for row in whole["data"]):
             return [dict(zip(map(str, names), row, strict=True)) for row in whole["data"]]
-    if rows := _first_unwrapped(whole):
+    if len(wrapped := [whole[key] for key in _WRAPPERS if _objects(whole.get(key))]) == 1:
+        rows = wrapped[0]
         if beside := [key for key, value in whole.items() if value is not rows]:
             console.remark(f"{path}: its rows are read, and {console.some(beside)} beside them is not.")
         return rows
@@ -105,9 +102,7 @@ def _unwrapped(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None
     return None
 
 
-def _values(
-    path: Path, text: str, line: int, alone: bool, first_rules: bool
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def _values(path: Path, text: str, line: int, alone: bool) -> Iterator[tuple[int, dict[str, Any]]]:
     """The records in `text`, which starts on `line`: one array of them, or one after another.
 
     `alone` says that the file holds nothing else.
@@ -130,13 +125,7 @@ def _values(
         record, end = _decode(path, text, at, line)
         # Only a file that is one object can be a wrapper around its rows.
         is_all = alone and not array and at == first and _SPACE.fullmatch(text, end)
-        rows = (
-            _first_unwrapped(record)
-            if first_rules and not array
-            else _unwrapped(path, record)
-            if is_all
-            else None
-        )
+        rows = _unwrapped(path, record) if is_all else None
         if rows:
             yield from ((line, row) for row in rows)
         elif end - at > text_encoding.MAX_RECORD:
@@ -174,16 +163,16 @@ def is_json_line(line: str) -> bool:
         return False
 
 
-def records(path: Path, encoding: str | None, first_rules: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-    with text_encoding.open_text(path, encoding) as file:
-        first = file.readline(text_encoding.MAX_RECORD + 1)
-        by_line = first.lstrip().startswith("{") and (first.rstrip().endswith("}") or len(first) > 1 << 20)
-        alone = not by_line or not file.read(1 << 16).strip()
-        text = "" if by_line else first + file.read(MAX_DOCUMENT)
-        if not by_line and file.read(1):
-            raise InputError(f"{path} is over {MAX_DOCUMENT:,} characters of JSON. Write it as JSON Lines.")
-    if not by_line:
-        yield from _values(path, text, 1, alone, first_rules)
+def records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    def pieces() -> Iterator[str]:
+        return text_encoding.pieces(path, encoding, _PIECE)
+
+    first, *more = list(itertools.islice(filter(str.strip, pieces()), 2)) or [""]
+    if more and first.lstrip().startswith("{") and (first.rstrip().endswith("}") or len(first) == _PIECE):
+        for number, line in enumerate(text_encoding.lines(path, encoding), 1):
+            yield from _values(path, line, number, alone=False)
         return
-    for number, line in enumerate(text_encoding.lines(path, encoding), 1):
-        yield from _values(path, line, number, alone, first_rules)
+    most = text_encoding.MAX_DOCUMENT
+    if any(size > most for size in itertools.accumulate(map(len, pieces()))):
+        raise InputError(f"{path} is over {most:,} characters of JSON. Write it as JSON Lines.")
+    yield from _values(path, "".join(pieces()), 1, alone=True)

@@ -10,12 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_lm.config.schema import RULES, Config
+from ignite_lm.config.schema import Config
 from ignite_lm.data.files import json_records, tables, text_encoding
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.files.writing import unguarded
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.legacy import rules
 
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON)
@@ -28,11 +27,10 @@ class Reading(NamedTuple):
     encoding: str | None = None
     no_header: bool = False
     sheet: str | None = None
-    rules: int = RULES
 
     @classmethod
     def of(cls, config: Config) -> "Reading":
-        return cls(config.encoding, config.no_header, config.sheet, config.rules)
+        return cls(config.encoding, config.no_header, config.sheet)
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,10 @@ class Record:
     @cached_property
     def _by_normal_name(self) -> dict[str, Any]:
         return {normal(name): value for name, value in self.fields.items()}
+
+    def size(self) -> int:
+        """The characters of its plain texts."""
+        return sum(len(cell) for cell in self.fields.values() if isinstance(cell, str))
 
     def has(self, name: str) -> bool:
         return name in self.fields or normal(name) in self._by_normal_name
@@ -72,22 +74,21 @@ class Record:
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _other_archive(path: Path) -> str | None:
-    """What a zip file is, and the remedy, if it is no Excel workbook."""
+def _check_workbook(path: Path) -> None:
+    """A zip file may be something else, or far larger than it looks."""
     try:
         with text_encoding.open_bytes(path) as file:
-            tops = {name.split("/")[0] for name in zipfile.ZipFile(file).namelist()}
-    except zipfile.BadZipFile:
-        return None
-    kinds = {
-        "word": "a Word document",
-        "ppt": "a PowerPoint file",
-        "mimetype": "an OpenDocument or EPUB file",
-    }
-    document = next(
-        (f"{what}. Save it as plain text or CSV" for top, what in kinds.items() if top in tops), None
-    )
-    return None if "xl" in tops else document or "a zip archive. Unpack it, and name the folder"
+            sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(file).infolist()}
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{path} is a damaged zip file: {error}. Copy it again.") from None
+    if "word/document.xml" in sizes:
+        raise InputError(f"{path} is a Word document. Save it as plain text.")
+    if "xl/workbook.xml" not in sizes:
+        raise InputError(
+            f"{path} is a zip archive, and no Excel workbook. Unpack it, or save it as text or CSV."
+        )
+    if sum(sizes.values()) > text_encoding.MAX_DOCUMENT:
+        raise InputError(f"{path} unpacks to over {text_encoding.MAX_DOCUMENT:,} bytes. Save it as CSV.")
 
 
 def _format(path: Path, encoding: str | None) -> str:
@@ -96,14 +97,14 @@ def _format(path: Path, encoding: str | None) -> str:
         magic = file.read(4)
     if magic == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{path} is in the old Office format. Save it as .xlsx or CSV.")
-    if magic == b"PK\x03\x04" and (what := _other_archive(path)):
-        raise InputError(f"{path} is {what}.")
     if magic == b"%PDF":
         raise InputError(f"{path} is a PDF document. Save it as plain text.")
-    if magic in (b"PAR1", b"PK\x03\x04"):
-        return "parquet" if magic == b"PAR1" else "xlsx"
-    with text_encoding.open_text(path, encoding) as file:
-        head = file.read(4096)
+    if magic == b"PAR1":
+        return "parquet"
+    if magic == b"PK\x03\x04":
+        _check_workbook(path)
+        return "xlsx"
+    head = "".join(itertools.islice(text_encoding.pieces(path, encoding, 4096), 20))
     is_json = re.match(r'\s*(\[\s*)*\{\s*["}\']', head) or text_encoding.suffix(path) in JSON
     return "json" if is_json else "delimited"
 
@@ -124,8 +125,10 @@ def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
     try:
         with text_encoding.open_bytes(path) as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=512)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            # Few at a time, since a small file may give each row the same huge text.
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=16, use_threads=False)
+            for line, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield line, {name: None if cell != cell else cell for name, cell in row.items()}  # NaN
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is damaged Parquet: {first_line(error)}. Copy it again.") from None
 
@@ -201,7 +204,7 @@ def read_records(
     elif (found := _format(path, encoding)) == "parquet":
         rows = _parquet(path)
     elif found == "json":
-        rows = json_records.records(path, encoding, first_rules=rules.FIRST_JSON_WRAPPERS(reading))
+        rows = json_records.records(path, encoding)
     else:
         if found == "xlsx":
             cells = tables.sheet_rows(path, reading.sheet, blanks)
@@ -211,9 +214,12 @@ def read_records(
     empty = True
     for line, fields in rows:
         empty = False
-        if found == "delimited" and "prediction" in fields and not rules.ASKS_LESS(reading):
+        if found == "delimited" and "prediction" in fields:
             fields = {name: unguarded(cell) for name, cell in fields.items()}  # `predict` or `audit` wrote it
         all_text = found in ("xlsx", "delimited")
-        yield Record(path, line, fields, all_text and not reading.no_header, all_text)
+        record = Record(path, line, fields, all_text and not reading.no_header, all_text)
+        if record.size() > text_encoding.MAX_RECORD:
+            raise text_encoding.too_long(path, line)
+        yield record
     if empty:
         raise InputError(f"{path} has no rows. A table needs a header and at least one row under it.")

@@ -3,27 +3,16 @@
 import glob
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import TypeVar
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache, digest
-from ignite_lm.data.files import folders, hub, hub_shards, hub_splits, names, records
+from ignite_lm.data.files import folders, hub, names, records
 from ignite_lm.data.files.names import SPLITS
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
-from ignite_lm.legacy import splits as legacy
-
-WIKITEXT = {
-    f"wikitext-{size}{raw}{version}": f"hf:Salesforce/wikitext:wikitext-{size}{raw}-v1"
-    for size in (2, 103)
-    for raw in ("", "-raw")
-    for version in ("", "-v1")
-}
-P = TypeVar("P", bound=PurePath)
 
 
 @dataclass(frozen=True)
@@ -47,9 +36,13 @@ class Splits:
         files = {"train" if name == split else name: paths for name, paths in self.files.items()}
         return replace(self, files=files, sources=tuple(each.for_training(split) for each in self.sources))
 
+    def without(self, splits: Collection[str]) -> "Splits":
+        files = {name: paths for name, paths in self.files.items() if name not in splits}
+        return replace(self, files=files, sources=tuple(each.without(splits) for each in self.sources))
+
     @property
     def is_wikitext(self) -> bool:
-        return self.name in WIKITEXT or self.name in WIKITEXT.values()
+        return self.name in hub.WIKITEXT or self.name in hub.WIKITEXT.values()
 
     @property
     def validates_on_training(self) -> bool:
@@ -84,31 +77,22 @@ def _under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _is_on_the_hub(spec: str) -> bool:
-    return spec.startswith("hf:") or (spec in WIKITEXT and not Path(spec).exists())
+def _is_visible(path: PurePath) -> bool:
+    return not (names.is_hidden(path) or names.is_second_half(path))
+
+
+def _data_among(paths: Sequence[Path]) -> list[Path]:
+    return [
+        path for path in paths if _is_visible(path) and (names.is_data(path) or names.ends_in_a_split(path))
+    ]
 
 
 class _Finder:
     """Keeps a list of each file that it sees and does not use."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._first_rules = config, rules.FIRST_SPLIT_NAMES(config)
-        self._asks = not rules.ASKS_LESS(config)
+        self._config = config
         self.left_out: list[str] = []
-
-    def _is_visible(self, path: PurePath) -> bool:
-        if self._first_rules:
-            return legacy.is_visible(path)
-        return not (names.is_hidden(path) or names.is_second_half(path))
-
-    def _data_among(self, paths: Sequence[P]) -> list[P]:
-        is_data = legacy.is_data if self._first_rules else names.is_data
-        by_ending = not rules.NO_SPLIT_ENDINGS(self._config)
-        return [
-            p
-            for p in paths
-            if self._is_visible(p) and (is_data(p) or (by_ending and names.ends_in_a_split(p)))
-        ]
 
     def _account(self, where: str, seen: Sequence[PurePath], used: Sequence[PurePath]) -> None:
         halves = {records.partner_name(Path(path)) for path in used}
@@ -120,45 +104,40 @@ class _Finder:
         if path.is_file():
             return [path]
         if path.is_dir():
-            used = self._data_among(seen := _under(path))
+            used = _data_among(seen := _under(path))
             self._account(spec, seen, used)
             files = [path / file for file in used]
         elif path.exists():
             raise InputError(f"{option} {spec} is a pipe or a device, and data is read twice. Give a file.")
         else:
             matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
-            files = [match for match in matches if match.is_file() and self._is_visible(Path(match.name))]
+            files = [match for match in matches if match.is_file() and _is_visible(Path(match.name))]
         if not files:
             others = ", `sample`, wikitext-2 or hf:REPO" if option == "--data" else ""
             raise InputError(f"{option} {spec}: found no data file. Give a file, a folder, a glob{others}.")
         return files
 
-    def _classify(self, paths: Sequence[P], where: str, settled: list[str]) -> dict[str, list[P]]:
-        if self._first_rules:
-            found = legacy.classify(paths, settled)
-        else:
-            tables = not self._config.reads_running_text or bool(self._config.source)
-            found = folders.classify(self._data_among(paths), where, settled, tables, self._asks)
+    def _classify(self, paths: Sequence[Path], where: str, settled: list[str]) -> dict[str, list[Path]]:
+        tables = not self._config.reads_running_text or bool(self._config.source)
+        found = folders.classify(_data_among(paths), where, settled, tables)
         self._account(where, paths, [path for files in found.values() for path in files])
         return found
 
-    def named(self, spec: str, split: str) -> list[Path]:
-        if _is_on_the_hub(spec):
-            return self._from_hub(spec, [split], alone=True)[split]
-        return self.expand(spec, f"--{split}")
+    def _pinned(self, spec: str, wanted: list[str]) -> dict[str, list[Path]]:
+        """The files that a stored run took for `spec`, if they can still be had."""
+        found: dict[str, list[Path]] = defaultdict(list)
+        for name, split, path in self._config.pinned:
+            if name == spec and split in wanted:
+                place = None if Path(path).exists() else hub.place_of(Path(path))
+                found[split].append(place.download() if place else Path(path))
+        return dict(found) if all(path.is_file() for paths in found.values() for path in paths) else {}
 
-    def _from_hub(self, spec: str, wanted: list[str], alone: bool) -> dict[str, list[Path]]:
-        """With `alone`, `spec` is for that one split. Otherwise it gives those of `wanted` that it has."""
-        pins = [(split, Path(path)) for name, split, path in self._config.pinned if name == spec]
-        if pinned := {s: paths for s in wanted if (paths := [path for split, path in pins if split == s])}:
-            return {split: hub.fetch_again(paths) for split, paths in pinned.items()}
-        repo = hub.Repository(WIKITEXT.get(spec, spec), Cache(self._config.cache_dir))
-        found, unused = hub_splits.choose(repo, wanted, alone, lambda paths: self._classify(paths, spec, []))
-        if unused and not alone:
-            self.left_out += [f"{spec}, split {name}" for name in unused]
-        return {
-            split: hub_shards.download(repo, files, split, self._config) for split, files in found.items()
-        }
+    def named(self, spec: str, split: str) -> list[Path]:
+        if pinned := self._pinned(spec, [split]):
+            return pinned[split]
+        if hub.is_named_by(spec):
+            return hub.fetch(spec, [split], True, self._config)[0][split]
+        return self.expand(spec, f"--{split}")
 
     def discover(self, data: str, named: dict[str, list[Path]]) -> dict[str, list[Path]]:
         """The splits in --data, but for those that options have `named`, and their files."""
@@ -166,8 +145,13 @@ class _Finder:
             Path(data).expanduser(),
             {path.resolve() for paths in named.values() for path in paths},
         )
-        if _is_on_the_hub(data):
-            return self._from_hub(data, [split for split in SPLITS if split not in named], alone=False)
+        wanted = [split for split in SPLITS if split not in named]
+        if pinned := self._pinned(data, wanted):
+            return pinned
+        if hub.is_named_by(data):
+            fetched, unused = hub.fetch(data, wanted, False, self._config)
+            self.left_out += [f"{data}, split {name}" for name in unused]
+            return fetched
         if folder.is_dir():
             paths = [path for path in _under(folder) if (folder / path).resolve() not in taken]
             return {
@@ -179,12 +163,7 @@ class _Finder:
         else:
             common = os.path.commonpath(files)
             paths = [file.relative_to(common) for file in files if file.resolve() not in taken]
-            split_of = (
-                legacy.assign(paths)
-                if self._first_rules
-                else folders.split_names(paths, data, asks=self._asks)
-            )
-            for path, split in split_of.items():
+            for path, split in folders.split_names(paths, data).items():
                 found[split or "train"].append(common / path)
         replaced = [path for split in named for path in found.get(split, []) if path.resolve() not in taken]
         self._account(os.curdir, replaced, [])
@@ -203,7 +182,7 @@ def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> 
         raise InputError(f"Found no training data in {data or 'the options'}.{has} Name it with --train.")
     # With nothing to train and no part asked for, data that has no splits is all there to be scored.
     whole = not (config.trains or config.valid_size or config.test_size or config.train or data == "sample")
-    if whole and list(files) == ["train"] and not rules.ALWAYS_HOLDS_OUT(config):
+    if whole and list(files) == ["train"]:
         files = {"valid": files["train"]}
     for split, paths in files.items():
         filled = [path for path in paths if os.path.getsize(path)]
@@ -211,7 +190,7 @@ def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> 
             raise InputError(f"{console.some(paths)} is empty. The {split} split needs some data.")
         finder.left_out += map(str, sorted(set(paths) - set(filled)))
         files[split] = filled
-        for path in () if rules.ASKS_LESS(config) else filled:
+        for path in filled:
             records.check_download(path)
     name = data or config.train or config.valid or config.test or ""
     return Splits(name, {split: files[split] for split in SPLITS if split in files}, finder.left_out)

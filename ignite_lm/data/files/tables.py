@@ -105,7 +105,7 @@ def _without_padding(rows: Iterator[Row], width: int) -> Iterator[Row]:
 def delimited_rows(
     path: Path, encoding: str | None, known: Collection[str], no_header: bool, blanks: bool, exact: bool
 ) -> Iterator[Row]:
-    head = list(itertools.islice(text_encoding.lines(path, encoding), _SNIFFED))
+    head = text_encoding.head(text_encoding.lines(path, encoding), _SNIFFED, len)
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[0]) if head else None
     skip = 1 if stated else 0
     try:
@@ -197,7 +197,7 @@ def numbered(path: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, s
 
 def named(path: Path, rows: Iterator[Row], known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows under the header, by column name. `known` holds names that a header may well have."""
-    start = list(itertools.islice(rows, _SNIFFED))
+    start = text_encoding.head(rows, _SNIFFED, lambda row: sum(map(len, row[1])))
     if not (head := [row for row in start if _filled(row[1])]):
         return
     at = _header_at(head, known)

@@ -1,27 +1,27 @@
-"""Bytes to text: compression, encodings and line ends. Nothing is replaced or guessed in silence."""
+"""Bytes to text: compression, encodings and line ends. Nothing is replaced or guessed."""
 
 import bz2
 import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
-from ignite_lm import console
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.legacy import encodings
 
+T = TypeVar("T")
 COMPRESSED = (".gz", ".bz2", ".xz")
 MAX_RECORD = 64 << 20  # characters
+MAX_DOCUMENT = 1 << 30  # characters of JSON, or bytes of a workbook, which are read whole
 _BLOCK = 1 << 20
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
-_BOMS = {
+_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -49,82 +49,55 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _bad_line(path: Path, encoding: str) -> int:
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK):
-            yield block
-
-
-def _bad_line(path: Path, encoding: str) -> int | None:
-    """The first line that is not valid in `encoding`."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for block in _blocks(path):
-            text = decoder.decode(block)
-            if "\0" in text:
-                raise InputError(
-                    f"{path} is binary, or damaged: it holds a zero byte near line "
-                    f"{line + text[: text.index(chr(0))].count(chr(10))}. Give text, a table or JSON."
-                )
-            line += text.count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    except UnicodeError:
-        return line
-    return None
-
-
-def _declared_encoding(path: Path, head: bytes, given: str | None) -> str | None:
-    marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), given)
-    found = marked or encodings.unmarked_utf16(head)
-    if not found and re.search(rb"\0|[\x01-\x06\x0e-\x19].{0,40}[\x01-\x06\x0e-\x19]", head, re.S):
-        raise InputError(f"{path} is a binary file. Give text, CSV, TSV, JSON, Parquet or .xlsx.")
-    return found
-
-
-def _as_western(path: Path) -> str:
-    """The first words of a file that are not ASCII, with those around them."""
-    texts = (block.decode("cp1252") for block in _blocks(path))
-    found = next(filter(None, (re.search(r".{0,40}[^\0-\x7f].{0,50}", text) for text in texts)))
-    return console.excerpt(found[0])
-
-
-@lru_cache(maxsize=4096)
-def _encoding(path: Path, given: str | None, version: tuple[int, int]) -> str:
-    with open_bytes(path) as file:
-        declared = _declared_encoding(path, file.read(4096), given)
-    line = _bad_line(path, declared or "utf-8")
-    if line is None:
-        return declared or "utf-8"
-    if declared is None and encodings.is_plainly_western(_blocks(path)):
-        console.remark(
-            f"{path} is not UTF-8, and is read as Windows-1252. Line {line} then has: {_as_western(path)}\n"
-            "If that is garbled, name the encoding with --encoding, such as cp1250 for Central Europe."
+        text = io.TextIOWrapper(file, encoding, errors="replace")
+        pieces = iter(lambda: text.readline(_BLOCK), "")
+        return 1 + sum(
+            piece.endswith("\n") for piece in itertools.takewhile(lambda p: "\ufffd" not in p, pieces)
         )
-        return "cp1252"
-    raise InputError(
-        f"{path}, line {line}: this is not {(declared or 'utf-8').removesuffix('-sig').upper()} text. "
-        "Name its encoding with --encoding (cp949, cp1251, shift_jis, ...), or save it as UTF-8."
-    )
 
 
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str | None = None, exact: bool = False) -> Iterator[IO[str]]:
-    """The file's text, with LF for CRLF and CR unless it is `exact`. No other character ends a line."""
-    status = path.stat()
-    found = _encoding(path, encoding, (status.st_size, status.st_ctime_ns))
+def pieces(path: Path, encoding: str | None, most: int, exact: bool = False) -> Iterator[str]:
+    """The file's lines, a long one in pieces. CRLF and CR become LF unless it is `exact`."""
     with open_bytes(path) as file:
-        yield io.TextIOWrapper(file, encoding=found, newline="" if exact else None)
+        head = file.read(4)
+        file.seek(0)
+        encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
+        text = io.TextIOWrapper(file, encoding, newline="" if exact else None)
+        try:
+            while piece := text.readline(most):
+                if "\0" in piece:
+                    raise InputError(
+                        f"{path} holds a zero byte, so it is binary or damaged. If it is UTF-16 with no "
+                        "byte-order mark, add --encoding utf-16-le."
+                    )
+                yield piece
+        except UnicodeError:
+            line, name = _bad_line(path, encoding), encoding.removesuffix("-sig").upper()
+            raise InputError(
+                f"{path}, line {line}: this is not {name} text. Name its encoding with --encoding "
+                "(cp1252, cp1251, shift_jis, ...), or save it as UTF-8."
+            ) from None
 
 
 def lines(path: Path, encoding: str | None = None, exact: bool = False) -> Iterator[str]:
-    with open_text(path, encoding, exact) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-            if len(line) > MAX_RECORD:
-                raise too_long(path, number)
-            # Files that were joined with `cat` keep their byte-order marks.
-            yield line.removeprefix("\ufeff")
+    for number, line in enumerate(pieces(path, encoding, MAX_RECORD + 1, exact), 1):
+        if len(line) > MAX_RECORD:
+            raise too_long(path, number)
+        # Files that were joined with `cat` keep their byte-order marks.
+        yield line.removeprefix("\ufeff")
+
+
+def head(items: Iterator[T], count: int, size: Callable[[T], int]) -> list[T]:
+    """The first `count`, or fewer if they are large."""
+    taken, total = [], 0
+    for item in itertools.islice(items, count):
+        taken.append(item)
+        total += size(item)
+        if total > MAX_RECORD and len(taken) > 1:
+            break
+    return taken
 
 
 def too_long(path: Path, line: int) -> InputError:

@@ -9,7 +9,6 @@ from ignite_lm.data.files.columns import Input, Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _NESTED = {"data", "annotations", "paragraphs"}
 
@@ -76,9 +75,7 @@ def open_table(
         *(part for field in fields for name in field.columns for part in (name, *name.split(","))),
     ]
     # A template may reach into the nested fields itself.
-    if rules.LABELS_AS_WRITTEN(given.reading) or any(
-        f.is_template and _NESTED.intersection(f.columns) for f in fields
-    ):
+    if any(f.is_template and _NESTED.intersection(f.columns) for f in fields):
         return given.table(known)
 
     def flat() -> Iterator[Record]:

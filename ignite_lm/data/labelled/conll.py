@@ -11,7 +11,6 @@ from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled import tags
 from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 # Columns' names, the likeliest first.
 WORDS = ("tokens", "words", "sent_tokens", "word", "token", "form", "sentence", "text", "source")
@@ -44,7 +43,7 @@ def _head(given: Input) -> list[list[str]]:
     return [_cells(line.strip("\n")) for line in lines if line.strip() and not _COMMENT.match(line)]
 
 
-def _header(cells: list[str], old: bool) -> tuple[int, int] | None:
+def _header(cells: list[str]) -> tuple[int, int] | None:
     """Where the word and the tag are, if this line names the columns."""
     top = list(map(normal, cells))
     if top[0] in ("word", "token") and top[-1] in ("tag", "label", "ner", "pos"):
@@ -52,7 +51,7 @@ def _header(cells: list[str], old: bool) -> tuple[int, int] | None:
     found = [
         next((top.index(name) for name in own if name in top), None) for own in (WORDS, TAGS + MORE_TAGS)
     ]
-    return None if old or found[0] is None or found[1] is None else (found[0], found[1])
+    return None if found[0] is None or found[1] is None else (found[0], found[1])
 
 
 def is_conll(given: Input) -> bool:
@@ -64,9 +63,7 @@ def is_conll(given: Input) -> bool:
     first, *rest = _head(given) or [[""]]
     if first[0].startswith("{"):
         return False
-    if rules.LABELS_AS_WRITTEN(given.reading):
-        return not (first[0].lower() in set(WORDS) - {"word", "token", "form"} and first[-1].lower() in TAGS)
-    if not (header := _header(first, False)):
+    if not (header := _header(first)):
         return True
     has_sentences = any(
         re.search(r"\S \S|^\[.+\]$", "".join(cells[header[0] : header[0] + 1])) for cells in rest
@@ -82,7 +79,7 @@ def looks_like_conll(given: Input, known_tags: Collection[str]) -> bool:
     if (
         len(head) < 2
         or not is_conll(given)
-        or (given.is_table and _header([*head[0], "tag"], False) and not _header(head[0], False))
+        or (given.is_table and _header([*head[0], "tag"]) and not _header(head[0]))
     ):
         return False
     tagged = [not set(cells[1:]).isdisjoint(known_tags) for cells in head]
@@ -138,18 +135,15 @@ def _numbered_only(block: Block) -> Block:
 
 
 def read(given: Input, config: TagConfig, labelled: bool) -> Layout:
-    path, old, blocks = given.path, rules.LABELS_AS_WRITTEN(config), _blocks(given)
+    path, blocks = given.path, _blocks(given)
     if not (head := list(itertools.islice(blocks, 200))):
         raise InputError(f"{path} has no sentences. Give a word and its tag on each line.")
     top = head[0][0][1]
-    if header := _header(top, old):
+    if header := _header(top):
         head = list(filter(None, [head[0][1:], *head[1:]])) or head
     counted = list(filter(None, map(_numbered_only, head)))
     numbered = (
-        not (old or header)
-        and bool(counted)
-        and len(counted[0][0][1]) > 1 + labelled
-        and _are_numbered(counted)
+        not header and bool(counted) and len(counted[0][0][1]) > 1 + labelled and _are_numbered(counted)
     )
     headings = _headings(counted if numbered else head, top if header else [])
     width, is_conllu = len(headings), headings == list(_CONLLU)

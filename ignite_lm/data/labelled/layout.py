@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ignite_lm.data.files.json_records import too_deep
 from ignite_lm.errors import InputError
 
 # An item's end, and the gap after it where numpy prints no comma. Python would join two such strings.
@@ -44,5 +45,6 @@ def as_list(cell: Any) -> Any:
     """The list that a table's cell spells, as JSON or as pandas writes one. Any other cell stays as it is."""
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
+            found = ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
+            return cell if too_deep(found) else found
     return cell

@@ -25,8 +25,8 @@ def number(text: str) -> float | None:
 
 
 def folded(label: str) -> str:
-    """What labels that look alike share: `Positive` and `positive`, or `1`, `1.0` and `LABEL_1`."""
-    text = unicodedata.normalize("NFKC", label).casefold().strip()
+    """What labels that look alike share: `Very good` and `very_good`, or `1`, `1.0` and `LABEL_1`."""
+    text = "_".join(unicodedata.normalize("NFKC", label).casefold().split())
     return match[1] if (match := re.fullmatch(r"(?:label_)?(-?\d+)(?:\.0*)?(?:e\+?0+)?", text)) else text
 
 

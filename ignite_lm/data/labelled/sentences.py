@@ -16,7 +16,6 @@ from ignite_lm.data.labelled.conll import MORE_TAGS, TAGS, WORDS
 from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
 from ignite_lm.data.labelled.tags import mark_entities
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _SPLIT = ("tokens", "words", "sent_tokens", "word", "token", "form")  # columns that hold no raw text
 _NAME_THEM = "Name them with --source and --target."
@@ -35,11 +34,11 @@ def _raw(record: Record, field: Field) -> str:
     return value if isinstance(value, str) else text
 
 
-def _tags(record: Record, target: Field, count: int, old: bool) -> tuple[str, ...] | None:
+def _tags(record: Record, target: Field, count: int) -> tuple[str, ...] | None:
     tags = _listed(record, target)
-    if not old and set(tags) <= {"-1", "-100"}:
+    if set(tags) <= {"-1", "-100"}:
         return None
-    if not old and "-100" in tags:
+    if "-100" in tags:
         raise InputError(f"{record.place}: -100 marks a part of a word. Give whole words, each with its tag.")
     if len(tags) != count:
         raise InputError(f"{record.place}: {count} words and {len(tags)} tags. Give each word one tag.")
@@ -48,13 +47,8 @@ def _tags(record: Record, target: Field, count: int, old: bool) -> tuple[str, ..
 
 def _source(given: Input, table: Table, config: TagConfig, labelled: bool, trained_on: Columns) -> Field:
     is_binding = labelled or Field(config.source or "", "--source").is_template
-    newer = ("word", "token", "form") if rules.LABELS_AS_WRITTEN(config) else ()
     # spaCy's and Prodigy's `tokens` are objects.
-    known = [
-        name
-        for name in (*WORDS, "data")
-        if name not in newer and not any(map(spans.are_spans, table.values(name)[:1]))
-    ]
+    known = [name for name in (*WORDS, "data") if not any(map(spans.are_spans, table.values(name)[:1]))]
     spec = (
         given.source or (is_binding and config.source) or table.find(*(own[0] for own in trained_on), *known)
     )
@@ -70,20 +64,20 @@ def _source(given: Input, table: Table, config: TagConfig, labelled: bool, train
     is_another_form = normal(spec) in WORDS and any(normal(own[0]) in _SPLIT for own in trained_on)
     if not (labelled or given.source or is_another_form):
         table.check_runs_columns(trained_on, spec)
-    (field := Field(spec, "--source", structured=not rules.ASKS_LESS(config))).check(table)
+    (field := Field(spec, "--source", structured=True)).check(table)
     return field
 
 
-def _likely_target(table: Table, old: bool) -> str:
+def _likely_target(table: Table) -> str:
     likely = list(filter(None, map(table.find, (*TAGS, *MORE_TAGS))))
-    if not old and table.find("prediction") and "entities" in likely:  # as `predict` and `audit` write them
+    if table.find("prediction") and "entities" in likely:  # as `predict` and `audit` write them
         likely = [
             name for name in (table.find("input_entities"), *likely) if name and name != "entities"
         ] or likely
     with_spans = [
         name for name in likely if any(spans.are_spans(as_list(cell)) for cell in table.values(name))
     ]
-    if len(with_spans) > 1 and not old:
+    if len(with_spans) > 1:
         raise table.doubt(f"{' and '.join(with_spans)} both hold spans.", "Name one with --target.")
     if not likely:
         raise NoLabels(str(table.doubt("Which hold the words and their tags?", _NAME_THEM)))
@@ -91,7 +85,7 @@ def _likely_target(table: Table, old: bool) -> str:
 
 
 def _target(table: Table, config: TagConfig) -> Field:
-    field = Field(config.target or _likely_target(table, rules.LABELS_AS_WRITTEN(config)), "--target")
+    field = Field(config.target or _likely_target(table), "--target")
     try:
         field.check(table)
     except InputError as error:
@@ -104,15 +98,15 @@ class _Kind(NamedTuple):
     is_raw: bool  # a text is split at punctuation too, and spans count its characters
 
 
-def _kind(table: Table, source: Field, target: Field, old: bool) -> _Kind:
+def _kind(table: Table, source: Field, target: Field) -> _Kind:
     """By the first rows that have tags or spans, however far down they are."""
     cells = ((row, as_list(source.value(row)), as_list(target.value(row))) for row in table)
     if not (filled := list(itertools.islice((cell for cell in cells if cell[2]), 500))):
         has_lists = any(as_list(target.value(row)) == [] for row in table.head)
-        return _Kind(has_lists, not old and normal(source.spec) not in _SPLIT)
+        return _Kind(has_lists, normal(source.spec) not in _SPLIT)
     marked = [(row, text, cell) for row, text, cell in filled if spans.are_spans(cell)]
     texts = [each for each in marked if isinstance(each[1], str)]
-    return _Kind(bool(marked), bool(texts) and not old and spans.count_characters(table.path, texts))
+    return _Kind(bool(marked), bool(texts) and spans.count_characters(table.path, texts))
 
 
 def _words(record: Record, source: Field, is_raw: bool) -> Labelled:
@@ -127,19 +121,14 @@ def _words(record: Record, source: Field, is_raw: bool) -> Labelled:
 
 
 def _tagged(table: Table, source: Field, target: Field, kind: _Kind, config: TagConfig) -> Iterator[Labelled]:
-    tagger, old, asks = spans.Tagger(), rules.LABELS_AS_WRITTEN(config), not rules.ASKS_LESS(config)
+    tagger = spans.Tagger()
     for record in table:
         row = _words(record, source, kind.is_raw)
-        if (
-            not row.texts
-            or (not old and annotation_tools.is_unannotated(record))
-            or asks
-            and kind.has_spans
-            and target.value(record) is None
-        ):
+        lacks_spans = kind.has_spans and target.value(record) is None
+        if not row.texts or lacks_spans or annotation_tools.is_unannotated(record):
             yield row
         elif not kind.has_spans:
-            yield row._replace(labels=_tags(record, target, len(row.texts), old))
+            yield row._replace(labels=_tags(record, target, len(row.texts)))
         elif kind.is_raw and row.raw:
             split, found = tagger.of_characters(
                 record, spans.parsed(record, as_list(target.value(record))), row.raw
@@ -150,7 +139,7 @@ def _tagged(table: Table, source: Field, target: Field, kind: _Kind, config: Tag
                 record, spans.parsed(record, as_list(target.value(record))), len(row.texts)
             )
             yield row._replace(labels=found)
-    if asks and not config.target and 2 * tagger.empty > tagger.rows:
+    if not config.target and 2 * tagger.empty > tagger.rows:
         raise InputError(
             f"{table.path}: {tagger.empty:,} of {tagger.rows:,} rows have no span. Remove those that nobody "
             f"has annotated. If they all have been, and have no entity, say so with --target {target.spec}."
@@ -187,15 +176,15 @@ def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: 
     opened = functools.partial(
         annotation_tools.open_table, given, [*WORDS, *TAGS, *MORE_TAGS], specs, "labels", config.target
     )
-    table, old = opened(), rules.LABELS_AS_WRITTEN(config)
+    table = opened()
     source = _source(given, table, config, labelled, trained_on)
     if not labelled:
         return _untagged(table, source, config)
     target = _target(table, config)
     used = [*source.columns, *target.columns]
-    names = () if old else records.class_names(given.path, table.find(target.spec) or "")
-    if old or not word_rows.has_single_words(table, [source, target]):
-        rows = _tagged(table, source, target, _kind(opened(), source, target, old), config)
+    names = records.class_names(given.path, table.find(target.spec) or "")
+    if not word_rows.has_single_words(table, [source, target]):
+        rows = _tagged(table, source, target, _kind(opened(), source, target), config)
     elif ends := word_rows.find_ends(table, used):
         rows, used = word_rows.sentences(table, source, target, ends), used + ends.columns
     else:

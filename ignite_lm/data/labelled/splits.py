@@ -66,14 +66,22 @@ def _marked(source: Source, rows: Rows, has_classes: bool) -> dict[str, np.ndarr
     """The numbers of the rows that have labels, with their keys and classes."""
 
     def build(folder: Path) -> None:
-        numbers, keys, classes, ids = array("q"), array("q"), array("q"), dict[str, int]()
+        numbers, keys, answers, classes = (array("q") for _ in range(4))
+        ids: dict[str, int] = {}
         for at, row in enumerate(rows):
             if row.labels is not None:
                 for label in dict.fromkeys(row.labels if has_classes else ()):
                     classes.extend((len(numbers), ids.setdefault(label, len(ids))))
                 numbers.append(at)
                 keys.append(held_out.key([" ".join(row.texts)] if len(row.texts) > 2 else row.texts))
-        np.savez(folder / "marked", numbers=numbers, keys=keys, classes=np.reshape(classes, (-1, 2)))
+                answers.append(held_out.key([f"{keys[-1]} {' '.join(map(folded, row.labels))}"]))
+        np.savez(
+            folder / "marked",
+            numbers=numbers,
+            keys=keys,
+            answers=answers,
+            classes=np.reshape(classes, (-1, 2)),
+        )
 
     return dict(
         np.load(source.cache.entry("rows", ("marked", rows.identity, has_classes), build) / "marked.npz")
@@ -94,7 +102,9 @@ def _keys(source: Source, read: Reader, names: Names) -> dict[str, held_out.Keys
 
     def of(rows: Rows, marked: dict[str, np.ndarray]) -> held_out.Keys:
         labelled, keys = rows.only(marked["numbers"]), marked["keys"]
-        return held_out.Keys(keys, keys, marked["classes"], lambda: [row.texts for row in labelled])
+        return held_out.Keys(
+            keys, keys, marked["classes"], lambda: [row.texts for row in labelled], marked["answers"]
+        )
 
     return {split: of(*own) for split, own in source.read(_every, read, names).items()}
 

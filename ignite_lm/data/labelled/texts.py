@@ -17,7 +17,6 @@ from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
 from ignite_lm.data.labelled.names import UNLABELLED, folded, number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _PAIRS = [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _PAIRS += [("premise", "hypothesis"), ("question", "sentence"), ("text_a", "text_b"), ("text", "text_pair")]
@@ -59,10 +58,9 @@ def _unpacked(cell: Any) -> Any:
     return sorted(cell, key=str) if isinstance(cell, set | tuple) else cell
 
 
-def _in_cell(record: Record, field: Field, separator: str | None, old: bool) -> Labels:
+def _in_cell(record: Record, field: Field, separator: str | None) -> Labels:
     """An empty list is a row to which no label applies."""
-    value = as_list(field.value(record))
-    value = value if old else _unpacked(value)
+    value = _unpacked(as_list(field.value(record)))
     if isinstance(value, dict) and _are_flags(list(value.values())):  # as spaCy's `cats`
         value = [name for name, flag in value.items() if _FLAGS[folded(str(flag))]]
     if separator and not isinstance(value, list):
@@ -102,14 +100,14 @@ def _vector(table: Table, field: Field) -> _Target | None:
     return _Target(field.spec, field.columns, read, tuple(map(str, range(size))))
 
 
-def _target_spec(table: Table, old: bool) -> str:
-    likely = [name for name in map(table.find, _LABELS if old else (*_LABELS, "cats")) if name]
-    if not old and table.find("prediction") and table.find("score"):  # as `predict` and `audit` write them
+def _target_spec(table: Table) -> str:
+    likely = [name for name in map(table.find, (*_LABELS, "cats")) if name]
+    if table.find("prediction") and table.find("score"):  # as `predict` and `audit` write them
         likely = [name for name in (*likely, table.find("input_score")) if name and name != "score"]
     if not likely and len(table.names) == 2:
         table.check_header("--source and --target")
         likely = [name for name in table.names if table.holds(name) != "text"]
-        likely = [name for name in likely if old or not ID_NAME.fullmatch(normal(name))]
+        likely = [name for name in likely if not ID_NAME.fullmatch(normal(name))]
     if len(likely) == 1:
         return likely[0]
     flags = [name for name in table.names if _are_flags(table.values(name))]
@@ -119,8 +117,7 @@ def _target_spec(table: Table, old: bool) -> str:
 
 
 def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
-    old = rules.LABELS_AS_WRITTEN(config)
-    field = Field(config.target or _target_spec(table, old), "--target")
+    field = Field(config.target or _target_spec(table), "--target")
     is_list = "," in field.spec and not (field.is_template or table.find(field.spec))
     fields = [Field(name.strip(), "--target") for name in field.spec.split(",")] if is_list else [field]
     try:
@@ -136,10 +133,10 @@ def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
             lambda row: _places(row, list(map(row.get, columns)), field.spec),
             tuple(columns),
         )
-    names = () if old else records.class_names(given.path, table.find(field.spec) or "")
-    vector = None if old or names else _vector(table, field)
+    names = records.class_names(given.path, table.find(field.spec) or "")
+    vector = None if names else _vector(table, field)
     return vector or _Target(
-        field.spec, field.columns, lambda row: _in_cell(row, field, config.label_separator, old), names
+        field.spec, field.columns, lambda row: _in_cell(row, field, config.label_separator), names
     )
 
 
@@ -197,8 +194,8 @@ def has_label_first(given: Input, trained_on: Columns) -> Layout | None:
 
 
 def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on: Columns) -> Layout:
-    old, own = rules.LABELS_AS_WRITTEN(config), own_columns(config, trained_on)
-    if not (old or given.source or (labelled and (config.source or config.target))):
+    own = own_columns(config, trained_on)
+    if not (given.source or (labelled and (config.source or config.target))):
         found = label_first.find(given, numbered=True) if labelled else has_label_first(given, trained_on)
         if found:
             return found
@@ -215,7 +212,7 @@ def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on:
     for field in sources:
         field.check(table)
     used = [name for field in sources for name in field.columns] + (target.columns if target else [])
-    heeds_answers = not old and "answer" not in used
+    heeds_answers = "answer" not in used
 
     def read(record: Record) -> Labelled:
         found = tuple(trimmed(field.text(record)) for field in sources)

@@ -12,7 +12,6 @@ from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import messages
 from ignite_lm.data.paired.conversation import Context, Conversation, Layout, Turn, trimmed
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 # The columns that make the source, in the order in which they are joined, and the target.
 _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
@@ -72,7 +71,7 @@ def conversation_of(turns: Context, variables: str = "", labelled: bool = True) 
 def _messages(table: Table, name: str, labelled: bool) -> Layout:
     system, variables = table.find(*SYSTEM), messages.variable_columns(table)
 
-    rating = table.find(*RATINGS) if labelled and not rules.ASKS_LESS(table.reading) else None
+    rating = table.find(*RATINGS) if labelled else None
     if rating and not all(str(value).lower() in IS_GOOD for value in table.values(rating)):
         rating = None
 
@@ -229,7 +228,7 @@ def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> 
     """Without `labelled`, no target is looked for."""
     source, target = config.source, config.target if labelled else None
     is_named = target and (source or len(table.names) > 2)  # or the rejected reply would be the source
-    if labelled and not (is_named or rules.TRAINS_ON_REJECTED(config)) and (found := table.preferences()):
+    if labelled and not is_named and (found := table.preferences()):
         raise InputError(
             f"{table.path} holds {found}, and this workload would learn the bad replies or leave them out. "
             "Train on it with `prefer`, or name a prompt and a reply with --source and --target."

@@ -24,7 +24,6 @@ from ignite_lm.data.paired.conversation import (
     trimmed,
 )
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _PROMPTS = (("instruction", "input"), ("instruction", "context"), ("context", "question"))
 _PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "query", "input", "source")
@@ -38,13 +37,9 @@ _NAME_THEM = (
 class _Talk(Field):
     """A text or messages, which a table's cell has as JSON or as Python prints them."""
 
-    parses_strings = False
-
     def value(self, record: Record) -> Any:
         value = super().value(record)
-        is_spelt = (
-            record.all_text or normal(self.spec) in ("messages", "conversations") or self.parses_strings
-        )
+        is_spelt = record.all_text or normal(self.spec) in ("messages", "conversations")
         if (
             isinstance(value, str)
             and is_spelt
@@ -67,7 +62,6 @@ def _field(table: Table, given: str | None, option: str, *names: str) -> Field |
     if not (spec := given or table.find(*names)):
         return None
     (field := _Talk(spec, option, structured=True)).check(table)
-    field.parses_strings = rules.ASKS_LESS(table.reading)
     return field
 
 
@@ -110,11 +104,10 @@ def _apart(sides: list[Context | str]) -> list[Context]:
 
 
 def _repeat(prompt: Context, sides: list[Context | str]) -> bool:
-    """Whether both texts start with the whole prompt, and not with a longer word."""
+    """Whether both texts start with the whole prompt."""
     last = _as_turns(prompt)[-1].content if prompt else ""
     texts = [side.lstrip() for side in sides if isinstance(side, str)]
-    goes_on = (re.fullmatch(r"[^\W_]{2}", text[len(last) - 1 : len(last) + 1], re.A) for text in texts)
-    return len(texts) > 1 and all(text.startswith(last) for text in texts) and not any(goes_on)
+    return len(texts) > 1 and all(text.startswith(last) for text in texts)
 
 
 def _as_turns(prompt: Context) -> Context:
@@ -188,7 +181,7 @@ def _reader(
     # A reply may start as its prompt does by chance, so only a file in which nearly all do has it twice.
     head = table.head[:50] if prompt else []
     twice = sum(_repeat(asked(record), [_side(record, side) for side in sides]) for record in head)
-    may_repeat = twice > 0.9 * len(head) or rules.ASKS_LESS(table.reading)
+    may_repeat = twice > 0.9 * len(head)
 
     def read(record: Record) -> list[Conversation]:
         nonlocal has_said

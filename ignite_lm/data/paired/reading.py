@@ -26,8 +26,6 @@ from ignite_lm.data.paired.rows import FileRows, Rows, write_rows
 from ignite_lm.data.paired.turn_rows import TurnRows
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import pairs as legacy
-from ignite_lm.legacy import rules
 
 _OPENS_A_TURN = re.compile(r"\s*(?:<s>\s*|<bos>)?(<[|｜][\w▁]+[|｜]>|<start_of_turn>|\[INST\])")
 _ENDS_A_TURN = re.compile(r"(<[|｜][\w▁]+[|｜]>|<end_of_turn>|</s>|<eos>)\s*\Z")
@@ -49,8 +47,7 @@ class PairedData:
 def _known(config: PairedConfig) -> list[str]:
     specs = (config.source, config.target, config.conversation_column, config.role_column)
     named = [name for spec in specs if spec for name in Field(spec, "--source").columns]
-    first = {name for pair in legacy.KNOWN_COLUMNS for name in pair}
-    return [*named, *(first if rules.FIRST_LAYOUTS(config) else layouts.KNOWN_NAMES)]
+    return [*named, *layouts.KNOWN_NAMES]
 
 
 def read_inputs(
@@ -126,17 +123,12 @@ def _with_targets(
         )
         report_skipped(path, turn_rows.skipped, turn_rows.rows)
     else:
-        if rules.FIRST_LAYOUTS(config):
-            layout = legacy.choose_layout(path, table.names, config.source, config.target)
-        else:
-            layout = layouts.choose_layout(table, config)
+        layout = layouts.choose_layout(table, config)
         roles, columns = layout.roles, list(layout.columns)
         rows = ((record, layout.read(record)) for record in table)
     for record, each in rows:
         replies = tuple(reply for reply in each.replies if not reply.is_empty)
-        asked = any(turn.role != "system" for turn in each.context) or (
-            rules.FIRST_LAYOUTS(config) and each.context
-        )
+        asked = any(turn.role != "system" for turn in each.context)
         if not asked or any(turn.is_empty for turn in each.context):
             skipped.append((record.line, roles["source"]))
         elif not replies:
@@ -173,9 +165,7 @@ def _without_markup(path: Path, rows: Iterator[Conversation]) -> Generator[Conve
 def _cached(path: Path, config: Any, cache: Cache, own: Layouts | None) -> tuple[FileRows, Account]:
     def build(folder: Path) -> Account:
         account: Account = {}
-        rows = (each for _, each in read_file(path, config, account, own))
-        if not rules.ASKS_LESS(config):
-            rows = _without_markup(path, rows)
+        rows = _without_markup(path, (each for _, each in read_file(path, config, account, own)))
         with console.progress(f"Reading {path.name}", None, "row", iterable=rows, delay=1) as bar:
             write_rows(folder, bar)
         return account

@@ -18,7 +18,6 @@ from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.data.labelled.names import number
 from ignite_lm.data.paired.conversation import Conversation, Empty, Layout, Layouts, Turn, Unusable, trimmed
 from ignite_lm.errors import InputError
-from ignite_lm.legacy import rules
 
 _QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
 _POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs", "answer", "answers")
@@ -92,7 +91,7 @@ def _score_column(table: Table, taken: list[str], target: str) -> str | None:
     if not (name := next((own for own in free if _JUDGEMENT.fullmatch(normal(own))), None)):
         # Beside a passage that is called right, a score may be anything, such as its votes.
         name = None if normal(target) in _POSITIVES else table.find("score")
-        doubted = (own for own in free if _may_be_a_score(table, own) and not rules.ASKS_LESS(table.reading))
+        doubted = (own for own in free if _may_be_a_score(table, own))
         if not name and (other := next(doubted, None)):
             raise table.doubt(
                 f"Does {other} say which passages match?",
@@ -184,7 +183,7 @@ def _choose(table: Table, config: Any) -> Layout:
     columns = [name for field in (*fields.values(), *negatives) for name in field.columns]
     marks = fields.pop("score") if _rates_each_passage(table, named["score"]) else None
     has_several = bool(marks) or ("score" not in fields and normal(target or "") in _POSITIVES)
-    spells_lists = table.head[0].all_text or rules.ASKS_LESS(table.reading)
+    spells_lists = table.head[0].all_text
 
     def read(record: Record) -> Conversation:
         texts = {

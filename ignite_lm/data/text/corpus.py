@@ -169,7 +169,7 @@ def _cached(
         (folder / "files.json").write_text(json.dumps(accounts))
 
     files = [(cache.content(path), path.suffixes) for path in paths]
-    reading = (Reading.of(config), config.source, config.documents, is_wikitext)
+    reading = (Reading.of(config), config.source, config.documents, config.hold_out, is_wikitext)
     folder, first = cache.entry("tokens", (files, reading, codec.identity), build), 0
     for account in json.loads((folder / "files.json").read_text()):
         yield _Span(folder, dtype, first, first := first + account.pop("passages")), account

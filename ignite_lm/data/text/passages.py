@@ -1,5 +1,6 @@
 """Text for pretraining, read in short passages so that memory does not grow with the file."""
 
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +9,8 @@ from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data.files import records, text_encoding
 from ignite_lm.data.files.columns import Account, Table, report_skipped
 from ignite_lm.data.files.fields import Field
-from ignite_lm.legacy import rules
 
-PASSAGE = 2000  # characters; a passage goes on to the end of its last line
+PASSAGE = 2000  # characters at most, but a passage goes on to the end of its last line
 _LONGEST = 1 << 15  # a longer line is cut, at a space if it has one
 _COLUMNS = ("text", "content", "document", "body", "article", "sentence")
 
@@ -22,13 +22,13 @@ class Passage(NamedTuple):
 
 def open_table(path: Path, config: PretrainingConfig) -> tuple[Field, Table]:
     """The table, and where its text is."""
-    field = Field(config.source, "--source", rules.FIRST_TEMPLATES(config)) if config.source else None
+    field = Field(config.source, "--source") if config.source else None
     table = Table(path, records.Reading.of(config), field.columns if field else _COLUMNS)
     if field is None:
         name = table.find(*_COLUMNS)
         if not name and len(table.names) > 1:
             raise table.doubt("Which one holds the text?", "Name it with --source.")
-        if not (name or rules.UNCHECKED_FILES(config)):
+        if not name:
             table.check_header("--source")
         field = Field(name or table.names[0], "--source")
     field.check(table)
@@ -55,14 +55,13 @@ def _table_lines(
     account.update(rows=total - len(skipped), skipped=len(skipped))
 
 
-def _file_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
-    with text_encoding.open_text(path, encoding) as file:
-        while piece := file.readline(_LONGEST):
-            yield piece, piece.endswith("\n")
-
-
 def is_table(path: Path, config: PretrainingConfig) -> bool:
     return bool(config.source) or records.is_table(path, config.encoding)
+
+
+def _is_a_boundary(line: str) -> bool:
+    """Some lines end a passage wherever they stand, so that an insertion changes only those around it."""
+    return zlib.crc32(line.encode()) % PASSAGE < len(line)
 
 
 def read_passages(
@@ -77,8 +76,9 @@ def read_passages(
         )
         documents = config.documents or ("file" if is_wikitext else "line")
     else:
-        pieces = _file_lines(path, config.encoding)
+        pieces = ((own, own.endswith("\n")) for own in text_encoding.pieces(path, config.encoding, _LONGEST))
     text, opens, line_start = "", True, True
+    by_content = config.hold_out == "content" and documents == "file"
     for piece, ends_line in pieces:
         empty = line_start and ends_line and not piece.strip()
         line_start = ends_line
@@ -86,7 +86,8 @@ def read_passages(
             text += piece
         closes = ends_line and (documents == "line" or (empty and documents == "blank-line"))
         # Cut after a line with text: tokenizers join a run of blank lines to what follows.
-        if closes or (ends_line and len(text) >= (_LONGEST if empty else PASSAGE)):
+        is_full = len(text) >= (_LONGEST if empty else PASSAGE)
+        if closes or (ends_line and (is_full or (by_content and not empty and _is_a_boundary(piece)))):
             if text:
                 yield Passage(text, opens)
             text, opens = "", closes

@@ -51,7 +51,7 @@ def check_readable(texts: Sequence[str], codec: Codec, lm_type: str, are_targets
     remedy = " ".join(f"--add-token {character!r}" for character in list(visible or lost)[:5])
     if are_targets and spoilt > _MOST_SPOILT:
         raise InputError(
-            f"The model cannot write {listed}, which {spoilt:.0%} of the targets have. "
+            f"The model cannot write {listed}, and {spoilt:.0%} of the targets have such a character. "
             f"Add each, as in {remedy}, or choose another --model."
         )
     console.remark(

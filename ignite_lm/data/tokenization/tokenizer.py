@@ -186,17 +186,13 @@ def _has_many_marks(texts: list[str]) -> bool:
     return len(regex.findall(r"\p{L}\p{M}", text)) > 0.002 * len(text)
 
 
-def train_tokenizer(texts: Iterable[str], size: int, lm_type: str, words: str | None = None) -> Any:
-    """Byte-level BPE: it has no unknown token, and gives any text back unchanged.
-
-    `words` is a pattern of an earlier release to split by.
-    """
-    sample, whole = _thinned(texts), []
-    if not words:
-        words = MARKED_WORDS if _has_many_marks(sample) else WORDS
-        whole = [_UNKNOWN] * any(_UNKNOWN in text for text in sample)
-        # Training takes time by the square of a word's length.
-        sample = [part for text in sample for part in _TRAINED_APART.split(text) if part]
+def train_tokenizer(texts: Iterable[str], size: int, lm_type: str) -> Any:
+    """Byte-level BPE: it has no unknown token, and gives any text back unchanged."""
+    sample = _thinned(texts)
+    words = MARKED_WORDS if _has_many_marks(sample) else WORDS
+    whole = [_UNKNOWN] if any(_UNKNOWN in text for text in sample) else []
+    # Training takes time by the square of a word's length.
+    sample = [part for text in sample for part in _TRAINED_APART.split(text) if part]
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -12,7 +12,7 @@ from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import MARKED_WORDS, WORDS
 from ignite_lm.errors import InputError
 from ignite_lm.export.texts import AWKWARD
-from ignite_lm.legacy.rules import FIRST_WORDS
+from ignite_lm.store.migrate import FIRST_WORDS
 
 _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -6,18 +6,17 @@ import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
 
+import datasets
 import pytest
 import yaml
 from huggingface_hub import constants
 
 import tiny
 from ignite_lm import InputError
-from ignite_lm.data.files import hub_requests as client
 from sample_files import OBJECTS, parquet
-
-PAGE = 5  # entries of a listing
 
 
 def lines(split):
@@ -59,6 +58,12 @@ def config(name, **splits):
     return {"config_name": name, "data_files": [{"split": s, "path": path} for s, path in splits.items()]}
 
 
+REPOSITORIES["Salesforce/wikitext"] |= card(
+    *(
+        config(name, **{split: f"{name}/{split}-*" for split in ("train", "validation", "test")})
+        for name in ("wikitext-2-raw-v1", "wikitext-2-v1")
+    )
+)
 CHATS = ("train_sft", "test_sft", "train_gen", "test_gen")
 REPOSITORIES |= {
     "like/ultrachat": card(config("default", **{split: f"data/{split}-*" for split in CHATS}))
@@ -104,37 +109,34 @@ class Hub(BaseHTTPRequestHandler):
         if files is None:
             return None
         if action == ["resolve"]:
+            self.error = "EntryNotFound"
             self.server.fetched += [inside] * (self.command == "GET")
             return None if inside in self.server.broken else files.get(inside)
+        entries = {
+            path: {"type": "file", "path": path, "size": len(own), "oid": ""} for path, own in files.items()
+        }
+        for folder in {str(parent) for path in files for parent in PurePosixPath(path).parents[:-1]}:
+            entries[folder] = {"type": "directory", "path": folder, "oid": ""}
+        if action == ["paths-info"]:
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            return json.dumps([entries[path] for path in asked if path in entries]).encode()
         if action == ["tree"]:
-            below = {path: path.removeprefix(f"{inside}/") for path in files if path.startswith(inside)}
-            listed = [
-                path for path in below if "recursive=true" in url.query.lower() or "/" not in below[path]
-            ]
-            start = int(parse_qs(url.query).get("cursor", [0])[0])
-            if start + PAGE < len(listed):
-                query = f"{url.query.partition('&')[0]}&cursor={start + PAGE}"
-                self.next_page = f"http://{self.headers['Host']}{url.path}?{query}"
-            return json.dumps(
-                [{"type": "file", "path": p, "size": len(files[p]), "oid": ""} for p in listed[start:][:PAGE]]
-            ).encode()
-        siblings = [{"rfilename": path} for path in files][:2]  # cut short, as for a large data set
-        return json.dumps({"id": name, "sha": self.commit, "siblings": siblings}).encode()
+            deep = "recursive=true" in url.query.lower()
+            below = {
+                path: path.removeprefix(f"{inside}/")
+                for path in entries
+                if not inside or path.startswith(f"{inside}/")
+            }
+            return json.dumps([entries[path] for path in below if deep or "/" not in below[path]]).encode()
+        return json.dumps({"id": name, "sha": self.commit}).encode()
 
     def do_HEAD(self):
-        self.next_page = None
+        self.error = "RepoNotFound"
         body = self.answer()
-        pending = self.server.troubles[
-            "tree" if "/tree/" in self.path else "info" if "/api/" in self.path else "file"
-        ]
-        trouble = pending.pop(0) if pending and self.command == "GET" else None
-        if trouble == "stall":
-            time.sleep(0.6)
-            return b""
-        body = b"" if trouble else body
-        self.send_response(trouble or (404 if body is None else 200))
-        if self.next_page:
-            self.send_header("Link", f'<{self.next_page}>; rel="next"')
+        self.send_response(self.server.status or (404 if body is None else 200))
+        if body is None:
+            self.send_header("X-Error-Code", self.error)
+        self.send_header("Retry-After", "0")
         self.send_header("Content-Length", len(body or b""))
         self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
         self.send_header("X-Repo-Commit", self.commit)
@@ -144,6 +146,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
+    do_POST = do_GET
+
     def log_message(self, *arguments):
         pass
 
@@ -152,8 +156,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repositories, server.fetched, server.broken = dict(REPOSITORIES), [], []
-        server.troubles = {"info": [], "tree": [], "file": []}  # what the next requests get
-        monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
+        server.status = None  # of every answer
         monkeypatch.setenv("IGNITE_LM_CACHE", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -162,6 +165,14 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+        for name in (
+            "HF_HUB_OFFLINE",
+            "USE_PARQUET_EXPORT",
+            "HF_UPDATE_DOWNLOAD_COUNTS",
+        ):  # two ask other hosts
+            monkeypatch.setattr(datasets.config, name, False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
         server.shutdown()
@@ -190,7 +201,7 @@ def test_repositories_and_their_configs(hub):
     assert len(tiny.build("dialogue", data="hf:some/pairs")._setup.datasets["train"].examples) == 3
     raw = tiny.build(data="hf:Salesforce/wikitext:wikitext-2-raw-v1", epochs=0).fit()
     assert raw["test"]["words"] == 20 * (7 + 4)
-    with pytest.raises(InputError, match="wikitext-2-raw-v1, wikitext-2-v1"):
+    with pytest.raises(InputError, match="wikitext-2-raw-v1.*wikitext-2-v1"):
         tiny.build(data="hf:Salesforce/wikitext")
 
 
@@ -199,12 +210,11 @@ def taken(name="wikitext", **options):
     return {split: [path.name.split("-of-")[0] for path in paths] for split, paths in files.items()}
 
 
-def test_the_card_names_configs_and_splits(hub, capsys):
+def test_the_card_names_configs_and_splits(hub):
     assert taken(data="hf:like/stories") == {
         "train": [f"train-0000{at}" for at in range(4)],
         "valid": ["validation-00000"],
     }
-    assert "in 4 of the 4 train files of like/stories" in capsys.readouterr().err
     assert taken(data="hf:like/c4:de") == {
         "train": ["c4-de.00000", "c4-de.00001"],
         "valid": ["c4-de-validation.00000"],
@@ -212,15 +222,15 @@ def test_the_card_names_configs_and_splits(hub, capsys):
     hub.fetched.clear()
     taken(data="hf:like/fineweb:sample-10BT")
     assert sorted(hub.fetched) == ["README.md", "sample/10BT/000.parquet", "sample/10BT/001.parquet"]
-    for spec, said in (("like/fineweb:sample", "default, sample-10BT"), ("like/c4", "en, de")):
-        with pytest.raises(InputError, match=f"choose a config.*{said}"):
+    for spec, said in (("like/fineweb:sample", "default.*sample-10BT"), ("like/c4", "en.*de")):
+        with pytest.raises(InputError, match=f"{said}.*:CONFIG"):
             taken(data=f"hf:{spec}")
 
 
 def test_splits_with_other_names_are_asked_for_and_can_be_named(hub):
-    with pytest.raises(InputError, match="--train hf:like/ultrachat::train_sft"):
+    with pytest.raises(InputError, match="--train hf:.*:train_sft"):
         taken("dialogue", data="hf:like/ultrachat")
-    named = {"data": None, "train": "hf:like/ultrachat::train_sft", "valid": "hf:like/ultrachat:test_sft"}
+    named = {"data": None, "train": "hf:like/ultrachat::train_sft", "valid": "hf:like/ultrachat::test_sft"}
     assert taken("dialogue", **named) == {"train": ["train_sft-00000"], "valid": ["test_sft-00000"]}
     assert taken(data="hf:like/stories", test="hf:like/c4:de:validation")["test"] == [
         "c4-de-validation.00000"
@@ -250,57 +260,22 @@ def test_a_run_keeps_its_revision(hub, tmp_path):
     assert "changed" in tiny.shown("wikitext", data="hf:like/stories")[0]
 
 
-@pytest.mark.parametrize("own_cache", [True, False])
-def test_a_part_of_a_download_is_never_taken_for_the_whole(hub, tmp_path, own_cache):
+def test_a_part_of_a_download_is_never_taken_for_the_whole(hub):
     hub.broken.append("data/train-00002-of-00004-2d5a.parquet")
-    with pytest.raises(InputError, match="does not give"):
-        taken(data="hf:like/stories")
-    hub.repositories.clear()
-    if not own_cache:  # as another program would leave it
-        shutil.rmtree(tmp_path / "cache")
-        (refs := tmp_path / "hub/datasets--like--stories/refs").mkdir(exist_ok=True)
-        (refs / "main").write_text(commit(REPOSITORIES["like/stories"]))
-    with pytest.raises(InputError, match="lacks . of the 4 files" if own_cache else "only a part"):
-        taken(data="hf:like/stories")
+    for _ in range(2):
+        with pytest.raises(InputError, match="does not give"):
+            taken(data="hf:like/stories")
+        hub.repositories.clear()
 
 
 def test_a_whole_download_serves_without_the_hub(hub):
     online = taken(data="hf:like/stories")
-    hub.repositories.clear()
+    hub.status = 401
     assert taken(data="hf:like/stories") == online
 
 
-@pytest.mark.parametrize("request_", ["info", "tree", "file"])
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_hub_is_asked_again(hub, request_, status, capsys):
-    hub.troubles[request_] += [status] * 3
-    assert tiny.workload(data=None).config.data == "wikitext-2"
-    assert not hub.troubles[request_]
-    # The hub's own client waits out a download's rate limit.
-    assert f"The hub is busy (HTTP {status})" in capsys.readouterr().err or (request_, status) == (
-        "file",
-        429,
-    )
-
-
-def test_a_rate_limit_that_lasts_is_named_and_the_sample_does_not_stand_in(hub):
-    hub.troubles["info"] += [429] * 99
-    with pytest.raises(InputError, match="too many requests.*Wait some minutes"):
+def test_a_rate_limit_is_named_and_the_sample_does_not_stand_in(hub, monkeypatch):
+    hub.status = 429
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    with pytest.raises(InputError, match="Try again later"):
         tiny.workload(data=None)
-
-
-def test_a_listing_that_stalls_is_tried_again_and_then_given_up(hub, monkeypatch):
-    monkeypatch.setattr(client, "_TO_ANSWER", 0.3)
-    hub.troubles["tree"] += ["stall"] * 2
-    with pytest.raises(InputError, match="cannot be reached .*timed out"):
-        taken(data="hf:like/stories")
-    hub.troubles["tree"] += ["stall"]
-    assert len(taken(data="hf:like/stories")["train"]) == 4
-
-
-def test_a_refusal_is_named_as_one_when_the_cache_serves(hub, opening):
-    online = taken(data="hf:like/stories")
-    hub.troubles["info"] += [401] * 9
-    assert taken(data="hf:like/stories") == online
-    said = opening()
-    assert "refuses access (HTTP 401). Using the copy" in said and "reached" not in said

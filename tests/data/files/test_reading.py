@@ -43,8 +43,7 @@ VARIANTS = {
     "plain.csv": table(),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.csv": table().encode("utf-16"),
-    "utf16-unmarked.csv": table().encode("utf-16-le"),
-    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table().replace("\n", "\r\n"),
     "mac.csv": table().replace("\n", "\r"),
     "semicolons.csv": table(delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
@@ -69,9 +68,8 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_reads_as_the_clean_file(name, capsys):
+def test_a_variant_reads_as_the_clean_file(name):
     assert read(VARIANTS[name], name) == ROWS
-    assert ("Windows-1252" in capsys.readouterr().err) == (name == "windows.csv")
 
 
 CELLS = (
@@ -94,7 +92,6 @@ CELLS = (
     name=st.sampled_from(["data.csv", "data.tsv"]),
 )
 def test_a_table_in_any_dialect_reads_back(rows, delimiter, quoting, line_end, encoding, above, name):
-    text_encoding._encoding.cache_clear()  # the file is rewritten faster than its clock ticks
     text = above.format(delimiter) + table(rows, delimiter=delimiter, quoting=quoting)
     assert read(text.replace("\n", line_end).encode(encoding), name) == rows
 
@@ -178,7 +175,9 @@ KOREAN = table([("오늘 날씨가 좋다", "네")])
         (KOREAN.encode("cp949"), {}, "line 2.*--encoding"),
         (table([("Привет, мир", "да")]).encode("cp1251"), {}, "--encoding"),
         (table().encode() + "é,b\n".encode("cp1252"), {}, "line 6.*--encoding"),
-        (bytes(range(256)) * 4, {}, "binary"),
+        (table().encode("cp1252"), {}, "line 2.*--encoding .cp1252"),
+        (bytes(range(128)) * 4, {}, "binary"),
+        (table([("a", "b")]).encode("utf-16-le"), {}, "--encoding utf-16-le"),
         (gzip.compress(table().encode())[:-9], {}, "Cannot read"),
         ("source,target\n", {}, "no rows"),
         ("a,b,c\n1,2,3\n", {}, "(?s)columns a, b, c.*--source and --target"),
@@ -236,7 +235,37 @@ def test_a_file_with_no_line_break_is_read_in_bounded_memory():
     assert size == 30_000_000 and peak < 6_000_000
 
 
-def test_a_guessed_encoding_shows_what_it_made_of_the_text(capsys):
-    text = "source,target\n" + "one more plain row,and its target\n" * 9 + "Ovo je moja kuća u gradu,house\n"
-    read_splits(Source.of(DialogueConfig(), Splits("", {"valid": [write(text.encode("cp1250"), "hr.csv")]})))
-    assert "Line 11 then has: Ovo je moja kuæa u gradu" in capsys.readouterr().err
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_file_in_another_encoding_is_read_once_that_is_named(encoding):
+    assert read(table().encode(encoding), encoding=encoding) == ROWS
+
+
+def test_rows_that_share_a_huge_text_are_read_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(text_encoding, "MAX_RECORD", 2_000_000)
+    path = write(parquet([{"text": "word " * 100_000}] * 300), "a.parquet")
+    tracemalloc.start()
+    next(read_passages(path, WikitextConfig()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("rows.parquet", "a record is over"),
+        ("book.xlsx", "unpacks to over"),
+        ("array.json", "characters of JSON"),
+        ("table.csv.gz", "a record is over"),
+    ],
+)
+def test_the_limits_hold_for_every_format(name, said, monkeypatch):
+    monkeypatch.setattr(text_encoding, "MAX_RECORD", 10)
+    monkeypatch.setattr(text_encoding, "MAX_DOCUMENT", 100)
+    with pytest.raises(InputError, match=said):
+        read(VARIANTS[name], name)
+
+
+def test_a_nan_in_a_parquet_file_is_an_empty_cell():
+    rows = [{"source": f"a {n}", "target": target} for n, target in enumerate([1.5, 2.5, float("nan")])]
+    assert read(parquet(rows), "a.parquet") == [("a 0", "1.5"), ("a 1", "2.5")]
