@@ -99,7 +99,7 @@ def progress(label: str, total: int | None, unit: str, **style: Any) -> tqdm:
     return bar(desc=label, total=total, unit=unit, leave=False, disable=hidden, dynamic_ncols=True, **style)
 
 
-def watched(label: str, items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+def watched(label: str, items: Iterable[T], total: int | None, unit: str) -> Iterator[T]:
     """The items, with a bar on a terminal and elsewhere a line now and then."""
     spoke = time.monotonic()
     with progress(label, total, unit, delay=1) as bar:
@@ -108,7 +108,7 @@ def watched(label: str, items: Iterable[T], total: int, unit: str) -> Iterator[T
             bar.update()
             if bar.disable and time.monotonic() - spoke > 30:
                 spoke = time.monotonic()
-                status(f"{label}: {done:,} of {total:,} so far.")
+                status(f"{label}: {done:,} {f'of {total:,}' if total else unit} so far.")
 
 
 def table(rows: dict[str, str]) -> None:

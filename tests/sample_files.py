@@ -7,6 +7,9 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from ignite_lm.data import rows as table_rows
+from ignite_lm.data.paired.reading import PAIRS
+
 ROWS = [("café, s'il vous plaît", 'a "quoted" word'), ("two\nlines", "semi;colon"), ("NA", "007")]
 
 
@@ -27,3 +30,7 @@ def table(rows=ROWS, header=("source", "target"), **dialect):
 def parquet(rows=OBJECTS):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
     return content.getvalue()
+
+
+def read_splits(source):
+    return table_rows.read_splits(source, PAIRS)

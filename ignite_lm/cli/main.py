@@ -138,7 +138,17 @@ def audit(run_dir: Path, output: Path | None, folds: int, **options: Any) -> Non
 
 
 @run_settings(
-    "source", "target", "encoding", *DECODING, "system", "prefix", "generate", "stride", "max_length"
+    "source",
+    "target",
+    "encoding",
+    "no_header",
+    "sheet",
+    *DECODING,
+    "system",
+    "prefix",
+    "generate",
+    "stride",
+    "max_length",
 )
 @run_settings(
     "label_names",

@@ -33,6 +33,8 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
     hold_out: str = decided("content")
     # The values of transformers' config for a model from scratch, as JSON.
     architecture: str = decided("")
+    # Options that say how a migrated run read its files, for where today's reading would ask. As JSON.
+    answers: str = decided("")
 
     loads_model: ClassVar[bool] = False  # through ignite_lm, which honours the options for that
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example

@@ -11,12 +11,11 @@ from ignite_lm import console
 from ignite_lm.config.groups import ChoicesOptions
 from ignite_lm.config.schema import Config
 from ignite_lm.data.files.columns import Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.fields import Field, as_list
 from ignite_lm.data.files.json_records import typed
-from ignite_lm.data.files.records import Reading, Record
+from ignite_lm.data.files.records import Reading, Record, read_records
 from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.files.tables import normal
-from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.errors import InputError
 
 _PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
@@ -27,7 +26,17 @@ _QUESTIONS, _CONTEXTS = (
     ("ctx", "context", "query", "prompt", "premise"),
 )
 _PASSAGES = ("passage", "article", "paragraph", "story", "support")
-_ANSWERS = ("label", "answerkey", "answer_key", "answer_index", "gold", "answer", "correct", "target")
+_ANSWERS = (
+    "label",
+    "answerkey",
+    "answer_key",
+    "answer_index",
+    "gold",
+    "answer",
+    "correct",
+    "correct_answer",
+    "target",
+)
 _GROUPS = ("subject", "linguistics_term", "category", "group")
 
 
@@ -109,8 +118,7 @@ def _answers(rows: list[_Row], asked: str | None, usual: str | None) -> list[int
 
 def _prompt(table: Table, spec: str | None) -> Callable[[Record], str]:
     if spec:
-        (field := Field(spec, "--choices-prompt")).check(table)
-        return field.text
+        return table.field(spec, "--choices-prompt").text
     question, context = table.find(*_QUESTIONS), table.find(*_CONTEXTS)
     if table.find(*_PASSAGES) or bool(question) == bool(context):
         raise table.doubt(
@@ -129,8 +137,20 @@ def _in_order(name: str) -> tuple[int, str]:
     return len(normal(name)), normal(name)
 
 
+def _flat(record: Record, reading: Reading) -> Record:
+    """With no header, a row is a question, its choices and its answer. AI2's question holds its choices."""
+    fields = record.fields
+    if reading.no_header and len(fields) > 3:
+        question, *choices, answer = fields.values()
+        return replace(record, fields={"question": question, "choices": choices, "answer": answer})
+    if isinstance(inner := fields.get("question"), dict) and inner.keys() >= {"stem", "choices"}:
+        return replace(record, fields=fields | {"question": inner["stem"], "choices": inner["choices"]})
+    return record
+
+
 def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Question]:
-    table = Table(path, reading, [*itertools.chain(*_PAIRS), *_LISTS, *_QUESTIONS, *_ANSWERS])
+    known = [*itertools.chain(*_PAIRS), *_LISTS, *_QUESTIONS, *_ANSWERS]
+    table = Table(path, reading, records=(_flat(own, reading) for own in read_records(path, reading, known)))
     pair = next((list(own) for own in _PAIRS if all(map(table.find, own))), None)
     listed, answer = table.find(*_LISTS), table.find(*_ANSWERS)
     apart = sorted((n for n in table.names if _ONE_EACH.fullmatch(normal(n))), key=_in_order)
@@ -141,8 +161,8 @@ def _read(path: Path, reading: Reading, options: ChoicesOptions) -> list[Questio
             "Name them question, choices and label, or for minimal pairs sentence_good and sentence_bad.",
         )
     prompt = None if pair and not options.choices_prompt else _prompt(table, options.choices_prompt)
-    if group := (spec := options.choices_group or table.find(*_GROUPS)) and Field(spec, "--choices-group"):
-        group.check(table)
+    spec = options.choices_group or table.find(*_GROUPS)
+    group = table.field(spec, "--choices-group") if spec else None
     rows = [
         _Row(
             record,
@@ -185,5 +205,6 @@ def read_questions(options: ChoicesOptions, config: Config) -> list[Question]:
             )
     if len(files) > 1:
         console.remark(f"Of the splits in {options.choices}, {split} is scored.")
-    reading = Reading(config.encoding)
+    # In training, those two options describe the run's own data.
+    reading = Reading(config.encoding) if config.data or config.train else Reading.of(config)
     return [question for path in files[split] for question in _read(path, reading, options)]

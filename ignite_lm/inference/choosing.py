@@ -25,7 +25,16 @@ from ignite_lm.patches.model import apply_patches
 from ignite_lm.resume import exported
 from ignite_lm.startup import choices as choosing
 
-_TAKEN = ("encoding", "eval_limit", "eval_batch_size", "device", "precision", "cache_dir")
+_TAKEN = (
+    "encoding",
+    "no_header",
+    "sheet",
+    "eval_limit",
+    "eval_batch_size",
+    "device",
+    "precision",
+    "cache_dir",
+)
 
 
 def _discriminator(name: str) -> tuple[Objective, Codec] | None:

@@ -29,14 +29,8 @@ from ignite_lm.startup.datasets import build_datasets
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
-_OF_OTHER_DATA: tuple[str, ...] = (
-    "source",
-    "target",
-    "label_names",
-    "score_column",
-    "class_column",
-)
-_OF_OTHER_DATA += ("negative", "rejected", "rating")
+_COLUMNS = ("source", "target", "score_column", "class_column", "negative", "rejected", "rating")
+_OF_OTHER_DATA = (*_COLUMNS, "label_names", "no_header", "sheet")
 
 
 class Scored(NamedTuple):

@@ -62,14 +62,20 @@ class Search:
                     each.query if each.positive == NONE else each.positive
                 )
         # In the order of their hashes, which breaks ties alike in every run.
-        self._places, self._members = {key: at for at, key in enumerate(sorted(passages))}, members
+        self._places = {key: at for at, key in enumerate(sorted(passages))}
         self.passages = [passages[key] for key in self._places]
-        self._queries = {key: query for key, query in queries.items() if self._answers(key, query)}
+        self._members = {group: self._places_of(keys) for group, keys in members.items()}
+        self._queries = {key: query for key, query in queries.items() if len(self._answers(key, query))}
         self.queries = list(self._queries.values())
 
-    def _answers(self, key: int, query: _Query) -> list[int]:
-        every = query.answers.union(*(self._members[group] - {key} for group in query.groups))
-        return [self._places[own] for own in every if own in self._places]
+    def _places_of(self, keys: set[int]) -> np.ndarray:
+        return np.array(sorted(self._places[key] for key in keys if key in self._places), np.int64)
+
+    def _answers(self, key: int, query: _Query) -> np.ndarray:
+        """Their places, perhaps some twice."""
+        classes = (self._members[group] for group in query.groups)
+        others = [places[places != self._places.get(key)] for places in classes]
+        return np.concatenate([self._places_of(query.answers), *others])
 
     def _chunks(self, similarities: Callable[[slice], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """[some queries, passages]: their similarities, and which passages are answers."""
@@ -125,10 +131,9 @@ class Search:
         for (key, query), rank, first in zip(
             self._queries.items(), *(r.tolist() for r in ranking[:2]), strict=True
         ):
-            own = [self._places[each] for each in sorted(query.answers) if each in self._places]
-            answers = [
-                self.passages[at].text for at in (own or sorted(self._answers(key, query)))[:_MOST_SHOWN]
-            ]
+            own = self._places_of(query.answers)
+            shown = (own if len(own) else np.unique(self._answers(key, query)))[:_MOST_SHOWN]
+            answers = [self.passages[at].text for at in shown]
             found = {"source": query.own.text, "prediction": self.passages[first].text, "references": answers}
             rows.append(beside(query.fields, found | {"rank": rank}))
         return rows

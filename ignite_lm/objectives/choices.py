@@ -40,9 +40,10 @@ class Scorer(ABC):
 
     def _encode(self, question: Question) -> Tokens:
         """As lm-evaluation-harness does: a choice follows a space, and is tokenized with its context."""
-        encode, context = self._codec.encode, question.context.rstrip()
-        before = encode(context)
-        return before, [encode(f"{question.context} {choice}")[len(before) :] for choice in question.choices]
+        encode, most = self._codec.encode, self._codec.most_characters(self._positions)
+        context = question.context[-most:]  # more than can fit
+        before = encode(context.rstrip())
+        return before, [encode(f"{context} {choice[:most]}")[len(before) :] for choice in question.choices]
 
     def _room(self, longest: int) -> int:
         """For the context."""

@@ -1,6 +1,7 @@
 """What earlier releases stored, in today's form. No other module knows an old format."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -33,21 +34,19 @@ def _training_account(stored: Record) -> Record:
     return stored["data"].get("splits", {}).get("train", {})
 
 
-def _as_guessed(stored: Record, rules: int) -> Record:
-    """The options that say what the run's release guessed, where today's would ask."""
-    workload, settings = stored["workload"], stored["settings"]
+def _as_guessed(stored: Record) -> Record:
+    """The options that name the columns which the run read, where each was one column of every file."""
     columns = _training_account(stored).get("columns", {})
-    if workload == "embed" and "target" in columns and not columns.keys() & {"score", "matches"}:
-        return {"score_column": "none"}
-    if workload != "tag":
-        return {}
-    found = {}
-    if not settings["target"] and columns.get("target") in ("entities", "ents", "spans", "label", "labels"):
-        found["target"] = columns["target"]
-    are_numbers = all(name.lstrip("-").isdecimal() for name in stored["label_names"])
-    if rules <= 3 and are_numbers and settings["best_metric"] in ("f1", "precision", "recall"):
-        found["best_metric"] = "accuracy"
-    return found
+    found = {role: columns[role] for role in ("source", "target") if role in columns}
+    if stored["workload"] == "embed" and "target" in columns and not columns.keys() & {"score", "matches"}:
+        found["score_column"] = "none"
+    return {role: name for role, name in found.items() if not re.search(r" \+ | or |^the ", name)}
+
+
+def _has_numbered_tags(stored: Record, rules: int) -> bool:
+    """Which were scored as entities."""
+    tags = stored.get("label_names", ()) if stored["workload"] == "tag" and rules <= 3 else ()
+    return bool(tags) and all(tag.lstrip("-").isdecimal() for tag in tags)
 
 
 def run(stored: Record) -> Record:
@@ -63,13 +62,16 @@ def run(stored: Record) -> Record:
         "label_origin": "the run",
         "hold_out": "position",
         "widens_head": True,
+        "answers": json.dumps(_as_guessed(stored)),
     }
     if rules <= 3 and settings.get("induction_init"):
         unsaid["architecture"] = json.dumps({"conv_bias": True})
-    found = unsaid | stored | {"rules": RULES, "migrated": rules, "may_add": _ANSWERS}
+    found: Record = unsaid | stored | {"rules": RULES, "migrated": rules, "may_add": _ANSWERS}
     found.pop("choices", None)  # a hash of the questions as they were read then
     labels = {"label_names": stored["label_names"]} if stored.get("label_names") else {}
-    found["settings"] = labels | settings | (_as_guessed(found, rules) if found["built_in"] else {})
+    found["settings"] = labels | settings
+    if _has_numbered_tags(stored, rules):
+        found["settings"]["best_metric"] = "accuracy"
     return found
 
 
@@ -104,10 +106,9 @@ def scores_otherwise(stored: Record, account: Record) -> bool:
     before = stored["data"].get("splits", {}).get("valid", {})
     if before.get("rows", account.get("rows")) != account.get("rows"):
         return True
-    # Plain tags that are named like the last letters of BIOES were scored as entities, and so were numbers.
+    # Plain tags that are named like the last letters of BIOES were scored as entities.
     tags = set(stored.get("label_names", ())) if stored["workload"] == "tag" else set()
-    are_numbers = stored["migrated"] <= 3 and bool(tags) and all(tag.lstrip("-").isdecimal() for tag in tags)
-    return are_numbers or (not tags.isdisjoint("EULS") and tags.isdisjoint("BI"))
+    return _has_numbered_tags(stored, stored["migrated"]) or bool(tags & set("EULS") and not tags & set("BI"))
 
 
 def _in_turn(groups: Mapping[int, set[int]], count: int, left: Counter[int], free: list[int]) -> list[int]:

@@ -15,12 +15,13 @@ from ignite.engine import Events
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
-from ignite_lm.data import on_disk, sampling
+from ignite_lm.data import sampling
 from ignite_lm.data.labelled.examples import text_hash
 from ignite_lm.data.labelled.layout import Labelled
-from ignite_lm.data.labelled.rows import Rows
 from ignite_lm.data.mixture import Mixture
+from ignite_lm.data.rows import Rows
 from ignite_lm.data.source import Source
+from ignite_lm.data.stored import Stored, as_bytes
 from ignite_lm.engines.assembly import build_update
 from ignite_lm.engines.trainer import Trainer
 from ignite_lm.errors import InputError, RunError
@@ -53,7 +54,7 @@ def _judge(model: Trained, rows: Sequence[Labelled]) -> Iterator[bytes]:
         for at, row in enumerate(chunk):
             if not all(map(math.isfinite, guesses[at]["doubts"])):
                 raise RunError("A fold's model diverged. Audit a run that has a lower --lr.")
-            yield on_disk.as_bytes(workload.judgement(guesses[at], row))
+            yield as_bytes(workload.judgement(guesses[at], row))
 
 
 class Audit:
@@ -127,7 +128,7 @@ class Audit:
         loader.close()
         return Trained(workload, None, self._device, config.precision)
 
-    def _of_fold(self, fold: int, rows: Sequence[Labelled], identities: list[str]) -> on_disk.JsonRows:
+    def _of_fold(self, fold: int, rows: Sequence[Labelled], identities: list[str]) -> Stored:
         """In the cache, so that an audit that was stopped goes on at its fold."""
         stored = self._folder.require()
         key = (
@@ -141,14 +142,10 @@ class Audit:
         )
         return self._stored(key, lambda: _judge(self._trained_without(fold), rows))
 
-    def _stored(self, key: Any, judge: Callable[[], Iterator[bytes]]) -> on_disk.JsonRows:
-        return on_disk.JsonRows(
-            self._source.cache.entry(
-                "rows", ("audit", key), lambda folder: on_disk.JsonRows.write(folder, judge())
-            )
-        )
+    def _stored(self, key: Any, judge: Callable[[], Iterator[bytes]]) -> Stored:
+        return Stored(self._source.cache, ("audit", self._config.label_names, key), lambda account: judge())
 
-    def _groups(self) -> Iterator[tuple[str, Sequence[Labelled], on_disk.JsonRows]]:
+    def _groups(self) -> Iterator[tuple[str, Sequence[Labelled], Stored]]:
         trains = self._config.trains
         if trains and set(exported.trained_files(exported.read(self._start).get("data", {}))) & set(
             self._source.splits.contents("train", self._source.cache)

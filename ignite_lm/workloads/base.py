@@ -314,11 +314,8 @@ class Workload(Recipe, ABC):
             raise InputError(
                 f"A {self.name} run has no --second-source. Join columns with a template in --source."
             )
-        config = self._pair_settings()
-        return (
-            Query(asked.source, asked, fields)
-            for fields, asked in read_inputs(given, config, self.source_columns)
-        )
+        rows = read_inputs(given, self._pair_settings(), self.source_columns)
+        return (Query(row.source, row, row.fields) for row in rows)
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
         """Whether the model sees only a part of it."""

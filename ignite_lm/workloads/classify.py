@@ -18,7 +18,7 @@ from ignite_lm.config.schema import ClassifyConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.labelled import deciding, texts
-from ignite_lm.data.labelled.layout import Labelled
+from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.labelled.names import number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.data.source import Source
@@ -61,6 +61,7 @@ class Classify(ClassifyRecipe, LabellingWorkload):
     config: ClassifyConfig
     _sample = "labels"
     _read = staticmethod(texts.read_texts)
+    _reader = reader(texts.read_texts)
 
     @staticmethod
     def _problem_of(config: Any) -> str:

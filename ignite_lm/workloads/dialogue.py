@@ -9,7 +9,7 @@ from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.paired.chat_template import set_template
 from ignite_lm.data.paired.conversation import Conversation, Turn, by_source, one_by_one
-from ignite_lm.data.paired.encoded import EncodedConversations
+from ignite_lm.data.paired.encoded import Encoded, for_scoring
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.workloads import finetuning, framings
 
@@ -32,21 +32,17 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning):
     def _framing(self) -> framings.Chat:
         return framings.Chat(self.config, self.codec, self.config.loss_on)
 
-    def final_evaluations(self) -> dict[str, EncodedConversations]:
-        wanted = self.config.eval_train and "train" in self._data.conversations
-        return (
-            {"train": self._evaluated(self._data.conversations["train"], self._format_for())}
-            if wanted
-            else {}
-        )
+    def final_evaluations(self) -> dict[str, Encoded]:
+        wanted = self.config.eval_train and "train" in self._data.rows
+        return {"train": self._evaluated(self._data.rows["train"], self._format_for())} if wanted else {}
 
-    def _evaluated(self, conversations: Sequence[Conversation], format_: Format) -> EncodedConversations:
+    def _evaluated(self, conversations: Sequence[Conversation], format_: Format) -> Encoded:
         """Every reply is scored. A context is generated for once, with all its replies as references."""
         every, limit = list(conversations), self.config.eval_limit
         sampled = {each.context for each in sampling.limited(by_source(every), limit)}
         scored = [each for each in one_by_one(every) if each.context in sampled]
         if not self.config.generate:
-            return EncodedConversations(scored, format_, self.data_source.cache)
+            return for_scoring(scored, format_, self.data_source.cache)
         unseen = {(each.context, each.variables): each.references for each in by_source(every)}
         rows, references = [], []
         for each in scored:
@@ -55,14 +51,14 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning):
                 each.context if wanted and self.config.generate_on == "replies" else ()
             ):
                 if at and turn.role == "assistant" and turn.scored:
-                    rows.append(Conversation(each.context[:at], (), each.variables))
+                    rows.append(each._replace(context=each.context[:at], replies=()))
                     references.append(self._as_generated(each.context[: at + 1], each.variables))
             rows.append(each)
             calls = wanted and each.replies[0].fields
             references.append(
                 self._as_generated(each.context + each.replies, each.variables) if calls else wanted
             )
-        return EncodedConversations(rows, format_, self.data_source.cache, references)
+        return for_scoring(rows, format_, self.data_source.cache, references)
 
     def _as_generated(self, turns: tuple[Turn, ...], variables: str) -> tuple[str, ...]:
         """The last turn as a reference. A call of a tool has no text but what the template makes of it."""

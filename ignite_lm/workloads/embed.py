@@ -16,9 +16,9 @@ from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example, to_device
 from ignite_lm.data.files.columns import Account, Input
 from ignite_lm.data.files.tables import normal
-from ignite_lm.data.paired.reading import own_fields, read_splits
+from ignite_lm.data.rows import read_splits
 from ignite_lm.data.search.examples import EvaluatedExamples, TrainingExamples
-from ignite_lm.data.search.layouts import LAYOUTS
+from ignite_lm.data.search.layouts import PASSAGES
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.metrics import retrieval
@@ -39,7 +39,7 @@ def _has_scores(source: Source) -> bool:
     kinds = {
         "score" in account["columns"]
         for part in source.parts.values() or [source]
-        for account in part.read(read_splits, LAYOUTS).accounts.values()
+        for account in part.read(read_splits, PASSAGES).accounts.values()
     }
     if len(kinds) > 1:
         raise InputError(
@@ -58,14 +58,18 @@ class Embed(EmbedRecipe, Workload):
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        rows = source.read(read_splits, LAYOUTS).conversations["train"]
-        return (text for row in rows for text in (row.source, *row.references))
+        rows = source.read(read_splits, PASSAGES).rows["train"]
+        return (text for row in rows for text in (row.query, *row.texts))
 
     @classmethod
     def sample_texts(cls, source: Source) -> Iterable[Texts]:
-        for rows in source.read(read_splits, LAYOUTS).conversations.values():
+        for rows in source.read(read_splits, PASSAGES).rows.values():
             for row in sampling.limited(rows, sampling.TRIED):
-                yield from (Texts([text]) for text in (row.source, *row.references))
+                yield from (Texts([text]) for text in (row.query, *row.texts))
+
+    @classmethod
+    def divide(cls, source: Source) -> None:
+        source.read(read_splits, PASSAGES)
 
     @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
@@ -82,7 +86,7 @@ class Embed(EmbedRecipe, Workload):
             if asked.startswith(retrieval.SCORES if has_scores else OF_PAIRS):
                 raise InputError(f"--best-metric {asked} is no score of this kind of data. Drop it.")
             accounts = (
-                part.read(read_splits, LAYOUTS).accounts for part in source.parts.values() or [source]
+                part.read(read_splits, PASSAGES).accounts for part in source.parts.values() or [source]
             )
             if config.batch_size == 1 and not any(
                 {"negatives", "matches"} & own["train"]["columns"].keys() for own in accounts
@@ -115,9 +119,9 @@ class Embed(EmbedRecipe, Workload):
         return kept or [codec.pad_id], len(kept) < len(codec.prefix + ids + codec.suffix)
 
     def prepare_source(self, source: Source) -> Prepared:
-        data, prompts = source.read(read_splits, LAYOUTS), (self._prompts["passage"], self._prompts["query"])
+        data, prompts = source.read(read_splits, PASSAGES), (self._prompts["passage"], self._prompts["query"])
         key, found, accounts = (self.name, self.codec.identity, self.max_length, prompts), {}, {}
-        for split, rows in data.conversations.items():
+        for split, rows in data.rows.items():
             found[split] = own = (TrainingExamples if split == "train" else EvaluatedExamples)(
                 rows,
                 self._limit_of(split),
@@ -127,11 +131,7 @@ class Embed(EmbedRecipe, Workload):
                 self.codec.threadsafe,
             )
             own.check(split)
-            if isinstance(own, EvaluatedExamples):
-                own.fields = own_fields(source, split, {row.source for row in own.rows}, LAYOUTS)
-            cut = own.counts["cut"]
-            held_out = {"columns": next(iter(data.accounts.values()))["columns"]}
-            accounts[split] = data.accounts.get(split, held_out) | {"rows": len(rows), "cut": cut}
+            accounts[split] = data.accounts[split] | {"cut": own.counts["cut"]}
         return Prepared(found, accounts)
 
     def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:

@@ -5,17 +5,18 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 from ignite.metrics import Metric
 
 from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
-from ignite_lm.data.paired.chat_template import Refusal
-from ignite_lm.data.paired.conversation import Conversation, Layouts, by_source, trimmed
-from ignite_lm.data.paired.encoded import Encoded, EncodedConversations, training_examples
+from ignite_lm.data.paired import encoded
+from ignite_lm.data.paired.conversation import Conversation, by_source, trimmed
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.data.paired.reading import PairedData, own_fields, read_file, read_splits
+from ignite_lm.data.paired.reading import PAIRS
+from ignite_lm.data.rows import Divided, Reader, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.metrics.generated import generation_scores
@@ -35,23 +36,23 @@ class Finetuning(Workload):
     scores_by_training_data = continues_text = False
     marks_cuts = True
     _sample = "summaries"
-    _layouts: ClassVar[Layouts | None] = None  # for rows that are no source with its target
+    _reader: ClassVar[Reader] = PAIRS
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        rows = source.read(read_splits, cls._layouts).conversations["train"]
+        rows = source.read(read_splits, cls._reader).rows["train"]
         return (text[:_LONGEST_TEXT] for each in rows for text in (each.source, *each.references))
 
     @classmethod
     def sample_texts(cls, source: Source) -> Iterable[Texts]:
-        for rows in source.read(read_splits, cls._layouts).conversations.values():
+        for rows in source.read(read_splits, cls._reader).rows.values():
             for each in sampling.limited(rows, sampling.TRIED):
                 inputs = [turn.content + turn.fields for turn in each.context]
                 yield Texts([*inputs, each.variables] if each.variables else inputs, each.references)
 
     @classmethod
     def divide(cls, source: Source) -> None:
-        source.read(read_splits, cls._layouts)
+        source.read(read_splits, cls._reader)
 
     @property
     @abstractmethod
@@ -90,17 +91,16 @@ class Finetuning(Workload):
         return self._framing.format(model, length, generation.prompt_room(model, length, new_tokens))
 
     @property
-    def _data(self) -> PairedData:
-        return self.data_source.read(read_splits, self._layouts)
+    def _data(self) -> Divided:
+        return self.data_source.read(read_splits, self._reader)
 
-    def _evaluated(self, rows: Sequence[Conversation], format_: Format) -> EncodedConversations:
+    def _evaluated(self, rows: Sequence[Conversation], format_: Format) -> encoded.Encoded:
         rows = list(sampling.limited(by_source(rows), self.config.eval_limit))
-        return EncodedConversations(rows, format_, self.data_source.cache, [each.references for each in rows])
+        return encoded.for_scoring(rows, format_, self.data_source.cache, [each.references for each in rows])
 
     def _encoded(self, split: str, rows: Any, format_: Format) -> Any:
-        examples: Encoded
         if split == "train":
-            examples = training_examples(rows, self.config.train_limit, format_, self.data_source.cache)
+            examples = encoded.for_training(rows, self.config.train_limit, format_, self.data_source.cache)
         else:
             examples = self._evaluated(rows, format_)
         self._check_fit(split, examples)
@@ -111,32 +111,10 @@ class Finetuning(Workload):
             raise InputError(f"No target of the {split} split fits --max-length {self.max_length}. Raise it.")
 
     def prepare_source(self, source: Source) -> Prepared:
-        try:
-            return self._prepared(source)
-        except Refusal:  # the cache keeps no lines, so the files are read again to find it
-            format_ = self._format_for()
-            for path in (path for paths in source.splits.files.values() for path in paths):
-                for record, each in read_file(path, source.config, {}, self._layouts):
-                    try:
-                        format_.examples(each)
-                    except Refusal as error:
-                        raise InputError(f"{record.place}: {error}") from None
-            raise
-
-    def _prepared(self, source: Source) -> Prepared:
-        data, format_ = source.read(read_splits, self._layouts), self._format_for()
-        found = {split: self._encoded(split, rows, format_) for split, rows in data.conversations.items()}
-        for split, examples in found.items():
-            if self._generates and split != "train":
-                wanted = {each.source for each in examples.conversations}
-                examples.fields = own_fields(source, split, wanted, self._layouts)
-        held_out = {"columns": next(iter(data.accounts.values()))["columns"], "skipped": 0}
-        accounts = {
-            split: data.accounts.get(split, held_out)
-            | {"rows": len(data.conversations[split]), "cut": examples.cut, "too_long": examples.too_long}
-            for split, examples in found.items()
-        }
-        return Prepared(found, accounts)
+        data, format_ = source.read(read_splits, self._reader), self._format_for()
+        found = {split: self._encoded(split, rows, format_) for split, rows in data.rows.items()}
+        counts = {split: {"cut": own.cut, "too_long": own.too_long} for split, own in found.items()}
+        return Prepared(found, {split: data.accounts[split] | own for split, own in counts.items()})
 
     def build_metrics(self) -> dict[str, Metric]:
         return (generation_scores() if self._generates else {}) | token_scores()
@@ -163,8 +141,10 @@ class Finetuning(Workload):
         return super().scoring() | (decoding if self._generates else {})
 
     def data_facts(self) -> dict[str, dict[str, Any]]:
+        sources = {split: rows.keys()[1] for split, rows in self._data.rows.items()}
+        trained = sources.pop("train", ())
         return {
-            split: {"shared_with_train": count} for split, count in self._data.shared_with_train().items()
+            split: {"shared_with_train": int(np.isin(own, trained).sum())} for split, own in sources.items()
         }
 
     def to_query(self, value: str | Sequence[str]) -> Query:
@@ -181,7 +161,7 @@ class Finetuning(Workload):
         return self.config
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
-        rows = sampling.limited(self._data.conversations["valid"], sampling.TRIED)
+        rows = sampling.limited(self._data.rows["valid"], sampling.TRIED)
         return ("\n".join((each.source, *each.references[:1])) for each in rows)
 
     def prompt_ids(self, text: str) -> list[int]:

@@ -17,7 +17,8 @@ from ignite_lm.data.labelled.names import (
     are_placeholders,
     folded,
 )
-from ignite_lm.data.labelled.rows import Rows
+from ignite_lm.data.labelled.splits import meanings_of
+from ignite_lm.data.rows import Rows
 from ignite_lm.errors import InputError
 from ignite_lm.models import classifier, loading
 from ignite_lm.store import exports
@@ -96,7 +97,7 @@ def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> lis
     outputs = dict(
         zip(names.names, Names(theirs, names.problem).outputs_for(names.names, renamed), strict=True)
     )
-    trained = {name for own in train.meanings for name in own.values()}
+    trained = {name for file in train.files for name in meanings_of(file, names).values()}
     if missing := [name for name, output in outputs.items() if output is None and name in trained]:
         raise InputError(
             f"--teacher {config.teacher} does not know the label {console.some(missing)}. "

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,9 +18,9 @@ from ignite_lm.data.files.columns import Account, Columns, Input
 from ignite_lm.data.files.writing import beside
 from ignite_lm.data.labelled import deciding, names
 from ignite_lm.data.labelled.examples import Examples
-from ignite_lm.data.labelled.layout import Labelled, Layout
-from ignite_lm.data.labelled.rows import Rows, read_files
-from ignite_lm.data.labelled.splits import LabelledData, read_splits
+from ignite_lm.data.labelled.layout import Labelled, LabelledFile
+from ignite_lm.data.labelled.splits import LabelledData, named_rows, read_splits
+from ignite_lm.data.rows import Reader, Rows, read_files
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.metrics import labels as scores
@@ -40,10 +40,11 @@ class LabellingWorkload(Workload):
     objective: Labelling
     scores_by_training_data = continues_text = False
     _separator = "\n"  # between a row's texts
+    _reader: ClassVar[Reader]
 
     @staticmethod
     @abstractmethod
-    def _read(given: Input, config: Any, labelled: bool, trained_on: Columns) -> Layout: ...
+    def _read(given: Input, config: Any, labelled: bool, trained_on: Columns) -> LabelledFile: ...
 
     @staticmethod
     @abstractmethod
@@ -92,7 +93,7 @@ class LabellingWorkload(Workload):
 
     @classmethod
     def _seen(cls, source: Source) -> deciding.Seen:
-        return deciding.Seen(source.read(read_files, cls._read).get("train", []))
+        return deciding.Seen(source.read(read_files, cls._reader).get("train", []))
 
     @classmethod
     def settings_from_data(cls, config: Any, source: Source) -> Values:
@@ -117,13 +118,13 @@ class LabellingWorkload(Workload):
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        rows = Rows(source.read(read_files, cls._read)["train"], names.Names((), "tags"))
+        rows = named_rows(source.read(read_files, cls._reader)["train"], names.Names((), "tags"))
         return (" ".join(row.texts) for row in rows if row.labels is not None)
 
     @classmethod
     def sample_texts(cls, source: Source) -> Iterable[Texts]:
-        for files in source.read(read_files, cls._read).values():
-            for row in sampling.limited(Rows(files, names.Names((), "tags")), sampling.TRIED):
+        for files in source.read(read_files, cls._reader).values():
+            for row in sampling.limited(Rows(files, Labelled), sampling.TRIED):
                 yield Texts([cls._separator.join(row.texts)])
 
     @classmethod
@@ -143,13 +144,13 @@ class LabellingWorkload(Workload):
     # The examples.
 
     def _data(self, source: Source) -> LabelledData:
-        return source.read(read_splits, self._read, self._names)
+        return source.read(read_splits, self._reader, self._names)
 
     @classmethod
     def divide(cls, source: Source) -> None:
         config = source.config
         read_splits(
-            source, cls._read, names.Names(config.label_names, cls._problem_of(config), config.label_origin)
+            source, cls._reader, names.Names(config.label_names, cls._problem_of(config), config.label_origin)
         )
 
     def labelled_rows(self) -> list[tuple[str, Rows]]:
@@ -164,7 +165,7 @@ class LabellingWorkload(Workload):
 
     def prepare_source(self, source: Source) -> Prepared:
         data, found, accounts = self._data(source), dict[str, Examples](), {}
-        key = (self.name, self.codec.identity, self.max_length, self.config.label_names, self._problem)
+        key = (self.name, self.codec.identity, self.max_length, self._names.identity)
         label_account.check_inputs(self.source_columns, data.rows)
         for split, rows in data.rows.items():
             unlabelled, limit = data.unlabelled[split], self._limit_of(split)
@@ -174,7 +175,7 @@ class LabellingWorkload(Workload):
                 )
             kinds = [rows] if split == "train" else [rows, unlabelled]
             samples = [own.numbers[list(sampling.limited(range(len(own)), limit))] for own in kinds]
-            kept = rows.only(np.sort(np.concatenate(samples)))
+            kept = named_rows(rows.files, self._names).only(np.sort(np.concatenate(samples)))
             found[split] = own = Examples(
                 kept,
                 self._examples,
@@ -186,11 +187,7 @@ class LabellingWorkload(Workload):
             )
             label_account.check_split(self.config, self._names, split, kept, own.labels)
             counts = {} if self._problem == "regression" else {"labels": own.labels}
-            accounts[split] = (
-                data.accounts[split]
-                | {"rows": len(rows), "unlabelled": len(unlabelled), "cut": own.cut}
-                | counts
-            )
+            accounts[split] = data.accounts[split] | {"unlabelled": len(unlabelled), "cut": own.cut} | counts
         return Prepared(found, accounts)
 
     def shown_target(self, example: Example) -> str:
@@ -231,7 +228,7 @@ class LabellingWorkload(Workload):
     def takes_decoding(self) -> bool:
         return False
 
-    def _layout(self, given: Input) -> Layout:
+    def _layout(self, given: Input) -> LabelledFile:
         return self._read(given, self.config, False, self.source_columns)
 
     @abstractmethod

@@ -17,7 +17,7 @@ from ignite_lm.data.files.columns import Account, Input
 from ignite_lm.data.paired import compared, preferences
 from ignite_lm.data.paired.chat_template import set_template
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.data.paired.reading import read_splits
+from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization import languages
 from ignite_lm.errors import InputError
@@ -37,7 +37,7 @@ _UNBALANCED = 2  # times as much weight on one kind of reply
 class Prefer(PreferRecipe, finetuning.Finetuning):
     config: PreferConfig
     objective: Preference
-    _sample, _layouts = "preferences", preferences.LAYOUTS
+    _sample, _reader = "preferences", preferences.PREFERENCES
     _has_warned = False
 
     @classmethod
@@ -59,7 +59,7 @@ class Prefer(PreferRecipe, finetuning.Finetuning):
     def settings_from_data(cls, config: Any, source: Source) -> Values:
         if config.remembered or "loss" in config.chosen or not config.trains:
             return {}
-        accounts = source.read(read_splits, cls._layouts).accounts.values()
+        accounts = source.read(read_splits, cls._reader).accounts.values()
         return {"loss": "kto"} if any("rating" in account["columns"] for account in accounts) else {}
 
     @cached_property
@@ -168,7 +168,7 @@ class Prefer(PreferRecipe, finetuning.Finetuning):
 
     def file_queries(self, given: Input) -> Iterator[Query]:
         """A file of pairs may have its prompts inside them."""
-        table = given.table(preferences.LAYOUTS.names) if given.is_table and not given.source else None
+        table = given.table(preferences.NAMES) if given.is_table and not given.source else None
         if not (table and (read := preferences.prompts(table, self.config))):
             return super().file_queries(given)
         return (Query((asked := read(record)).source, asked, record.fields) for record in table)

@@ -17,7 +17,7 @@ from ignite_lm.config.schema import TagConfig
 from ignite_lm.data.batches import IGNORE, Batch, Example
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.labelled import conll, entities, sentences, tags, words
-from ignite_lm.data.labelled.layout import Labelled
+from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.source import Source
 from ignite_lm.errors import InputError
 from ignite_lm.metrics import calibration
@@ -66,6 +66,7 @@ class Tag(TagRecipe, LabellingWorkload):
     best_metric = "f1"
     _sample = "tags"
     _read = staticmethod(sentences.read_sentences)
+    _reader = reader(sentences.read_sentences)
     _separator = " "
 
     @staticmethod

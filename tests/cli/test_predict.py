@@ -166,7 +166,7 @@ def test_the_runs_own_columns_are_read_or_the_input_is_refused(runs, cli):
     assert (status, output) == (2, "") and "The run was trained on message" in said
     for arguments in (["--input", file], ["red fox"]):
         status, _, said = cli("predict", runs / "pair", *arguments)
-        assert status == 2 and ("premise and hypothesis" in said or "a pair of texts" in said)
+        assert status == 2 and ("premise + hypothesis" in said or "a pair of texts" in said)
     pair, single = ignite_lm.load(runs / "pair"), ignite_lm.load(runs / "single")
     scores = [
         row["score"]

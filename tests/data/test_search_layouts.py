@@ -33,7 +33,7 @@ WRONG = ["negative: sun", "negative: rain"]
             {"score_column": "{{ label == 0 }}"},
             [["text: red fox", "with 1: old man"]],
         ),
-        ({"german": "red fox", "french": "old man"}, {}, [PAIR]),
+        ({"german": "red fox", "french": "old man"}, {"source": "german"}, [PAIR]),
         (
             {"anchor": "red fox", "positive": "old man", "negative_1": "sun", "negative_2": "rain"},
             {},

@@ -18,7 +18,7 @@ ROWS = [{"text": text, "label": "match" if "red" in text else "no_match"} for te
 def prompts(rows, template):
     path = tiny.write_rows("rows.jsonl", rows) if isinstance(rows, list) else rows
     found = tiny.workload("summarize", data=None, train=path, valid=path, source=template, target="t")
-    return [row.source for row in found._data.conversations["train"]]
+    return [row.source for row in found._data.rows["train"]]
 
 
 def test_each_cell_of_a_table_is_a_number_or_a_text_on_its_own():
@@ -43,7 +43,7 @@ def test_a_rating_reads_a_json_string_as_its_value(opening):
     found = tiny.workload(
         "prefer", data=tiny.write_rows("rows.jsonl", rows), rating="{{ 1 if ok else 0 }}", loss="kto"
     )
-    assert all(row.replies[0].scored == ("red" in row.source) for row in found._data.conversations["train"])
+    assert all(row.replies[0].scored == ("red" in row.source) for row in found._data.rows["train"])
 
 
 def test_an_absolute_run_folder_still_knows_its_training_file(cli, monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ import folders
 import ignite_lm
 import labelled
 import tiny
-from ignite_lm import InputError
+from ignite_lm import InputError, console
 from ignite_lm.engines import acceleration
 from ignite_lm.patches import layers, varlen
 
@@ -304,7 +304,7 @@ def test_a_model_with_a_cache_of_its_own_generates_as_it_would_without(beams, cl
     settings = {"max_new_tokens": 4, "num_beams": beams, "use_cache": False}
     ids = model.generate(**tokenizer("red fox", return_tensors="pt"), **settings)[0]
     assert status == 0, errors
-    assert output.splitlines()[0] == tokenizer.decode(ids)
+    assert output.splitlines()[0] == console.printable(tokenizer.decode(ids))
 
 
 def test_bigbird_is_exported_to_onnx_or_refused(cli):

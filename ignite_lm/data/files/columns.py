@@ -1,7 +1,6 @@
-"""A table's first rows, which show what its columns hold, and the account of what was used."""
+"""Which column has which role. Names decide, and where they do not, the user is asked."""
 
 import re
-import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,21 +8,34 @@ from typing import Any, NamedTuple
 
 from ignite_lm import console
 from ignite_lm.data.files import text_encoding
+from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Reading, Record, is_table, read_records
 from ignite_lm.data.files.tables import normal
 from ignite_lm.errors import InputError
 
 _HEAD = 500  # rows
 ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|guid|no)|unnamed.*")
-_LABEL_NAME = re.compile(r"(.*_)?(labels?|class|category|sentiment|split|tag|type|lang|language)")
-_ID = re.compile(r"\d+|[0-9a-f-]{16,}|[a-z]+[-_]?\d+", re.I)
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred", "preferred_output", "response_j")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
-RATINGS = ("label", "rating", "feedback", "thumbs", "kto_tag")
-IS_GOOD = dict.fromkeys(("true", "1", "1.0", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"), True)
-IS_GOOD |= dict.fromkeys(
-    ("false", "0", "0.0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"), False
+CHOSEN = (
+    "chosen",
+    "chosen_response",
+    "response_chosen",
+    "chosen_messages",
+    "preferred",
+    "preferred_output",
+    "response_j",
 )
+REJECTED = (
+    "rejected",
+    "rejected_response",
+    "response_rejected",
+    "rejected_messages",
+    "non_preferred_output",
+    "response_k",
+)
+RATINGS = ("label", "rating", "feedback", "thumbs", "kto_tag")
+_GOOD = ("true", "1", "1.0", "+1", "yes", "y", "good", "up", "thumbs_up", "positive", "👍")
+_BAD = ("false", "0", "0.0", "-1", "no", "n", "bad", "down", "thumbs_down", "negative", "👎")
+IS_GOOD = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 Columns = Sequence[Sequence[str]]  # of an input's texts, in each way that the training files named them
 Account = dict[str, Any]  # `columns` by their role, `unused_columns`, and how many `rows` and `skipped`
 
@@ -58,20 +70,32 @@ class Table:
     def values(self, name: str) -> list[Any]:
         return [value for record in self.head if (value := record.get(name)) not in (None, "", [], {})]
 
-    def holds(self, name: str) -> str:
-        """`ids`, `labels` (a constant too), `nothing`, `structure` or `text`."""
-        values = self.values(name)
-        if not values:
-            return "nothing"
-        if any(isinstance(value, list | dict) for value in values):
-            return "structure"
-        texts = [str(value).strip() for value in values]
-        short, different = all(len(text) <= 40 and len(text.split()) <= 2 for text in texts), len(set(texts))
-        coded = all(map(_ID.fullmatch, texts))
-        if short and (ID_NAME.fullmatch(normal(name)) or (coded and different == len(texts) > 1)):
-            return "ids"
-        few = len(texts) >= 4 and different <= min(20, len(texts) / 2)
-        return "labels" if short and (few or coded or _LABEL_NAME.fullmatch(normal(name))) else "text"
+    def field(self, spec: str, option: str, structured: bool = False) -> Field:
+        """A column or a template, once the table is known to have what it reads."""
+        field = Field(spec, option, structured)
+        if missing := [name for name in field.columns if not self.find(name)]:
+            raise InputError(
+                f"{self.path} has no column {missing[0]!r}. Its columns are {console.some(self.names, 20)}. "
+                f"Name one of them in {option}."
+            )
+        return field
+
+    def others(self, *taken: str | None) -> list[str]:
+        """The columns beside these, without those that are named like an id."""
+        used = {normal(name) for name in taken if name}
+        return [
+            name for name in self.names if normal(name) not in used and not ID_NAME.fullmatch(normal(name))
+        ]
+
+    def column(self, names: Sequence[str], what: str, option: str, *taken: str | None) -> str:
+        """The first that has one of these `names`, or else the only one beside those that are `taken`."""
+        free = self.others(*taken)
+        if known := [own for own in map(self.find, names) if own in free]:
+            return known[0]
+        # With no name that is known, the header may be a row.
+        if len(free) == 1 and (any(taken) or not self.head[0].from_header):
+            return free[0]
+        raise self.doubt(f"Which one holds {what}?", f"Name it with {option}.")
 
     def preferences(self) -> str | None:
         """What the table holds, if that is data for `prefer`."""
@@ -98,31 +122,9 @@ class Table:
         columns = console.some((console.excerpt(name, 40) for name in self.names), 20)
         if found := self.preferences():
             remedy += f" It holds {found}, which `prefer` reads."
+        if self.head[0].from_header:
+            remedy += " If the first line is no header, add --no-header."
         return InputError(f"{self.path} has the columns {columns}. {question}\n  A row: {row}\n{remedy}")
-
-    def check_header(self, options: str) -> None:
-        """Names that nobody gave or knows must look unlike the cells under them, or they may be a row."""
-        if self.head[0].from_header and not all(map(self._looks_like_a_name, self.names)):
-            raise self.doubt(
-                "That may be a row of data and no header.",
-                f"If so, add --no-header. Otherwise name the columns with {options}.",
-            )
-
-    def _looks_like_a_name(self, name: str) -> bool:
-        if not re.fullmatch(r"[\w .#/()-]{1,40}", name) or name.endswith(".") or len(name.split()) > 3:
-            return False
-        cells = [str(value).strip() for value in self.values(name)]
-        if self.holds(name) != "text":
-            return name not in cells and not (_ID.fullmatch(name) and self.holds(name) == "ids")
-        if (words := len(name.split())) > 1 and len(cells) < 10:
-            return False
-        # Nearly every cell has far more words, or in a script without spaces twice the characters.
-        longer = (
-            len(cell.split()) >= 2 * words
-            or (" " not in cell and not cell.isascii() and len(cell) >= 2 * len(name))
-            for cell in cells
-        )
-        return statistics.fmean(longer) >= 0.9
 
     def check_runs_columns(self, trained_on: Columns, used: str) -> None:
         """Refuse to read a model's input from other columns than it was trained on, unless they are named."""

@@ -1,5 +1,7 @@
 """What --source and --target name: a column, or a template over the columns."""
 
+import ast
+import contextlib
 import functools
 import json
 import re
@@ -10,14 +12,14 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ignite_lm import console
-from ignite_lm.data.files.columns import Table
-from ignite_lm.data.files.json_records import Number
+from ignite_lm.data.files.json_records import Number, too_deep
 from ignite_lm.data.files.records import Record
 from ignite_lm.errors import InputError, first_line
 
 # Not 007, which is a name.
 _VALUE = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d+)?(e[-+]?\d+)?|true|false", re.I | re.A)
+# An item's end, and the gap after it where numpy prints no comma. Python would join two such strings.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.}\]])(\s+(?=[^\s,:}\]]))?""", re.S)
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -128,14 +130,6 @@ class Field:
     def is_template(self) -> bool:
         return self._template is not None
 
-    def check(self, table: Table) -> None:
-        for name in self.columns:
-            if not table.find(name):
-                raise InputError(
-                    f"{table.path} has no column {name!r}. Its columns are {console.some(table.names, 20)}. "
-                    f"Name one of them in {self.option}."
-                )
-
     def value(self, record: Record) -> Any:
         """None where the record lacks the column, or all the fields of the template."""
         if self._template is None:
@@ -163,3 +157,12 @@ class Field:
         return (
             whole and self._template and self._template.environment.compile_expression(whole[1].strip("-+"))
         )
+
+
+def as_list(cell: Any) -> Any:
+    """The list that a table's cell spells, as JSON or as pandas writes one. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            found = ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
+            return cell if too_deep(found) else found
+    return cell

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 from ignite_lm import console
 from ignite_lm.config.groups import PretrainingOptions
@@ -49,10 +48,10 @@ class HubFile(NamedTuple):
 
 
 def _refusal(name: str, error: Exception) -> InputError:
-    said = f"The hub does not give the data set {name}: {first_line(error)}."
-    if isinstance(error, LocalEntryNotFoundError):  # it is busy, which passes, so nothing may stand in
-        return InputError(f"{said} Try again later, or use `hf auth login`.")
-    return HubUnavailable(f"{said} Check the name, the network and `hf auth login`, or name local files.")
+    return HubUnavailable(
+        f"The hub does not give the data set {name}: {console.excerpt(first_line(error), 200)} "
+        "Check the name, the network and `hf auth login`, or give local files to --data."
+    )
 
 
 def is_named_by(spec: str) -> bool:

@@ -9,7 +9,8 @@ from ignite_lm.data.files import names, records, text_encoding
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled import tags
-from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels
+from ignite_lm.data.labelled.layout import Labelled, LabelledFile
+from ignite_lm.data.rows import NoLabels
 from ignite_lm.errors import InputError
 
 # Columns' names, the likeliest first.
@@ -134,7 +135,7 @@ def _numbered_only(block: Block) -> Block:
     return [line for line in block if not re.match(r"#|\d+[-.]\d+$", line[1][0])]
 
 
-def read(given: Input, config: TagConfig, labelled: bool) -> Layout:
+def read(given: Input, config: TagConfig, labelled: bool) -> LabelledFile:
     path, blocks = given.path, _blocks(given)
     if not (head := list(itertools.islice(blocks, 200))):
         raise InputError(f"{path} has no sentences. Give a word and its tag on each line.")
@@ -167,9 +168,9 @@ def read(given: Input, config: TagConfig, labelled: bool) -> Layout:
                 )
         words, own = ([cells[at] for _, cells in block] for at in (word, tag))
         fields = {"source": " ".join(words), "tokens": words} | ({"tags": own} if tag != word else {})
-        return Labelled(tuple(words), tuple(own) if labelled else None, block[0][0], fields)
+        return Labelled(tuple(words), tuple(own) if labelled else None, "", block[0][0], fields)
 
     every = itertools.chain(head, blocks)
     rows = map(sentence, filter(None, map(_numbered_only, every)) if numbered or is_conllu else every)
     unused = [name for at, name in enumerate(headings) if at not in (word, tag)]
-    return Layout([headings[word]], headings[tag] if labelled else None, rows, lambda: unused)
+    return LabelledFile([headings[word]], headings[tag] if labelled else None, rows, lambda: unused)

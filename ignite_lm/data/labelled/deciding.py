@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ignite_lm import console
 from ignite_lm.data.labelled import names, tags
+from ignite_lm.data.labelled.layout import Written
 from ignite_lm.data.labelled.names import UNLABELLED, Names, folded, number
-from ignite_lm.data.labelled.rows import FileRows
+from ignite_lm.data.rows import FileRows
 from ignite_lm.errors import InputError
 
 _MISSING = ("n/a", "na", "nan", "null", "none", "#n/a", "-", "?")
@@ -19,14 +20,16 @@ class Seen:
 
     def __init__(self, files: Sequence[FileRows]) -> None:
         self.counts, self.places = Counter[str](), dict[str, str]()
-        for file in files:
-            for written, (count, line) in file.labels.items():
-                self.counts[label := names.declared_name(written, file.names)] += count
+        each = [Written(**file.account["written"]) for file in files]
+        for file, own in zip(files, each, strict=True):
+            for written, (count, line) in own.labels.items():
+                label = names.declared_name(written, own.names)
+                self.counts[label] += count
                 self.places.setdefault(label, f"{file.path}, line {line}")
-        self.declared = list(dict.fromkeys(name for file in files for name in file.names))
-        self.several = any(file.line_with_several for file in files)
-        self.empty_lists = sum(file.empty_lists for file in files)
-        self.mark_ends = {any(map(tags.marks_an_end, file.labels)) for file in files}
+        self.declared = list(dict.fromkeys(name for own in each for name in own.names))
+        self.several = any(own.several for own in each)
+        self.empty_lists = sum(own.empty for own in each)
+        self.mark_ends = {any(map(tags.marks_an_end, own.labels)) for own in each}
 
     def cell(self, label: str) -> str:
         return f"{self.places[label]}: the label is {console.excerpt(label, 60)!r}"

@@ -5,19 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ignite_lm.data import on_disk
 from ignite_lm.data.batches import Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.labelled.layout import Labelled
-from ignite_lm.data.labelled.rows import Rows
-from ignite_lm.data.tokenized import tokenized
+from ignite_lm.data.rows import Rows
+from ignite_lm.data.stored import tokenized
 
 _LABEL = "label "
 Encode = Callable[[Labelled], list[Example]]
 
 
 def text_hash(row: Labelled) -> int:
-    return zlib.crc32(on_disk.sortable(row.texts))
+    return zlib.crc32("".join(f"{text}\0" for text in row.texts).encode())
 
 
 class Examples(Sequence[Example]):

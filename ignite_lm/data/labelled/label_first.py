@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 
 from ignite_lm.data.files.columns import Input
-from ignite_lm.data.labelled.layout import Labelled, Layout
+from ignite_lm.data.labelled.layout import Labelled, LabelledFile
 from ignite_lm.errors import InputError
 
 AFTER_NUMBER = "the line after its number"
 _FAST_TEXT, _NUMBERED = re.compile(r"(?<!\S)__label__(\S+)"), re.compile(r"(-?\d{1,3}) ([^\t]+)")
 
 
-def find(given: Input, numbered: bool) -> Layout | None:
+def find(given: Input, numbered: bool) -> LabelledFile | None:
     """A line that starts with a number may be plain text, so that is looked for only if `numbered`."""
     if given.is_table:
         return None
@@ -35,10 +35,12 @@ def find(given: Input, numbered: bool) -> Layout | None:
                 labels, text = [], ""
             if line or given.blanks:
                 fields = {"text": text, "label": labels[0] if len(labels) == 1 else labels or None}
-                yield Labelled((text,) if text else (), tuple(dict.fromkeys(labels)) or None, number, fields)
+                yield Labelled(
+                    (text,) if text else (), tuple(dict.fromkeys(labels)) or None, "", number, fields
+                )
 
     return (
-        Layout(["the rest of the line"], "__label__", rows())
+        LabelledFile(["the rest of the line"], "__label__", rows())
         if is_fast_text
-        else Layout([AFTER_NUMBER], "the number", rows())
+        else LabelledFile([AFTER_NUMBER], "the number", rows())
     )

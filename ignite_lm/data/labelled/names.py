@@ -39,6 +39,7 @@ class Names:
 
     def __init__(self, names: Sequence[str], problem: str, origin: str = "") -> None:
         self.names, self.problem, self.origin = tuple(names), problem, origin
+        self.identity = (self.names, problem, origin)
         self.ids = {name: at for at, name in enumerate(names)}
         self.mark_entities = problem == "tags" and tags.mark_entities(names)
         self._only_b_and_i = self.mark_entities and not any(map(tags.marks_an_end, names))

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from ignite_lm.config.schema import TagConfig
 from ignite_lm.data.files import records
 from ignite_lm.data.files.columns import Columns, Input, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.fields import Field, as_list
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled import annotation_tools, conll, spans, word_rows, words
 from ignite_lm.data.labelled.conll import MORE_TAGS, TAGS, WORDS
-from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
+from ignite_lm.data.labelled.layout import Labelled, LabelledFile
 from ignite_lm.data.labelled.tags import mark_entities
+from ignite_lm.data.rows import NoLabels
 from ignite_lm.errors import InputError
 
 _SPLIT = ("tokens", "words", "sent_tokens", "word", "token", "form")  # columns that hold no raw text
@@ -52,20 +53,14 @@ def _source(given: Input, table: Table, config: TagConfig, labelled: bool, train
     spec = (
         given.source or (is_binding and config.source) or table.find(*(own[0] for own in trained_on), *known)
     )
-    if not spec and not labelled and len(wordy := [n for n in table.names if table.holds(n) == "text"]) == 1:
-        table.check_header("--source")
-        spec = wordy[0]
-    if not spec:
-        raise table.doubt(
-            "Which hold the words and their tags?",
-            _NAME_THEM if labelled else "Name the words' with --source.",
-        )
+    spec = spec or table.column(
+        (), "the words", "--source", table.find(config.target or "", *TAGS, *MORE_TAGS)
+    )
     # A tagger that learnt from lists of words takes raw text or one word a row too, under their usual names.
     is_another_form = normal(spec) in WORDS and any(normal(own[0]) in _SPLIT for own in trained_on)
     if not (labelled or given.source or is_another_form):
         table.check_runs_columns(trained_on, spec)
-    (field := Field(spec, "--source", structured=True)).check(table)
-    return field
+    return table.field(spec, "--source", structured=True)
 
 
 def _likely_target(table: Table) -> str:
@@ -85,12 +80,14 @@ def _likely_target(table: Table) -> str:
 
 
 def _target(table: Table, config: TagConfig) -> Field:
-    field = Field(config.target or _likely_target(table), "--target")
     try:
-        field.check(table)
+        return (
+            table.field(config.target, "--target")
+            if config.target
+            else Field(_likely_target(table), "--target")
+        )
     except InputError as error:
-        raise NoLabels(str(error)) from None
-    return field
+        raise (NoLabels(str(error)) if config.target else error) from None
 
 
 class _Kind(NamedTuple):
@@ -111,13 +108,8 @@ def _kind(table: Table, source: Field, target: Field) -> _Kind:
 
 def _words(record: Record, source: Field, is_raw: bool) -> Labelled:
     text = "" if isinstance(as_list(source.value(record)), list) else _raw(record, source)
-    return Labelled(
-        words.split(text) if is_raw and text else _listed(record, source),
-        None,
-        record.line,
-        record.fields,
-        text,
-    )
+    own = words.split(text) if is_raw and text else _listed(record, source)
+    return Labelled(own, None, text, record.line, record.fields)
 
 
 def _tagged(table: Table, source: Field, target: Field, kind: _Kind, config: TagConfig) -> Iterator[Labelled]:
@@ -155,21 +147,23 @@ def _has_a_tag_a_word(table: Table, source: Field, config: TagConfig) -> bool:
         return False
 
 
-def _untagged(table: Table, source: Field, config: TagConfig) -> Layout:
+def _untagged(table: Table, source: Field, config: TagConfig) -> LabelledFile:
     used, is_split = source.columns, normal(source.spec) in _SPLIT or _has_a_tag_a_word(table, source, config)
     if (
         normal(source.spec) in _SPLIT
         and word_rows.has_single_words(table, [source])
         and (ends := word_rows.find_ends(table, used))
     ):
-        return Layout([source.spec], None, word_rows.sentences(table, source, None, ends), word_rows=True)
+        return LabelledFile(
+            [source.spec], None, word_rows.sentences(table, source, None, ends), word_rows=True
+        )
     is_raw = not is_split and (mark_entities(config.label_names) or not config.label_names)
-    return Layout(
+    return LabelledFile(
         [source.spec], None, (_words(row, source, is_raw) for row in table), lambda: table.unused(used)
     )
 
 
-def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: Columns) -> Layout:
+def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: Columns) -> LabelledFile:
     if conll.is_conll(given) and (labelled or conll.looks_like_conll(given, config.label_names)):
         return conll.read(given, config, labelled)
     specs = [config.source, config.target, given.source, *(own[0] for own in trained_on)]
@@ -192,4 +186,4 @@ def read_sentences(given: Input, config: TagConfig, labelled: bool, trained_on: 
             "Each row has one word, and nothing says where a sentence ends.",
             "Add a sentence_id column, or a blank line after each sentence.",
         )
-    return Layout([source.spec], target.spec, rows, lambda: table.unused(used), names)
+    return LabelledFile([source.spec], target.spec, rows, lambda: table.unused(used), names)

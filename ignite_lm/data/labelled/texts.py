@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 from ignite_lm.config.schema import ClassifyConfig
 from ignite_lm.data.files import records
-from ignite_lm.data.files.columns import ID_NAME, Columns, Input, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.columns import Columns, Input, Table
+from ignite_lm.data.files.fields import Field, as_list
 from ignite_lm.data.files.records import Record
-from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled import annotation_tools, label_first
-from ignite_lm.data.labelled.layout import Labelled, Layout, NoLabels, as_list
+from ignite_lm.data.labelled.layout import Labelled, LabelledFile
 from ignite_lm.data.labelled.names import UNLABELLED, folded, number
 from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.rows import NoLabels
 from ignite_lm.errors import InputError
 
 _PAIRS = [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _PAIRS += [("premise", "hypothesis"), ("question", "sentence"), ("text_a", "text_b"), ("text", "text_pair")]
-_TEXTS = ("text", "sentence", "content", "review", "document", "source", "input")
+_PAIRS += [(query, passage) for query in ("query", "question") for passage in ("passage", "document")]
+_TEXTS = ("text", "sentence", "content", "review", "document", "message", "tweet", "comment", "utterance")
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "score", "rating")
-_NAME_THEM = "Name the text's with --source and the label's with --target."
+_NAME_THEM = "Name the label's with --target, and the text's with --source."
 _FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 Labels = tuple[str, ...] | None
 
@@ -104,10 +105,8 @@ def _target_spec(table: Table) -> str:
     likely = [name for name in map(table.find, (*_LABELS, "cats")) if name]
     if table.find("prediction") and table.find("score"):  # as `predict` and `audit` write them
         likely = [name for name in (*likely, table.find("input_score")) if name and name != "score"]
-    if not likely and len(table.names) == 2:
-        table.check_header("--source and --target")
-        likely = [name for name in table.names if table.holds(name) != "text"]
-        likely = [name for name in likely if not ID_NAME.fullmatch(normal(name))]
+    if not likely and (text := table.find(*_TEXTS)) and len(others := table.others(text)) == 1:
+        likely = others
     if len(likely) == 1:
         return likely[0]
     flags = [name for name in table.names if _are_flags(table.values(name))]
@@ -119,12 +118,11 @@ def _target_spec(table: Table) -> str:
 def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
     field = Field(config.target or _target_spec(table), "--target")
     is_list = "," in field.spec and not (field.is_template or table.find(field.spec))
-    fields = [Field(name.strip(), "--target") for name in field.spec.split(",")] if is_list else [field]
+    specs = [name.strip() for name in field.spec.split(",")] if is_list else [field.spec]
     try:
-        for each in fields:
-            each.check(table)
+        fields = [table.field(spec, "--target") for spec in specs]
     except InputError as error:
-        raise error if any(table.find(each.spec) for each in fields) else NoLabels(str(error)) from None
+        raise error if any(map(table.find, specs)) else NoLabels(str(error)) from None
     if is_list:
         columns = [table.find(each.spec) or "" for each in fields]
         return _Target(
@@ -140,32 +138,16 @@ def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
     )
 
 
-def _guessed_texts(table: Table, taken: list[str], pairs: bool) -> list[str]:
+def _named_texts(table: Table, taken: list[str], pairs: bool) -> list[str]:
     if pair := next((pair for pair in _PAIRS if pairs and all(map(table.find, pair))), None):
         return [table.find(name) or "" for name in pair]
-    others = [name for name in table.names if name not in map(table.find, taken)]
-    wordy = [name for name in others if table.holds(name) == "text"]
-    known = [name for name in map(table.find, _TEXTS) if name and name in others]
-    # `source` and `input` may say where a row is from.
-    known = [name for name in known if name.lower() not in ("source", "input") or wordy == [name]]
-    if not known and len(wordy) != 1:
-        raise table.doubt("Which one holds the text?", _NAME_THEM)
-    return (known or wordy)[:1]
+    return [
+        table.column(_TEXTS, "the text", "--source, and a pair's second text with --second-source", *taken)
+    ]
 
 
 def own_columns(config: ClassifyConfig, trained_on: Columns) -> Columns:
     return [list(filter(None, (config.source, config.second_source)))] if config.source else trained_on
-
-
-def _stand_ins(table: Table) -> list[str]:
-    if len(table.names) == 1:
-        if not table.find(*_TEXTS):
-            table.check_header("--source")
-        return table.names
-    try:
-        return _guessed_texts(table, list(_LABELS), pairs=True)
-    except InputError:
-        return []
 
 
 def _texts_to_predict(given: Input, table: Table, own: Columns) -> list[str]:
@@ -174,26 +156,23 @@ def _texts_to_predict(given: Input, table: Table, own: Columns) -> list[str]:
         specs for specs in own if all(Field(s, "--source").is_template or table.find(s) for s in specs)
     ]
     usual = list(next(iter([*present, *own]), ()))
-    named = bool(given.source or given.second_source)
-    if named:
+    if given.source or given.second_source:
         first = [given.source] if given.source else usual[:1]
         specs = first + ([given.second_source] if given.second_source else usual[1:])
-    else:
-        specs = usual if present else _stand_ins(table)
-    if not specs or (usual and len(specs) != len(usual)):
-        options = "--source and --second-source" if len(usual) == 2 else "--source"
-        wanted = f"The run was trained on {' and '.join(usual)}." if usual else "Which one holds the text?"
-        raise table.doubt(wanted, f"Name what to read with {options}.")
-    if not named:
-        table.check_runs_columns(own, " + ".join(specs))
-    return specs
+        if specs and len(specs) == len(usual or specs):
+            return specs
+        raise table.doubt(f"The run was trained on {' and '.join(usual)}.", "Name as many columns to read.")
+    if present:
+        return usual
+    table.check_runs_columns(own, "")
+    return _named_texts(table, [table.find(*_LABELS) or ""], pairs=True)
 
 
-def has_label_first(given: Input, trained_on: Columns) -> Layout | None:
+def has_label_first(given: Input, trained_on: Columns) -> LabelledFile | None:
     return label_first.find(given, [label_first.AFTER_NUMBER] in map(list, trained_on))
 
 
-def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on: Columns) -> Layout:
+def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on: Columns) -> LabelledFile:
     own = own_columns(config, trained_on)
     if not (given.source or (labelled and (config.source or config.target))):
         found = label_first.find(given, numbered=True) if labelled else has_label_first(given, trained_on)
@@ -204,13 +183,11 @@ def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on:
     if target := _target(given, table, config) if labelled else None:
         second = [config.second_source] if config.second_source else []
         texts = (
-            [config.source] if config.source else _guessed_texts(table, target.columns, not second)
+            [config.source] if config.source else _named_texts(table, target.columns + second, not second)
         ) + second
     else:
         texts = _texts_to_predict(given, table, own)
-    sources = list(map(Field, texts, ("--source", "--second-source")))
-    for field in sources:
-        field.check(table)
+    sources = list(map(table.field, texts, ("--source", "--second-source")))
     used = [name for field in sources for name in field.columns] + (target.columns if target else [])
     heeds_answers = "answer" not in used
 
@@ -221,7 +198,7 @@ def read_texts(given: Input, config: ClassifyConfig, labelled: bool, trained_on:
             if target and not (heeds_answers and annotation_tools.is_unannotated(record))
             else None
         )
-        return Labelled(found if all(found) else (), labels, record.line, record.fields)
+        return Labelled(found if all(found) else (), labels, "", record.line, record.fields)
 
     spec, names = (target.spec, target.names) if target else (None, ())
-    return Layout(texts, spec, map(read, table), lambda: table.unused(used), names)
+    return LabelledFile(texts, spec, map(read, table), lambda: table.unused(used), names)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ignite_lm.data.files.columns import ID_NAME, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.fields import Field, as_list
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled.conll import SENTENCE_ID
-from ignite_lm.data.labelled.layout import Labelled, as_list
+from ignite_lm.data.labelled.layout import Labelled
 
 
 class Ends(NamedTuple):
@@ -61,7 +61,7 @@ def sentences(table: Table, source: Field, target: Field | None, ends: Ends) -> 
         words, tags = (
             tuple(own.text(row).strip() for row in rows) if own else () for own in (source, target)
         )
-        return Labelled(words if any(words) else (), tags if any(tags) else None, rows[0].line, fields)
+        return Labelled(words if any(words) else (), tags if any(tags) else None, "", rows[0].line, fields)
 
     sentence: list[Record] = []
     for record in table:

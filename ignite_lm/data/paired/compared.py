@@ -7,13 +7,14 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ignite_lm.data import on_disk, sampling
+from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.encoded import examples_of
 from ignite_lm.data.paired.formats import Format, Seq2SeqFormat, SummaryFormat
-from ignite_lm.data.paired.rows import identity
-from ignite_lm.data.tokenized import tokenized
+from ignite_lm.data.rows import Rows
+from ignite_lm.data.stored import key_of, tokenized
 from ignite_lm.errors import InputError
 
 _SHOWN = 16  # prompts that evaluation generates for
@@ -36,7 +37,7 @@ def _encode(row: int, conversation: Conversation, format_: Format) -> tuple[list
             "The data has tool calls, and only a chat template can write them. Use a chat model."
         )
     for reply in conversation.replies:
-        if not (found := format_.examples(conversation._replace(replies=(reply._replace(scored=True),)))):
+        if not (found := examples_of(conversation._replace(replies=(reply._replace(scored=True),)), format_)):
             return [], {"too_long": 1}
         ids, labels = found[-1]["input_ids"], found[-1]["labels"]
         replies.append([label for label in labels if label != IGNORE])
@@ -86,7 +87,7 @@ class ComparedReplies(Sequence[Example]):
 
     def __init__(
         self,
-        rows: Sequence[Conversation],
+        rows: Rows,
         limit: int | None,
         format_: Format,
         cache: Cache,
@@ -94,19 +95,17 @@ class ComparedReplies(Sequence[Example]):
         generates: bool,
     ) -> None:
         sample, self._format, self._borrows = sampling.limited(rows, limit), format_, borrows
-        key = ("compared", identity(rows), limit, repr(format_), format_.codec.identity)
+        key = ("compared", rows.identity, limit, repr(format_), format_.codec.identity)
         self._stored, self.counts = tokenized(
             cache, key, len(sample), lambda at: _encode(at, sample[at], format_), format_.codec.threadsafe
         )
         self.rows, self.cut, self.too_long = len(sample), self.counts["cut"], self.counts["too_long"]
         self._decoder_start = format_.decoder_start_id if isinstance(format_, Seq2SeqFormat) else None
-        self.fields: dict[str, dict[str, Any]] = {}  # of the rows, by their source
         self._generates, shown = generates, dict[Any, Any]()
         for at in sampling.fixed_sample(len(self), _SHOWN * _NEARBY) if generates else ():
             if len(shown) < _SHOWN:
                 shown.setdefault((row := sample[self._tokens(at).row]).context, (at, row))
         self._shown: dict[int, Conversation] = dict(shown.values())
-        self.conversations = list(self._shown.values())
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -124,15 +123,11 @@ class ComparedReplies(Sequence[Example]):
         _, prompt, replies, signs = self._tokens(index)
         borrowed = self._borrowed(index, prompt) if self._borrows else []
         example = joined(prompt, replies, self._decoder_start)
-        example |= {"signs": [*signs, 0][:2], "key": on_disk.key_of([prompt, replies, borrowed])}
+        example |= {"signs": [*signs, 0][:2], "key": key_of([prompt, replies, borrowed])}
         example |= {"borrowed": joined(prompt, borrowed, self._decoder_start)} if borrowed else {}
         if not self._generates:
             return example
         if not (row := self._shown.get(index)):
             return example | {"prompt": [], "source": "", "references": (), "fields": {}}
-        shown = {
-            "source": row.source,
-            "references": row.references,
-            "fields": self.fields.get(row.source, {}),
-        }
+        shown = {"source": row.source, "references": row.references, "fields": row.fields}
         return example | {"prompt": self._format.prompt(row)} | shown

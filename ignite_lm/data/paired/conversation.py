@@ -1,10 +1,10 @@
 """The one form that every layout of paired data is read into."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ignite_lm.data.files.columns import Table
+from ignite_lm.data import held_out
 from ignite_lm.data.files.records import Record
 
 
@@ -31,6 +31,17 @@ class Conversation(NamedTuple):
     context: Context
     replies: tuple[Turn, ...] = ()  # each a next turn, and a right one if it is `scored`
     variables: str = ""  # for a chat template, such as `tools`, as JSON
+    line: int = 0
+    fields: Mapping[str, Any] = {}  # the row as its file has it
+    file: str = ""
+
+    @classmethod
+    def restored(cls, context: list[Any], replies: list[Any], *rest: Any) -> "Conversation":
+        return cls(tuple(map(Turn._make, context)), tuple(map(Turn._make, replies)), *rest)
+
+    def keys(self) -> tuple[int, int, int]:
+        texts = [turn.content + turn.fields for turn in self.context + self.replies]
+        return held_out.key(texts), held_out.key(texts[: len(self.context)]), len(self.replies)
 
     @classmethod
     def saying(cls, line: str) -> "Conversation":
@@ -50,32 +61,18 @@ class Conversation(NamedTuple):
         return tuple(reply.content for reply in self.replies)
 
 
-class Layout(NamedTuple):
-    """How the records of one file become conversations."""
+class Parser(NamedTuple):
+    """How a record of one file becomes a conversation."""
 
     roles: dict[str, str]  # what is read as `source`, `target` and so on
     columns: Sequence[str]
     read: Callable[[Record], Conversation]
 
 
-class Layouts(NamedTuple):
-    """A workload's own, in place of those for a source with its target."""
-
-    names: frozenset[str]  # of the columns that it knows
-    choose: Callable[[Table, Any], Layout]
-
-
-class Empty(Exception):
-    """Raised by such a layout, with the column, for a row that lacks a text."""
-
-
-class Unusable(Exception):
-    """Likewise for a row that teaches nothing, with the end of the sentence "Skipped rows ..."."""
-
-
 def trimmed(text: str) -> str:
     """Without blank lines before it and space after it. An indent stays, and one stray space does not."""
-    text = re.sub(r"\A\s*\n", "", text).rstrip()
+    space = text[: len(text) - len(text.lstrip())]
+    text = text[space.rfind("\n") + 1 :].rstrip()
     return text if text.startswith(("  ", "\t")) or (text[:1] == " " and "\n" in text) else text.lstrip()
 
 
@@ -83,9 +80,12 @@ def one_by_one(conversations: Sequence[Conversation]) -> list[Conversation]:
     return [each._replace(replies=(reply,)) for each in conversations for reply in each.replies]
 
 
-def by_source(conversations: Sequence[Conversation]) -> list[Conversation]:
-    """One for each context, with all its replies."""
-    replies: dict[tuple[Context, str], list[Turn]] = {}
+def by_source(conversations: Iterable[Conversation]) -> list[Conversation]:
+    """One for each context, with all its replies, and with the fields of the first."""
+    alike: dict[tuple[Context, str], list[Conversation]] = {}
     for each in conversations:
-        replies.setdefault((each.context, each.variables), []).extend(each.replies)
-    return [Conversation(context, tuple(turns), variables) for (context, variables), turns in replies.items()]
+        alike.setdefault((each.context, each.variables), []).append(each)
+    return [
+        own[0]._replace(replies=tuple(turn for each in own for turn in each.replies))
+        for own in alike.values()
+    ]

@@ -27,7 +27,7 @@ class Format(ABC):
 
     def unscored(self) -> Example:
         """What stands for a conversation that is only generated for."""
-        return {"input_ids": [self.codec.end_id], "labels": [IGNORE], "cut": False}
+        return {"input_ids": [self.codec.end_id], "labels": [IGNORE]}
 
     def _opening(self, text: str) -> str:
         """More than can fit, and no more than is worth tokenizing."""

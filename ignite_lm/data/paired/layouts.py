@@ -1,4 +1,4 @@
-"""Which columns are the source and the target. Names decide, and the content must bear them out."""
+"""Which columns are the source and the target."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import messages
-from ignite_lm.data.paired.conversation import Context, Conversation, Layout, Turn, trimmed
+from ignite_lm.data.paired.conversation import Context, Conversation, Parser, Turn, trimmed
 from ignite_lm.errors import InputError
 
 # The columns that make the source, in the order in which they are joined, and the target.
@@ -31,6 +31,7 @@ _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
     (("document",), "summary"),
     (("dialogue",), "summary"),
     (("text",), "summary"),
+    (("text",), "target"),
     (("prompt",), "completion"),
     (("prompt",), "response"),
     (("context",), "response"),
@@ -39,10 +40,6 @@ _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
 )
 _SOURCES, _TARGETS = {name for names, _ in _KNOWN for name in names}, {name for _, name in _KNOWN}
 _CONVERSATIONS, SYSTEM = ("messages", "conversations", "conversation"), ("system", "system_prompt")
-_LANGUAGE = re.compile(
-    "en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|hi|tr|pl|cs|ro|english|german|french|spanish|italian|portuguese|"
-    "dutch|russian|chinese|japanese|korean|arabic|hindi|turkish|polish|czech|romanian"
-)
 KNOWN_NAMES = _SOURCES | _TARGETS
 _NAME_THEM = "Say which to use with --source and --target."
 
@@ -68,7 +65,7 @@ def conversation_of(turns: Context, variables: str = "", labelled: bool = True) 
     return Conversation(turns[:last], turns[last : last + 1], variables)
 
 
-def _messages(table: Table, name: str, labelled: bool) -> Layout:
+def _messages(table: Table, name: str, labelled: bool) -> Parser:
     system, variables = table.find(*SYSTEM), messages.variable_columns(table)
 
     rating = table.find(*RATINGS) if labelled else None
@@ -85,10 +82,10 @@ def _messages(table: Table, name: str, labelled: bool) -> Layout:
         return conversation_of(turns, messages.variables_of(record, variables), labelled)
 
     roles = {"source": name, "target": name} | ({"system": system} if system else {})
-    return Layout(roles, [*roles.values(), *variables], read)
+    return Parser(roles, [*roles.values(), *variables], read)
 
 
-def entity_rows() -> Layout:
+def entity_rows() -> Parser:
     def read(record: Record) -> Conversation:
         try:
             entities = sorted(record.get("entities") or [], key=lambda entity: int(entity["start"]))
@@ -100,10 +97,10 @@ def entity_rows() -> Layout:
             (Turn("user", record.text(", ".join(named), "entities")),), (Turn("assistant", sentence),)
         )
 
-    return Layout({"source": "entities", "target": "sent_tokens"}, ("entities", "sent_tokens"), read)
+    return Parser({"source": "entities", "target": "sent_tokens"}, ("entities", "sent_tokens"), read)
 
 
-def of_fields(table: Table, sources: Sequence[Field], target: Field | None, chats: bool) -> Layout:
+def of_fields(table: Table, sources: Sequence[Field], target: Field | None, chats: bool) -> Parser:
     used = [name for field in (*sources, target) if field for name in field.columns]
     system = table.find(*(name for name in SYSTEM if name not in map(normal, used)))
     # Elsewhere `system` may well name what made a translation.
@@ -131,7 +128,7 @@ def of_fields(table: Table, sources: Sequence[Field], target: Field | None, chat
 
     roles = {"source": " + ".join(field.spec for field in sources), "target": target.spec if target else ""}
     roles |= {role: name for role, name in (("system", system), ("history", history)) if name}
-    return Layout(roles, [*used, *roles.values(), *columns], read)
+    return Parser(roles, [*used, *roles.values(), *columns], read)
 
 
 def _by_language(table: Table, keys: list[str], config: PairedConfig, labelled: bool) -> list[str]:
@@ -162,7 +159,7 @@ def _by_language(table: Table, keys: list[str], config: PairedConfig, labelled: 
     return [key or "" for key in found]
 
 
-def _translation(table: Table, name: str, config: PairedConfig, labelled: bool) -> Layout:
+def _translation(table: Table, name: str, config: PairedConfig, labelled: bool) -> Parser:
     keys = list(dict.fromkeys(key for value in table.values(name) for key in value))
     source, target = _by_language(table, keys, config, labelled)
 
@@ -171,60 +168,43 @@ def _translation(table: Table, name: str, config: PairedConfig, labelled: bool) 
         texts = [trimmed(record.text(sides.get(key), key)) for key in (source, target)]
         return Conversation((Turn("user", texts[0]),), (Turn("assistant", texts[1]),))
 
-    return Layout({"source": f"{name}.{source}", "target": f"{name}.{target}"}, [name], read)
+    return Parser({"source": f"{name}.{source}", "target": f"{name}.{target}"}, [name], read)
 
 
-def _two_columns(table: Table, source: str | None, target: str | None) -> tuple[list[str], str]:
-    first, second = table.names
-    if source or target:
-        swapped = normal(source or "") == normal(second) or normal(target or "") == normal(first)
-        return ([second], first) if swapped else ([first], second)
-    names = [normal(name) for name in table.names]
-    if KNOWN_NAMES.isdisjoint(names) and not all(map(_LANGUAGE.fullmatch, names)):
-        table.check_header("--source and --target")
-    if table.holds(first) != "text" or names[0] in _SOURCES:
-        return [first], second
-    if names[0] in _TARGETS and (names[1] in _SOURCES or names[1] in ("body", "content")):
-        return [second], first
-    sizes = [sum(len(str(value)) for value in table.values(name)) for name in table.names]
-    if names[1] in _SOURCES or (names[0] in _TARGETS - {"a"} and sizes[0] < sizes[1]):
-        raise table.doubt("Which one is the source?", _NAME_THEM)
-    return [first], second
-
-
-def _guess(table: Table, source: str | None, target: str | None) -> tuple[list[str], str]:
-    known = [(names, last) for names, last in _KNOWN if all(map(table.find, (*names, last)))]
-    known = [(n, t) for n, t in known if normal(source or n[0]) == n[0] and normal(target or t) == t]
-    known = [(n, t) for n, t in known if not source or len(n) == 1]
+def _by_names(table: Table, source: str | None, target: str | None) -> tuple[list[str], str]:
+    """The sources and the target, of which an option may have named one."""
+    present = [(names, last) for names, last in _KNOWN if all(map(table.find, (*names, last)))]
+    fitting = [
+        (names, last)
+        for names, last in present
+        if (not source or names == (normal(source),)) and normal(target or last) == last
+    ]
     # `instruction, input, output` holds `input, output`, and is the whole task.
-    known = [(n, t) for n, t in known if not any(t == u and set(n) < set(m) for m, u in known)]
-    if len(known) == 1:
-        sources, last = [table.find(name) or name for name in known[0][0]], table.find(known[0][1]) or ""
-    elif len(table.names) == 2 and not any(spec and Field(spec, "").is_template for spec in (source, target)):
-        sources, last = _two_columns(table, source, target)
-    else:
-        raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
-    held = [table.holds(name) for name in sources]
-    # In a pair that is known by name, numbers and short answers may well be the task.
-    both = len(table.names) > 2 and len(table.head) >= 4 and table.holds(last) == "labels"
-    odd = ("labels",) * both if known else ("ids", "labels", "nothing")
-    if not source and all(what in odd for what in held):
-        raise table.doubt(f"{sources[0]} holds {held[0]}, and is no source of text.", _NAME_THEM)
-    if not (known or target) and table.holds(last) in ("ids", "nothing"):
-        raise table.doubt(f"{last} holds {table.holds(last)}, and is no target.", _NAME_THEM)
-    return sources, last
+    whole = [(n, t) for n, t in fitting if not any(t == u and set(n) < set(m) for m, u in fitting)]
+    if len(whole) == 1:
+        return [table.find(name) or name for name in whole[0][0]], table.find(whole[0][1]) or ""
+    free, named = table.others(source, target), table.find(source or target or "")
+    if named and len(free) == 1:
+        return ([named], free[0]) if source else (free, named)
+    are_two = len(free) == 2 and not (source or target)
+    if are_two and (normal(free[0]) in (*_SOURCES, "column1") or normal(free[1]) in _TARGETS):
+        return free[:1], free[1]
+    raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
 
 
 def _unlabelled_sources(table: Table) -> list[str]:
     whole = [names for names, _ in _KNOWN if len(names) > 1 and all(map(table.find, names))]
     likely = [name for name in table.names if normal(name) in _SOURCES]
-    if len(table.names) == 1 and not likely:
-        table.check_header("--source")
-        return table.names
-    return list(whole[0]) if whole else likely if len(likely) == 1 else _guess(table, None, None)[0]
+    if whole or len(likely) == 1:
+        return list(whole[0]) if whole else likely
+    return (
+        [table.column((), "the text", "--source")]
+        if len(table.others()) == 1
+        else _by_names(table, None, None)[0]
+    )
 
 
-def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> Layout:
+def choose(table: Table, config: PairedConfig, labelled: bool = True) -> Parser:
     """Without `labelled`, no target is looked for."""
     source, target = config.source, config.target if labelled else None
     is_named = target and (source or len(table.names) > 2)  # or the rejected reply would be the source
@@ -234,14 +214,8 @@ def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> 
             "Train on it with `prefer`, or name a prompt and a reply with --source and --target."
         )
     nested = table.find("translation")
-    nested = (
-        nested
-        if nested and table.values(nested) and all(isinstance(v, dict) for v in table.values(nested))
-        else None
-    )
-    if nested and not any(
-        spec and (table.find(spec) or Field(spec, "").is_template) for spec in (source, target)
-    ):
+    are_columns = any(spec and (table.find(spec) or Field(spec, "").is_template) for spec in (source, target))
+    if nested and not are_columns and {type(value) for value in table.values(nested)} == {dict}:
         return _translation(table, nested, config, labelled)
     if not target:
         talk = table.find(*(name for name in _CONVERSATIONS if normal(source or name) == name))
@@ -251,16 +225,11 @@ def choose_layout(table: Table, config: PairedConfig, labelled: bool = True) -> 
             return entity_rows()
     if not (source or target) and config.source_lang and table.find(config.source_lang.split("_")[0]):
         source, target = _by_language(table, table.names, config, labelled)
-    given = [
-        Field(spec, option) if spec else None for spec, option in ((source, "--source"), (target, "--target"))
-    ]
-    for field in filter(None, given):
-        field.check(table)
-    chats = config.reads_turns
+    sources = [table.field(source, "--source")] if source else []
+    answer = table.field(target, "--target") if target else None
     if not labelled:
-        inputs = [given[0]] if given[0] else [Field(name, "--source") for name in _unlabelled_sources(table)]
-        return of_fields(table, inputs, None, chats)
-    if given[0] and given[1]:
-        return of_fields(table, [given[0]], given[1], chats)
-    sources, last = _guess(table, source, target)
-    return of_fields(table, [Field(name, "--source") for name in sources], Field(last, "--target"), chats)
+        sources = sources or [Field(name, "--source") for name in _unlabelled_sources(table)]
+    elif not (sources and answer):
+        names, last = _by_names(table, source, target)
+        sources, answer = [Field(name, "--source") for name in names], Field(last, "--target")
+    return of_fields(table, sources, answer, config.reads_turns)

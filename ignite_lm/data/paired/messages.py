@@ -15,7 +15,7 @@ ROLES |= dict.fromkeys(("user", "human"), "user") | dict.fromkeys(
 )
 ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython"), "tool")
 _VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
-_OURS = ("role", "from", "content", "value", "weight")
+_OURS = ("role", "from", "content", "value", "weight", "loss_weight")
 
 
 def is_messages(value: Any) -> bool:
@@ -59,10 +59,15 @@ def _content(message: Record, name: str) -> str:
     content = message.get("content") if message.has("content") else message.get("value")
     if not is_messages(content):
         return message.text(content, name)
-    if others := [part for part in content if not isinstance(part, dict) or part.get("text") is None]:
-        kind = others[0].get("type", "other") if isinstance(others[0], dict) else "other"
-        raise InputError(f"{message.place}: a message has a part of type {kind}. Keep only text parts.")
-    return "".join(message.text(part["text"], name) for part in content)
+    texts = []
+    for part in content:
+        part = part if isinstance(part, dict) else {}
+        text = part.get("text", part.get("value") if part.get("type") == "text" else None)
+        if text is None:
+            kind = part.get("type", "other")
+            raise InputError(f"{message.place}: a message has a part of type {kind}. Keep only text parts.")
+        texts.append(message.text(text, name))
+    return "".join(texts)
 
 
 def _turn(message: Record, name: str) -> Turn:
@@ -83,7 +88,11 @@ def _turn(message: Record, name: str) -> Turn:
         raise InputError(
             f"{message.place}: the role {role!r} is unknown. Use system, user, assistant or tool."
         )
-    if (weight := typed(message.get("weight"))) not in (None, 0, 1):
+    if (weight := typed(message.get("weight" if message.has("weight") else "loss_weight"))) not in (
+        None,
+        0,
+        1,
+    ):
         raise InputError(f"{message.place}: a message has the weight {weight!r}. Use 0 or 1.")
     return Turn(ROLES[role], content, _as_json(fields), weight != 0 or ROLES[role] != "assistant")
 

@@ -8,26 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.data.files.columns import CHOSEN, IS_GOOD, RATINGS, REJECTED, Table
+from ignite_lm.data.files.columns import CHOSEN, IS_GOOD, RATINGS, REJECTED, Columns, Input, Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import layouts, messages
-from ignite_lm.data.paired.conversation import (
-    Context,
-    Conversation,
-    Empty,
-    Layout,
-    Layouts,
-    Turn,
-    Unusable,
-    trimmed,
-)
+from ignite_lm.data.paired.conversation import Context, Conversation, Parser, Turn, trimmed
+from ignite_lm.data.paired.reading import without_markup
+from ignite_lm.data.rows import Empty, Layout, Reader, Unusable, layout_of
 from ignite_lm.errors import InputError
 
 _PROMPTS = (("instruction", "input"), ("instruction", "context"), ("context", "question"))
-_PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "query", "input", "source")
+_PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "query", "input")
 _RATED = ("completion", "response", "reply", "answer", "output", "target", "messages", "conversations")
+NAMES = (*_PROMPT, *CHOSEN, *REJECTED, *_RATED, *RATINGS)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's transcripts
 _NAME_THEM = (
     "Name a pair's columns with --target and --rejected, or a rated reply's with --target and --rating."
@@ -61,8 +55,8 @@ class _Talk(Field):
 def _field(table: Table, given: str | None, option: str, *names: str) -> Field | None:
     if not (spec := given or table.find(*names)):
         return None
-    (field := _Talk(spec, option, structured=True)).check(table)
-    return field
+    table.field(spec, option)
+    return _Talk(spec, option, structured=True)
 
 
 def _transcript(text: str) -> Context:
@@ -93,8 +87,9 @@ def _apart(sides: list[Context | str]) -> list[Context]:
     common = os.path.commonprefix(texts := [side for side in sides if isinstance(side, str)])
     # The prompt ends at a word's end, unless the script has no spaces.
     is_inside = not all(text[len(common) :][:1].isspace() for text in texts)
-    if is_inside and (word := re.search(r"\S+\Z", common)) and (word.start() or word[0].isascii()):
-        common = common[: word.start()]
+    word = "" if not common or common[-1].isspace() else common.rsplit(None, 1)[-1]
+    if is_inside and word and (word != common or word.isascii()):
+        common = common[: -len(word)]
     return [
         (Turn("user", trimmed(common)), Turn("assistant", trimmed(side[len(common) :])))
         if isinstance(side, str)
@@ -158,19 +153,18 @@ def _is_good(record: Record, rating: Field) -> bool:
     return IS_GOOD[text]
 
 
-def _prompt(table: Table, config: Any, sides: list[Field]) -> Layout | None:
+def _prompt(table: Table, config: Any, sides: list[Field]) -> Parser | None:
     joined = next((names for names in _PROMPTS if all(map(table.find, names))), None)
     if joined and not (config.source or table.find("prompt")):
         return layouts.of_fields(table, [Field(table.find(n) or n, "--source") for n in joined], None, True)
     taken = {table.find(side.spec) for side in sides}
-    # `source` may well say which data set a row is from.
-    names = (n for n in _PROMPT if table.find(n) not in taken and (n != "source" or table.holds(n) == "text"))
+    names = (name for name in _PROMPT if table.find(name) not in taken)
     field = _field(table, config.source, "--source", *names)
     return layouts.of_fields(table, [field], None, True) if field else None
 
 
 def _reader(
-    table: Table, config: Any, prompt: Layout | None, sides: list[Field]
+    table: Table, config: Any, prompt: Parser | None, sides: list[Field]
 ) -> Callable[[Record], list[Conversation]]:
     """For each side, its last turn and what comes before it."""
     system, columns, has_said = table.find(*layouts.SYSTEM), messages.variable_columns(table), False
@@ -218,7 +212,10 @@ def prompts(table: Table, config: Any) -> Callable[[Record], Conversation] | Non
     return (lambda record: read(record)[0]._replace(replies=())) if sides else None
 
 
-def _choose(table: Table, config: Any) -> Layout:
+def _layout(given: Input, config: Any, trained_on: Columns) -> Layout:
+    table = given.table(
+        [*NAMES, *filter(None, (config.source, config.target, config.rejected, config.rating))]
+    )
     sides, rating = _pair(table, config), None
     if not sides:
         reply = _field(table, config.target, "--target", *_RATED)
@@ -230,10 +227,9 @@ def _choose(table: Table, config: Any) -> Layout:
         _prompt(table, config, sides),
         [n for field in (*sides, rating) if field for n in field.columns],
     )
-    if not prompt and all(isinstance(_side(record, sides[0]), str) for record in table.head[:20]):
-        others = (name for name in table.names if name not in (*map(table.find, used), *layouts.SYSTEM))
-        if rating or any(table.holds(name) == "text" for name in others):
-            raise table.doubt("Which is the prompt?", "Name it with --source, or remove the other columns.")
+    may_lack_it = not prompt and (rating or table.others(*used, *layouts.SYSTEM))
+    if may_lack_it and all(isinstance(_side(record, sides[0]), str) for record in table.head[:20]):
+        raise table.doubt("Which is the prompt?", "Name it with --source, or remove the other columns.")
     each_side = _reader(table, config, prompt, sides)
 
     def read(record: Record) -> Conversation:
@@ -255,7 +251,8 @@ def _choose(table: Table, config: Any) -> Layout:
     roles = (prompt.roles if prompt else {"source": "the replies' common start"}) | {"target": sides[0].spec}
     roles |= {"rating": rating.spec} if rating else {"rejected": sides[1].spec}
     used += [*(prompt.columns if prompt else layouts.SYSTEM), *messages.variable_columns(table)]
-    return Layout(roles, used, read)
+    layout = layout_of(table, roles, used, read)
+    return layout._replace(rows=without_markup(given.path, layout.rows))
 
 
-LAYOUTS = Layouts(frozenset((*_PROMPT, *CHOSEN, *REJECTED, *_RATED, *RATINGS)), _choose)
+PREFERENCES = Reader(Conversation, _layout, "preferences")

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from ignite_lm import console
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data.files.columns import Table
-from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.paired.conversation import Conversation, Turn, trimmed
 from ignite_lm.data.paired.layouts import conversation_of
 from ignite_lm.data.paired.messages import ROLES
+from ignite_lm.data.rows import Empty, Skipped
 from ignite_lm.errors import InputError
 
 _ORDER = ("turn", "turn_id", "turn_index", "turn_number", "utterance_idx")
@@ -27,32 +27,27 @@ class TurnRows:
             )
         specs = (source, config.conversation_column, config.role_column)
         options = ("--source", "--conversation-column", "--role-column")
-        self._fields = [Field(spec or "", option) for spec, option in zip(specs, options, strict=True)]
-        for field in self._fields:
-            field.check(table)
+        self._fields = [table.field(spec or "", option) for spec, option in zip(specs, options, strict=True)]
         self._table, self._order = table, table.find(*_ORDER)
         self.roles = dict(
             zip(("source", "conversation", "role"), (f.spec for f in self._fields), strict=True)
         )
         self.columns = [name for field in self._fields for name in field.columns] + [self._order or ""]
-        self.skipped: list[tuple[int, str]] = []
-        self.rows = 0
         self._openers: dict[str, None] = {}
         self._answerers: set[str] = set()
 
-    def conversations(self, labelled: bool) -> Iterator[tuple[Record, Conversation]]:
+    def conversations(self, labelled: bool) -> Iterator[Conversation | Skipped]:
         groups: dict[str, list[Record]] = {}
         for record in self._table:
-            self.rows += 1
             if empty := [field.spec for field in self._fields if not field.text(record).strip()]:
-                self.skipped.append((record.line, empty[0]))
+                yield Skipped(record.line, Empty(empty[0]))
             else:
                 groups.setdefault(self._fields[1].text(record), []).append(record)
         for records in groups.values():
             numbers = [str(record.get(self._order)) for record in records] if self._order else ["?"]
             if all(map(str.isdecimal, numbers)):
                 records.sort(key=lambda record: int(record.get(self._order or "")))
-            yield records[0], conversation_of(self._turns(records), labelled=labelled)
+            yield conversation_of(self._turns(records), labelled=labelled)._replace(line=records[0].line)
         # Two names in all, of which each opens some conversations, are roles and not people.
         if len({*self._openers, *self._answerers}) == 2 and not self._answerers.isdisjoint(self._openers):
             raise InputError(

@@ -1,7 +1,6 @@
 """A query with its passages as one example. Their tokens follow each other, and `sizes` has their numbers."""
 
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ignite_lm.data import on_disk, sampling
+from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.cache import Cache
-from ignite_lm.data.paired.conversation import Conversation
-from ignite_lm.data.paired.rows import identity
-from ignite_lm.data.tokenized import tokenized
+from ignite_lm.data.rows import Rows
+from ignite_lm.data.search.layouts import Passages
+from ignite_lm.data.stored import key_of, tokenized
 from ignite_lm.errors import InputError
 
 # From a text and whether it gets the query's prompt, its ids and whether they were cut.
@@ -40,20 +39,16 @@ class _Stored(NamedTuple):
     ids: list[list[int]]
 
 
-def _encode(number: int, row: Conversation, encode: Encode) -> tuple[list[_Stored], dict[str, int]]:
+def _encode(number: int, row: Passages, encode: Encode) -> tuple[list[_Stored], dict[str, int]]:
     """An example for each positive."""
-    variables = json.loads(row.variables)
-    score, group = (
-        variables.get("score"),
-        on_disk.key_of(variables["class"]) if "class" in variables else NONE,
-    )
-    query, cut = encode(row.source, True)
-    passages = {on_disk.key_of(t.content): encode(t.content, score is not None) for t in row.replies}
-    right = list(dict.fromkeys(on_disk.key_of(turn.content) for turn in row.replies if turn.scored))
+    score, group = row.score, NONE if row.group is None else key_of(row.group)
+    query, cut = encode(row.query, True)
+    passages = {key_of(text): encode(text, score is not None) for text in row.texts}
+    right = list(dict.fromkeys(map(key_of, itertools.compress(row.texts, row.are_right))))
     wrong, found = [key for key in passages if key not in right], []
     for positive in right or [NONE]:
         keys = [positive] * bool(right) + wrong
-        about = About(on_disk.key_of(row.source), positive, keys, group, score)
+        about = About(key_of(row.query), positive, keys, group, score)
         found.append(_Stored(number, list(about), [query, *(passages[key][0] for key in keys)]))
     return found, {"cut": cut or any(own for _, own in passages.values()), "scored": score is not None}
 
@@ -65,14 +60,14 @@ def _joined(ids: list[list[int]], about: About) -> Example:
 class _Examples(Sequence[Example]):
     def __init__(
         self,
-        rows: Sequence[Conversation],
+        rows: Rows,
         limit: int | None,
         encode: Encode,
         key: Any,
         cache: Cache,
         threadsafe: bool,
     ) -> None:
-        self.rows, self._cache, self._key = sampling.limited(rows, limit), cache, (identity(rows), limit, key)
+        self.rows, self._cache, self._key = sampling.limited(rows, limit), cache, (rows.identity, limit, key)
         self._stored, self.counts = tokenized(
             cache, self._key, len(self.rows), lambda at: _encode(at, self.rows[at], encode), threadsafe
         )
@@ -133,8 +128,6 @@ class TrainingExamples(_Examples):
 class EvaluatedExamples(_Examples):
     """A passage is in the first example that has it, and so is encoded once."""
 
-    fields: dict[str, dict[str, Any]] = {}  # of the rows, by their query
-
     def check(self, split: str) -> None:
         super().check(split)
         seen, each = dict[int, int](), (self._read(at)[1] for at in range(len(self)))
@@ -158,6 +151,6 @@ class EvaluatedExamples(_Examples):
             for key, each in zip(about.passages, ids[1:], strict=True)
             if is_pair or self._first[key] == index
         }
-        texts = {on_disk.key_of(text): text for text in row.references}
-        shown = {"texts": [row.source, *map(texts.get, own)], "fields": self.fields.get(row.source, {})}
+        texts = {key_of(text): text for text in row.texts}
+        shown = {"texts": [row.query, *map(texts.get, own)], "fields": row.fields}
         return _joined([ids[0], *own.values()], about._replace(passages=list(own), shown=shown))

@@ -1,38 +1,26 @@
-"""Rows for `embed` as conversations: the query is the context, and a passage that answers it is `scored`.
-
-A row's class or score is among the conversation's variables.
-"""
+"""Rows for `embed`: a query with its passages, a pair with its score, or a text with its class."""
 
 import dataclasses
-import json
 import math
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.data.files.columns import ID_NAME, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data import held_out
+from ignite_lm.data.files.columns import Columns, Input, Table
+from ignite_lm.data.files.fields import Field, as_list
 from ignite_lm.data.files.records import Record, class_names
 from ignite_lm.data.files.tables import normal
-from ignite_lm.data.labelled.layout import as_list
 from ignite_lm.data.labelled.names import number
-from ignite_lm.data.paired.conversation import Conversation, Empty, Layout, Layouts, Turn, Unusable, trimmed
+from ignite_lm.data.paired.conversation import trimmed
+from ignite_lm.data.rows import Empty, Layout, Reader, Unusable, layout_of
 from ignite_lm.errors import InputError
 
 _QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
 _POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs", "answer", "answers")
-_SECONDS = (
-    "passage",
-    "passages",
-    "document",
-    "context",
-    "text",
-    "sentence2",
-    "sentence_2",
-    "question2",
-    "text2",
-    "sentence_b",
-)
+_PASSAGES = ("passage", "passages", "document", "context", "text")
+_SECONDS = (*_PASSAGES, "sentence2", "sentence_2", "question2", "text2", "sentence_b")
 _NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_passages|_ctxs|_?\d+)?")
 _JUDGEMENT = re.compile(
     r"(.*_)?(labels?|relevan(ce|t)|rel|quality|match|duplicate)|is_.*|(similar|related).*"
@@ -40,6 +28,24 @@ _JUDGEMENT = re.compile(
 _CLASSES = ("label", "class", "category", "intent", "topic")
 _GRADE = re.compile(r"(.*_)?(scores?|ratings?|stars|grades?|votes?)")
 _NAME_THEM = "Name the query with --source, and its passage with --target or its class with --class-column."
+
+
+class Passages(NamedTuple):
+    query: str
+    texts: Sequence[str]
+    are_right: Sequence[bool]
+    group: str | None = None  # its class
+    score: float | None = None
+    line: int = 0
+    fields: Mapping[str, Any] = {}
+    file: str = ""
+
+    @classmethod
+    def restored(cls, *values: Any) -> "Passages":
+        return cls(*values)
+
+    def keys(self) -> tuple[int, int, int]:
+        return held_out.key([self.query, *self.texts]), held_out.key([self.query]), len(self.texts)
 
 
 def _texts(record: Record, field: Field, several: bool, spells_lists: bool) -> list[str]:
@@ -53,28 +59,25 @@ def _texts(record: Record, field: Field, several: bool, spells_lists: bool) -> l
 def _pair(table: Table, config: Any, taken: list[str]) -> tuple[str, str | None]:
     """The columns of the query and of its passage, if it has one."""
     source, target = config.source or table.find(*_QUERIES), config.target
-    used = {normal(name) for spec in (source, target, *taken) if spec for name in Field(spec, "").columns}
-    free = [name for name in table.names if normal(name) not in used]
-    wordy = [name for name in free if table.holds(name) in ("text", "structure")]
-    known = [name for name in free if normal(name) in (*_POSITIVES, *_SECONDS)] if source else []
+    used = [name for spec in (source, target, *taken) if spec for name in Field(spec, "").columns]
+    free = [name for name in table.others(*used) if normal(name) not in _CLASSES]
+    known = [name for name in free if normal(name) in (*_POSITIVES, *_SECONDS)] or free
+    has_class = config.class_column or table.find(*_CLASSES)
     if source and (target or len(known) == 1):
         return source, target or known[0]
-    has_class = config.class_column or table.find(*_CLASSES)
-    wordy = [name for name in wordy if normal(name) not in _CLASSES]
-    sides = [source or (wordy.pop(0) if wordy else None), target or (wordy.pop(0) if wordy else None)]
-    if wordy or not sides[0] or not (sides[1] or has_class):
-        which = f" Is it {' or '.join(known)}?" if known[1:] else ""
-        raise table.doubt(f"Which is the query, and what belongs with it?{which}", _NAME_THEM)
-    if sides[1] and not (source or target):
-        table.check_header("--source and --target")
-    return sides[0], sides[1]
+    if source and has_class and not known:
+        return source, None
+    if not source and len(known) == 1 and (known == free if target else has_class):
+        return known[0], target
+    which = f" Is it {' or '.join(known)}?" if source and known else ""
+    raise table.doubt(f"Which is the query, and what belongs with it?{which}", _NAME_THEM)
 
 
 def _may_be_a_score(table: Table, name: str) -> bool:
     """Whole numbers such as a year or an offset are not taken for one, unless they are 0 and 1."""
     cells = (as_list(cell) for cell in table.values(name))
     values = {_score(str(item)) for cell in cells for item in (cell if isinstance(cell, list) else [cell])}
-    if None in values or len(values) < 2 or ID_NAME.fullmatch(normal(name)):
+    if None in values or len(values) < 2:
         return False
     return bool(values == {0, 1} or _GRADE.fullmatch(normal(name)) or any((own or 0) % 1 for own in values))
 
@@ -87,7 +90,7 @@ def _rates_each_passage(table: Table, spec: str | None) -> bool:
 
 def _score_column(table: Table, taken: list[str], target: str) -> str | None:
     """A column that may say which pairs do not match is never passed over, or they would be positives."""
-    free = [name for name in table.names if name not in map(table.find, taken)]
+    free = table.others(*taken)
     if not (name := next((own for own in free if _JUDGEMENT.fullmatch(normal(own))), None)):
         # Beside a passage that is called right, a score may be anything, such as its votes.
         name = None if normal(target) in _POSITIVES else table.find("score")
@@ -122,7 +125,7 @@ def _score(text: str) -> float | None:
     return found if found is not None and math.isfinite(found) else None
 
 
-def _marked(record: Record, passages: list[Turn], marks: Field) -> list[Turn]:
+def _marked(record: Record, passages: list[str], marks: Field) -> list[bool]:
     """A passage whose mark is 0 is a negative."""
     cell = as_list(marks.value(record))
     values = [_score(str(item)) for item in cell] if isinstance(cell, list) else []
@@ -133,7 +136,7 @@ def _marked(record: Record, passages: list[Turn], marks: Field) -> list[Turn]:
         )
     if not any(values):
         raise Unusable("in which no passage matches")
-    return [turn._replace(scored=bool(value)) for turn, value in zip(passages, values, strict=True)]
+    return list(map(bool, values))
 
 
 def _with_its_columns(table: Table, config: Any) -> Any:
@@ -150,7 +153,9 @@ def _with_its_columns(table: Table, config: Any) -> Any:
     return dataclasses.replace(config, negative=tuple(filter(is_there, config.negative)), **lacking)
 
 
-def _choose(table: Table, config: Any) -> Layout:
+def _layout(given: Input, config: Any, trained_on: Columns) -> Layout:
+    specs = filter(None, (config.source, config.target, config.score_column, config.class_column))
+    table = given.table([*specs, *_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score"])
     is_unscored = config.score_column == "none"
     config = dataclasses.replace(config, score_column=None) if is_unscored else config
     config = config if config.trains else _with_its_columns(table, config)
@@ -168,13 +173,12 @@ def _choose(table: Table, config: Any) -> Layout:
         "class": "--class-column",
         "score": "--score-column",
     }
-    fields = {role: Field(spec, options[role], structured=True) for role, spec in named.items() if spec}
-    negatives = [Field(spec, "--negative", structured=True) for spec in wrong]
-    for field in (*fields.values(), *negatives):
-        field.check(table)
+    fields = {role: table.field(spec, options[role], structured=True) for role, spec in named.items() if spec}
+    negatives = [table.field(spec, "--negative", structured=True) for spec in wrong]
     if named["score"] and not target:
         raise table.doubt("Which is the pair's second text?", "Name it with --target.")
-    if target and table.holds(source) == table.holds(target) == "ids":
+    cells = [cell for name in (source, target or "") for cell in table.values(name)]
+    if target and cells and all(str(cell).isdecimal() for cell in cells):
         raise table.doubt(
             f"{source} and {target} hold ids.", "Put the texts that they stand for in their place."
         )
@@ -185,33 +189,27 @@ def _choose(table: Table, config: Any) -> Layout:
     has_several = bool(marks) or ("score" not in fields and normal(target or "") in _POSITIVES)
     spells_lists = table.head[0].all_text
 
-    def read(record: Record) -> Conversation:
+    def read(record: Record) -> Passages:
         texts = {
             role: _texts(record, field, has_several and role == "target", spells_lists)
             for role, field in fields.items()
         }
         if empty := [role for role, own in texts.items() if not own and not (role == "class" and target)]:
             raise Empty(fields[empty[0]].spec)
-        variables: dict[str, Any] = {"class": texts["class"][0]} if texts.get("class") else {}
-        if "score" in texts:
-            variables["score"] = _score(texts["score"][0])
-            if variables["score"] is None:
-                raise InputError(
-                    f"{record.place}: {named['score']} is {texts['score'][0]!r}. Write a number."
-                )
-        passages = [Turn("assistant", text) for text in texts.get("target", ())]
-        if marks:
-            passages = _marked(record, passages, marks)
-        passages += [
-            Turn("assistant", text, "", False)
-            for own in negatives
-            for text in _texts(record, own, True, spells_lists)
-        ]
-        return Conversation((Turn("user", texts["source"][0]),), tuple(passages), json.dumps(variables))
+        score = _score(texts["score"][0]) if "score" in texts else None
+        if "score" in texts and score is None:
+            raise InputError(f"{record.place}: {named['score']} is {texts['score'][0]!r}. Write a number.")
+        passages = texts.get("target", [])
+        are_right = _marked(record, passages, marks) if marks else [True] * len(passages)
+        others = [text for own in negatives for text in _texts(record, own, True, spells_lists)]
+        group = next(iter(texts.get("class", ())), None)
+        return Passages(
+            texts["source"][0], passages + others, are_right + [False] * len(others), group, score
+        )
 
     roles = {role: field.spec for role, field in fields.items()}
     roles |= {"matches": marks.spec} if marks else {}
-    return Layout(roles | ({"negatives": ", ".join(wrong)} if wrong else {}), columns, read)
+    return layout_of(table, roles | ({"negatives": ", ".join(wrong)} if wrong else {}), columns, read)
 
 
-LAYOUTS = Layouts(frozenset((*_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score")), _choose)
+PASSAGES = Reader(Passages, _layout, "passages")

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import json
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -113,15 +112,14 @@ def _encode(chunk: list[Passage], codec: Codec) -> Iterator[list[int]]:
 
 
 def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, label: str) -> None:
-    totals, in_word, spoke = [0, 0, 0], False, time.monotonic()
+    totals, in_word = [0, 0, 0], False
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
         (folder / "keys.bin").open("wb") as keys,
-        console.progress(label, None, "B", unit_scale=True, delay=1) as bar,
     ):
         index.write(np.array(totals, dtype="<i8").tobytes())
-        for chunk in _chunks(passages):
+        for chunk in console.watched(label, _chunks(passages), None, "MB"):
             for (text, opens), ids in zip(chunk, _encode(chunk, codec), strict=True):
                 words = (
                     len(text.split()) + text.count("\n") - (in_word and not opens and not text[0].isspace())
@@ -131,10 +129,6 @@ def _write(folder: Path, passages: Iterable[Passage], codec: Codec, dtype: str, 
                 tokens.write(np.array(ids, dtype=dtype).tobytes())
                 index.write(np.array(totals, dtype="<i8").tobytes())
             keys.write(np.array([held_out.key([text]) for text, _ in chunk], "<i8").tobytes())
-            bar.update(totals[_BYTES] - bar.n)
-            if bar.disable and time.monotonic() - spoke > 30:
-                spoke = time.monotonic()
-                console.status(f"{label}: {totals[_BYTES] / 1e6:,.0f} MB so far.")
 
 
 def _groups(paths: Iterable[Path]) -> Iterator[list[Path]]:
@@ -191,12 +185,10 @@ def _read_files(source: Source, codec: Codec) -> tuple[dict[str, list[_Span]], d
     spans, accounts = {}, {}
     for split, paths in splits.files.items():
         if split != "train" or config.trains or "valid" not in splits.files:
-            with console.progress(f"Reading {split}", len(paths), "file", iterable=paths, delay=1) as bar:
-                files = [
-                    file
-                    for group in _groups(bar)
-                    for file in _cached(group, config, splits.is_wikitext, codec, cache)
-                ]
+            groups = _groups(console.watched(f"Reading {split}", paths, len(paths), "file"))
+            files = [
+                file for group in groups for file in _cached(group, config, splits.is_wikitext, codec, cache)
+            ]
             spans[split] = [span for span, _ in files if len(span)]
             accounts[split] = summed(account for _, account in files if account)
             if not spans[split] or not len(TokenStream(spans[split])):

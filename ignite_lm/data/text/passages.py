@@ -1,5 +1,6 @@
 """Text for pretraining, read in short passages so that memory does not grow with the file."""
 
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,25 +21,17 @@ class Passage(NamedTuple):
     opens_document: bool
 
 
-def open_table(path: Path, config: PretrainingConfig) -> tuple[Field, Table]:
-    """The table, and where its text is."""
-    field = Field(config.source, "--source") if config.source else None
-    table = Table(path, records.Reading.of(config), field.columns if field else _COLUMNS)
-    if field is None:
-        name = table.find(*_COLUMNS)
-        if not name and len(table.names) > 1:
-            raise table.doubt("Which one holds the text?", "Name it with --source.")
-        if not name:
-            table.check_header("--source")
-        field = Field(name or table.names[0], "--source")
-    field.check(table)
-    return field, table
+def _text_column(table: Table, config: PretrainingConfig) -> str:
+    answered = json.loads(config.answers or "{}").get("source", "")
+    return table.column([*_COLUMNS, answered], "the text", "--source")
 
 
 def _table_lines(
     path: Path, config: PretrainingConfig, blank: str, account: Account
 ) -> Iterator[tuple[str, bool]]:
-    field, rows = open_table(path, config)
+    named = Field(config.source, "--source").columns if config.source else _COLUMNS
+    rows = Table(path, records.Reading.of(config), named)
+    field = rows.field(config.source or _text_column(rows, config), "--source")
     skipped, total = [], 0
     for record in rows:
         total += 1

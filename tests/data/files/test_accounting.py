@@ -14,10 +14,9 @@ import tiny
 from ignite_lm import InputError
 from ignite_lm.config.schema import DialogueConfig, WikitextConfig
 from ignite_lm.data.files.splits import Splits, find_splits
-from ignite_lm.data.paired.reading import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.text.passages import read_passages
-from sample_files import table, write
+from sample_files import read_splits, table, write
 
 
 def split_files(*names, folder="data"):
@@ -29,7 +28,7 @@ def split_files(*names, folder="data"):
 
 def pairs(content, name="data.csv", **options):
     data = read_splits(Source.of(DialogueConfig(**options), Splits("", {"valid": [write(content, name)]})))
-    return [(each.source, *each.references) for each in data.conversations["valid"]]
+    return [(each.source, *each.references) for each in data.rows["valid"]]
 
 
 def text(content, name, **options):
@@ -127,7 +126,7 @@ def test_each_row_and_column_of_a_random_table_is_used_or_reported(capsys):
     headers = [
         ("source", "target"),
         ("summary", "article"),
-        ("left", "right"),
+        ("body", "summary"),
         ("Q", "id", "A", "note"),
         None,
     ]
@@ -154,9 +153,7 @@ def test_each_row_and_column_of_a_random_table_is_used_or_reported(capsys):
             assert re.search("--source|--no-header|header", str(error))
             continue
         account, said = data.accounts["valid"], capsys.readouterr().err
-        assert (
-            header and account["rows"] == len(data.conversations["valid"]) == len(rows) - account["skipped"]
-        )
+        assert header and account["rows"] == len(data.rows["valid"]) == len(rows) - account["skipped"]
         assert sorted([*account["columns"].values(), *account["unused_columns"]]) == sorted(header)
         assert (f"skipped {account['skipped']} rows" in said) == bool(account["skipped"])
         read += 1
@@ -182,14 +179,14 @@ def test_the_opening_lines_and_config_json_account_for_the_input(cli):
 
 
 def test_known_names_decide_in_any_order():
-    for header in ("summary,article", "summary,body", "answer,question"):
+    for header in ("summary,article", "answer,question"):
         assert pairs(f"{header}\nShort.,A long article.\n") == [("A long article.", "Short.")]
-    assert pairs("summary,title\nA longer summary.,A title\n") == [("A longer summary.", "A title")]
+    assert pairs("id,question,reply\n1,Why?,So.\n") == [("Why?", "So.")]
 
 
-@pytest.mark.parametrize("header", ["id,text", "label,text", "number,review"])
-def test_an_id_or_a_label_is_no_source(header):
-    with pytest.raises(InputError, match="(?s)is no source.*A row: .*A fine film.*--source"):
+@pytest.mark.parametrize("header", ["id,text", "label,text", "number,review", "summary,title", "en,de"])
+def test_columns_that_their_names_do_not_settle_are_asked_about(header):
+    with pytest.raises(InputError, match="(?s)Which is the source.*A row: .*A fine film.*--source"):
         pairs(f"{header}\n1,A fine film.\n{'0' if 'label' in header else '2'},A dull film.\n")
 
 
@@ -212,8 +209,10 @@ def test_a_first_row_is_never_lost_as_a_header(rows):
     assert text(one_column, "one.csv", no_header=True) == one_column
 
 
-def test_unknown_names_over_sentences_are_a_header():
-    assert pairs("before,after\nhe go home,he goes home\n") == [("he go home", "he goes home")]
+def test_naming_one_of_two_columns_settles_the_other():
+    assert pairs("before,after\nhe go home,he goes home\n", target="after") == [
+        ("he go home", "he goes home")
+    ]
 
 
 @pytest.mark.parametrize("field", ["data", "rows", "records"])

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
@@ -272,10 +271,3 @@ def test_a_whole_download_serves_without_the_hub(hub):
     online = taken(data="hf:like/stories")
     hub.status = 401
     assert taken(data="hf:like/stories") == online
-
-
-def test_a_rate_limit_is_named_and_the_sample_does_not_stand_in(hub, monkeypatch):
-    hub.status = 429
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    with pytest.raises(InputError, match="Try again later"):
-        tiny.workload(data=None)

@@ -17,16 +17,15 @@ from ignite_lm import InputError
 from ignite_lm.config.schema import DialogueConfig, WikitextConfig
 from ignite_lm.data.files import text_encoding
 from ignite_lm.data.files.splits import Splits
-from ignite_lm.data.paired.reading import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.text.passages import read_passages
-from sample_files import OBJECTS, ROWS, parquet, table, write
+from sample_files import OBJECTS, ROWS, parquet, read_splits, table, write
 
 
 def read(content, name="data.csv", **options):
     found = read_splits(
         Source.of(DialogueConfig(**options), Splits("", {"valid": [write(content, name)]}))
-    ).conversations["valid"]
+    ).rows["valid"]
     return [(pair.source, *pair.references) for pair in found]
 
 
@@ -113,7 +112,10 @@ def test_two_stray_quotes_do_not_join_the_rows_between_them():
 
 
 def test_two_guessed_columns_must_keep_their_order():
-    files = {"train": [write("en,de\na,b\n", "train.csv")], "valid": [write("de,en\nb,a\n", "valid.csv")]}
+    files = {
+        "train": [write("question,text\na,b\n", "train.csv")],
+        "valid": [write("text,question\nb,a\n", "valid.csv")],
+    }
     with pytest.raises(InputError, match="the other way round"):
         read_splits(Source.of(DialogueConfig(), Splits("", files)))
 
@@ -144,10 +146,10 @@ ENTITIES = [{"type": "Some_type", "text": "b", "start": 3}, {"type": "T", "text"
         ({"source": ["A.", "B."], "target": ["x", "y"]}, {}, ("A. B.", "x", "y")),
         ({"id": 1, "article": "a", "highlights": "b"}, {}, ("a", "b")),
         ({"Q": "a", "A": "b", "label": 0}, {}, ("a", "b")),
-        ([{"content": "a", "title": "b"}], {}, ("a", "b")),
+        ([{"content": "a", "title": "b"}], {"source": "content"}, ("a", "b")),
         ({"data": [{"Q": "a", "A": "b"}]}, {}, ("a", "b")),
         ({"data": "x", "messages": ["a", {"role": "assistant", "content": "b"}]}, {}, ("a", "b")),
-        ({"left": "a", "right": "b"}, {}, ("a", "b")),
+        ({"left": "a", "right": "b"}, {"target": "right"}, ("a", "b")),
         (
             {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
             {},
@@ -182,7 +184,7 @@ KOREAN = table([("오늘 날씨가 좋다", "네")])
         ("source,target\n", {}, "no rows"),
         ("a,b,c\n1,2,3\n", {}, "(?s)columns a, b, c.*--source and --target"),
         ("word,opposite\nhot,cold\nquestion,answer\nup,down\n", {}, "header on line 1 or on line 3"),
-        ('{"id": 1, "conversation": ["a", "b"], "summary": "c"}', {}, "--source and --target"),
+        ('{"topic": 1, "conversation": ["a", "b"], "summary": "c"}', {}, "--source and --target"),
         (table(), {"source": "body"}, "no column 'body'. Its columns are source, target"),
         ('source,target\na,b\n"open,c\nd,e\n', {}, "line 3: a quote is not closed"),
         ("source,target\na,b\nc,d\ne,f,g\n", {}, "line 4: 3 cells"),
@@ -263,7 +265,7 @@ def test_the_limits_hold_for_every_format(name, said, monkeypatch):
     monkeypatch.setattr(text_encoding, "MAX_RECORD", 10)
     monkeypatch.setattr(text_encoding, "MAX_DOCUMENT", 100)
     with pytest.raises(InputError, match=said):
-        read(VARIANTS[name], name)
+        read(VARIANTS[name], name, cache_dir="cache")
 
 
 def test_a_nan_in_a_parquet_file_is_an_empty_cell():

@@ -35,7 +35,11 @@ def one_label(rng):
     choice = lambda name: [{"result": [{"value": {"choices": [name]}}]}]  # noqa: E731
     yield "a.csv", table(rows, ("text", "label")), {}
     yield "b.csv", table([(text, f"{n}.0") for text, n in numbered], ("text", "label")), named
-    yield "a.tsv", "".join(f"{name}\t{text}\n" for text, name in rows), {"no_header": True}
+    yield (
+        "a.tsv",
+        "".join(f"{name}\t{text}\n" for text, name in rows),
+        {"no_header": True, "target": "column1"},
+    )
     yield "a.txt", "".join(f"__label__{name} {text}\n" for text, name in rows), {}
     yield "a.train", "".join(f"{n} {text}\n" for text, n in numbered), named
     yield (

@@ -66,10 +66,10 @@ def test_the_oldest_turns_make_room_for_the_reply():
 
 def test_a_held_out_split_shares_no_source():
     file = pairs("all.jsonl", *((f"source {n % 20}", f"target {n}") for n in range(100)))
-    data = tiny.build("seq2seq", data=file, valid_size=4, test_size=2)._workload._data
-    assert {split: len(rows) for split, rows in data.conversations.items()} == {
+    workload = tiny.workload("seq2seq", data=file, valid_size=4, test_size=2)
+    assert {split: len(rows) for split, rows in workload._data.rows.items()} == {
         "train": 70,
         "valid": 20,
         "test": 10,
     }
-    assert data.shared_with_train() == {"valid": 0, "test": 0}
+    assert workload.data_facts() == {split: {"shared_with_train": 0} for split in ("valid", "test")}

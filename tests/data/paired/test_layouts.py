@@ -191,7 +191,7 @@ def test_one_turn_a_row():
     rows = ["text,TARGET,chat,turn,speaker,source", "Until nine.,sport,0,1,host,a", "Open?,sport,0,0,guest,a"]
     rows += ["Soup?,food,1,0,guest,b", "Today?,food,1,1,guest,b", "Leek.,food,1,2,host,b"]
     options = {"data": None, "train": (file := write("\n".join(rows))), "valid": file}
-    with pytest.raises(InputError, match="(?s)source holds labels.*A row: text='Until nine.'"):
+    with pytest.raises(InputError, match="(?s)Which is the source.*A row: text='Until nine.'"):
         tiny.shown("dialogue", **options)
     found = tiny.shown(
         "dialogue", conversation_column="chat", role_column="speaker", source="text", **options
