@@ -1,6 +1,7 @@
 """The command line: options in, a Run out. Heavy imports wait until a command runs."""
 
 import functools
+import gc
 import os
 import sys
 import time
@@ -21,18 +22,33 @@ from ignite_lm.cli.model_options import (
     run_settings,
 )
 from ignite_lm.cli.options import ONCE, WorkloadCommand
+from ignite_lm.config import resolve
 from ignite_lm.config.given import gather
 from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import LabellingConfig
+from ignite_lm.data.files.splits import check_names
 from ignite_lm.errors import InputError
 from ignite_lm.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
 
 
+def _refuse_early(recipe: type[Recipe], options: dict[str, Any]) -> None:
+    """What is wrong in the command itself, before the seconds that torch takes to import."""
+    if options["run_dir"] and os.path.exists(options["run_dir"]):  # a stored run has its say
+        return
+    given = gather(recipe.schema, options)
+    if not given.keys() & {"model", "adapter", "train_batch_size"}:  # and so have those
+        resolve.check(resolve.resolve(recipe, given))
+    check_names(given)
+
+
 def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **options: Any) -> None:
     if as_json and not dry_run:
         raise InputError("--json goes with --dry-run. A run's result is in its metrics.json.")
+    if spec in BUILT_IN:
+        _refuse_early(BUILT_IN[spec], options)
     from ignite_lm.cli import dry_run as inspection
     from ignite_lm.training.build import build_run, set_up_only
 
@@ -354,4 +370,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     sys.stdout, sys.stderr = console.Lasting(sys.stdout), console.Lasting(sys.stderr)  # type: ignore[assignment]
-    invoke(sys.argv[1:])
+    gc.set_threshold(10_000, 10, 100)  # the libraries make a million objects, which all last
+    try:
+        invoke(sys.argv[1:])
+    finally:
+        gc.freeze()  # or the interpreter would search them all once more as it ends

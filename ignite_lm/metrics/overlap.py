@@ -5,13 +5,11 @@ ignite's own are not used: its ROUGE F is recall by default, and neither agrees 
 
 import statistics
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import regex
-from rouge_score import rouge_scorer, tokenizers
-from sacrebleu.metrics import BLEU, CHRF
 
 ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _LONGEST_SOURCE = 1 << 20  # characters
@@ -20,7 +18,13 @@ References = Sequence[Sequence[str]]
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
 _SENTENCE_END = regex.compile(r"(?<=[.!?]['\")\]]?)\s+|(?<=[。！？।])\s*")
-_stemmed = lru_cache(maxsize=1 << 16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
+
+
+@cache
+def _stemmer() -> Callable[[str], list[str]]:
+    from rouge_score.tokenizers import DefaultTokenizer  # it brings nltk, which takes a second
+
+    return lru_cache(maxsize=1 << 16)(DefaultTokenizer(use_stemmer=True).tokenize)
 
 
 def _fraction(letters: str, text: str) -> float:
@@ -40,7 +44,7 @@ class _Words:
     def tokenize(self, text: str) -> list[str]:
         words = _WORD.findall(text.lower()) if self.unicode else text.split()
         keeps = (lambda word: not word.isascii()) if self.unicode else (lambda word: False)
-        return [token for word in words for token in ([word] if keeps(word) else _stemmed(word))]
+        return [token for word in words for token in ([word] if keeps(word) else _stemmer()(word))]
 
 
 def words(text: str) -> list[str]:
@@ -52,6 +56,8 @@ def rouge_by_example(
     predictions: Sequence[str], references: References, names: Sequence[str]
 ) -> tuple[list[dict[str, Any]], bool]:
     """Each one's scores against its best reference, and whether the text was taken for English."""
+    from rouge_score import rouge_scorer
+
     foreign = r"[\p{L}--\p{ASCII}]"
     texts = [" ".join(texts) for texts in references]
     # English with a stray accent or Greek letter is scored as published figures are.
@@ -85,6 +91,8 @@ def _tokenizer_for(references: References) -> str:
 
 def resampled_bleu(predictions: Sequence[str], references: References) -> Callable[[np.ndarray], float]:
     """BLEU as a function of how often each example counts."""
+    from sacrebleu.metrics import BLEU
+
     metric = BLEU(tokenize=_tokenizer_for(references), effective_order=True)
     each = map(metric.sentence_score, predictions, references)
     counts = np.array([[*own.counts, *own.totals, own.sys_len, own.ref_len] for own in each], int)
@@ -97,6 +105,8 @@ def resampled_bleu(predictions: Sequence[str], references: References) -> Callab
 
 
 def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
+    from sacrebleu.metrics import BLEU, CHRF
+
     # sacrebleu wants a list for each place. A gap is None: an empty text would be the shortest reference.
     places = range(max(map(len, references)))
     streams: Any = [[texts[at] if at < len(texts) else None for texts in references] for at in places]

@@ -15,7 +15,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ignite_lm.data.batches import IGNORE
-from ignite_lm.objectives import tiled_cross_entropy as tiled
 from ignite_lm.objectives.shapes import ALIGNMENT, round_up, row_multiple
 from ignite_lm.patches import compiling
 from ignite_lm.patches.autocast import autocast_dtype
@@ -126,9 +125,6 @@ def _loss_and_gradients(
     problem: _Problem,
 ) -> tuple[Tensor, list[Any]]:
     dtype, chunks = problem.dtype, problem.chunks(hidden)
-    if hidden.is_cpu and dtype == torch.float32 and problem.rows and not (problem.cap or problem.aligned):
-        with contextlib.suppress(tiled.Overflow):
-            return tiled.loss_and_gradients(hidden, weight, bias, targets, needed, problem.on_chunk)
     inputs, matrix = hidden.to(dtype), weight.to(dtype)
     offset = None if bias is None else bias.to(dtype)
     total = torch.zeros((), device=hidden.device)

@@ -1,7 +1,6 @@
 """Scoring a stock model at chosen positions, without its full table of logits."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from ignite_lm.objectives.cross_entropy import ChunkCallback, chunked_nll
 from ignite_lm.objectives.distillation import Logits
 from ignite_lm.objectives.log_probs import chunked_log_probs
 from ignite_lm.objectives.shapes import row_multiple
-from ignite_lm.objectives.tying import Relay
 from ignite_lm.patches import probe
 from ignite_lm.patches.autocast import autocast_dtype
 from ignite_lm.patches.model import replaced_forward
@@ -38,7 +36,6 @@ class OutputLayer:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._relay: Relay | None = None
         self._aligned = False
         self._scored_only: ScoredOnly | None = None
         self._cap = getattr(model.config, "final_logit_softcapping", None)
@@ -71,16 +68,6 @@ class OutputLayer:
             lambda: self._without_logits(inputs, positions, None).hidden,
             lambda: self._without_logits(inputs, positions, scored_only).hidden,
         )
-
-    @contextlib.contextmanager
-    def one_gradient(self) -> Iterator[None]:
-        """Around `features` and `nll`: the output layer and a tied embedding then share their gradient."""
-        self._relay = Relay(self.model.get_output_embeddings().weight)
-        try:
-            with self._relay.lookups(self.model) if self.chunked else contextlib.nullcontext():
-                yield
-        finally:
-            self._relay = None
 
     def _probe(self) -> bool:
         """Hand the model large made-up logits, and see whether it returns what the chunked loss assumes."""
@@ -172,4 +159,4 @@ class OutputLayer:
         bias = layer.bias
         if (extra := getattr(self.model, "final_logits_bias", None)) is not None:
             bias = extra[0] if bias is None else bias + extra[0]
-        return self._relay.matrix if self._relay else layer.weight, bias
+        return layer.weight, bias

@@ -119,7 +119,7 @@ class ReplacedTokenDetection(Objective):
             if not self.training:
                 guesses[rows] = probs.argmax(-1)
 
-        with self.output_layer.one_gradient(), known_padding(bool(mask)):
+        with known_padding(bool(mask)):
             features = self.output_layer.features({"input_ids": ids, **mask}, masked)
             output = {"generator_nll": self.output_layer.nll(features, targets, draw)}
 

@@ -1,6 +1,5 @@
 """The log-probability of each reply of an example, with one pass over their prompt where the model allows."""
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -68,9 +67,8 @@ class Replies(TokenPrediction):
 
     def log_probs(self, inputs: Batch) -> tuple[Tensor, Tensor]:
         """[examples, replies], with 0 for a reply that is not there, and the output layer's input."""
-        with self.output_layer.one_gradient() if torch.is_grad_enabled() else contextlib.nullcontext():
-            features = self.features(inputs)
-            each = self.output_layer.log_probs(features, inputs["targets"])
+        features = self.features(inputs)
+        each = self.output_layer.log_probs(features, inputs["targets"])
         sums = packing.sums(each.index_select(0, inputs["order"]), inputs["sizes"])
         shared, own = sums.view(len(inputs["tokens"]), -1).tensor_split([1], 1)
         return (shared + own) * (inputs["tokens"] > 0), features.hidden

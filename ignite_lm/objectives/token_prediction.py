@@ -129,21 +129,20 @@ class TokenPrediction(Objective):
         def guess(rows: slice, probs: Tensor) -> None:
             guesses[rows] = probs.argmax(-1)
 
-        with self.output_layer.one_gradient():
-            features = self.features(inputs)
-            output = {"hidden": features.hidden, "targets": targets}
-            if self.teacher and self.training:
-                with torch.no_grad():
-                    theirs = self.teacher.output_layer.logits(
-                        self.teacher.features(self._for(self.teacher, inputs))
-                    )
-                output["nll"], output["kl"] = distillation.chunked_losses(
-                    self.output_layer.logits(features), theirs, targets, self._vocabulary, self._temperature
+        features = self.features(inputs)
+        output = {"hidden": features.hidden, "targets": targets}
+        if self.teacher and self.training:
+            with torch.no_grad():
+                theirs = self.teacher.output_layer.logits(
+                    self.teacher.features(self._for(self.teacher, inputs))
                 )
-            elif "candidates" in inputs:
-                output["nll"] = self.output_layer.sampled_nll(features, targets, inputs)
-            else:
-                output["nll"] = self.output_layer.nll(features, targets, guess if guessing else None)
+            output["nll"], output["kl"] = distillation.chunked_losses(
+                self.output_layer.logits(features), theirs, targets, self._vocabulary, self._temperature
+            )
+        elif "candidates" in inputs:
+            output["nll"] = self.output_layer.sampled_nll(features, targets, inputs)
+        else:
+            output["nll"] = self.output_layer.nll(features, targets, guess if guessing else None)
         if "aux_loss" in self.terms:  # a mean over the micro-batch, so it counts once for each example
             assert features.aux_loss is not None
             output["aux_loss"] = features.aux_loss * len(inputs["input_ids"])

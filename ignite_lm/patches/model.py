@@ -12,7 +12,6 @@ from ignite_lm.patches import probe
 from ignite_lm.patches.attention import replace_attention
 from ignite_lm.patches.autocast import skip_adapter_casts
 from ignite_lm.patches.layers import replace_layers
-from ignite_lm.patches.rotary import replace_rotations
 from ignite_lm.patches.short_convolution import replace_short_convolutions
 
 
@@ -33,7 +32,6 @@ def _no_warning(*arguments: Any, **options: Any) -> None: ...
 
 def _patch(model: Any) -> None:
     replace_layers(model, layer_stacks(model))
-    replace_rotations(model)
     replace_short_convolutions(model)
     replace_attention(model)
 

@@ -1,6 +1,7 @@
 """Products of a few rows with a large matrix, as each generated token makes them, on a CPU in fp32.
 
-A BLAS copies the matrix into its own layout for each product, which then takes a third of the time.
+A BLAS copies the matrix into its own layout for each product. Without this, distilgpt2 takes twice as long
+to generate.
 """
 
 import contextlib

@@ -34,17 +34,6 @@ from ignite_lm.startup.sequence import Setup
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.training.fit import Fitting
 
-_NEWER_SCORES = (
-    "chrf",
-    "distinct_1",
-    "distinct_2",
-    "source_overlap",
-    "mean_length",
-    "effective_rank",
-    "calibration_error",
-    "thresholds",
-)
-
 
 class Run:
     """Made by `build`."""
@@ -99,11 +88,18 @@ class Run:
         )
         self._metrics: dict[str, Metric] = {}
         self._untried: list[Metric] = []
+        self._replaceable: set[str] = set()
         self._better = dict(workload.better)
         for key, metric in workload.all_metrics().items():
             self.add_metric(key, metric)
         attach_for_sources(workload.all_metrics, self.evaluator, workload.data_source.parts)
-        self._replaceable = set(_NEWER_SCORES)
+        self._replaceable = set(self._metrics) - {
+            config.best_metric,
+            "loss",
+            "nll",
+            "examples",
+            "predictions",
+        }
         if setup.choices:
             self.add_metric(
                 choices.SCORE, choices.ChoicesAccuracy(setup.choices, strategy, precision, config)
@@ -146,7 +142,7 @@ class Run:
                 f"The metric {name} is a {type(metric).__name__}, and no ignite Metric. "
                 'Make one from sums of the evaluator\'s output, as in Sum("correct") / Sum("examples").'
             )
-        if name in self._metrics and name in self._replaceable:  # a handler's own, older than ours
+        if name in self._replaceable:  # so that a new score of ours breaks no handler
             self._replaceable.remove(name)
             self._metrics.pop(name).detach(self.evaluator)
         if name in self._metrics or better not in (None, "lower", "higher"):

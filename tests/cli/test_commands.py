@@ -172,3 +172,24 @@ def test_export_takes_any_checkpoint(cli):
         assert torch.equal(tensor, saved[f"model.{name}"])
     assert "for 2 updates" in Path("early/README.md").read_text() and Path("early/generator").is_dir()
     assert cli("export", run.dir, "early")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [
+        (["classify", "--data", "nowhere.csv"], ["torch"]),
+        (["wikitext", "--lr", "-1"], ["torch"]),
+        (["electra", "--preset", "huge"], ["torch"]),
+        (
+            ["wikitext", "--data", "sample", "--dry-run", "--vocab-size", "300"],
+            ["nltk", "sacrebleu", "datasets"],
+        ),
+    ],
+)
+def test_a_command_imports_only_what_it_uses(arguments, absent):
+    script = "import atexit, sys; from ignite_lm.cli.main import invoke\n"
+    script += (
+        f"atexit.register(lambda: print('imported:', *sys.modules.keys() & {absent})); invoke({arguments})"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "imported:" and done.returncode == (2 if "torch" in absent else 0)

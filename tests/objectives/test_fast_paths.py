@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from families import MODELS, examples, stock
 from ignite_lm.data.batches import collate
-from ignite_lm.objectives import cross_entropy, tiled_cross_entropy
+from ignite_lm.objectives import cross_entropy
 from ignite_lm.objectives.base import StepSettings
 from ignite_lm.objectives.shapes import Shapes
 from ignite_lm.objectives.token_prediction import TokenPrediction
@@ -35,8 +35,6 @@ def gradients(model):
 @pytest.mark.parametrize("rounded", [False, True])
 @pytest.mark.parametrize("family", MODELS)
 def test_loss_and_gradients_equal_the_stock_models(family, rounded, dtype, error, monkeypatch):
-    monkeypatch.setattr(tiled_cross_entropy, "ROWS", 5)
-    monkeypatch.setattr(tiled_cross_entropy, "TILE", 16)
     monkeypatch.setattr(cross_entropy, "MIN_ROWS", 2)
     monkeypatch.setattr(cross_entropy, "CHUNK", {"cpu": 1})
     lm_type, plain = stock(family)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from families import examples, stock
 from ignite_lm.data.batches import collate
 from ignite_lm.parallel.single import total_norm
-from ignite_lm.patches import cpu_attention, layers, rotary
+from ignite_lm.patches import cpu_attention, layers
 from ignite_lm.patches.model import apply_patches
 
 
@@ -69,19 +69,6 @@ def test_attention_in_blocks_skips_what_is_hidden_and_equals_the_formula(kind, d
         assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 0.02) * theirs.norm()
     if dtype == torch.bfloat16 and bias is None:
         assert 0 < counter.get_total_flops() < 0.65 * 4 * query.numel() * 250
-
-
-@pytest.mark.parametrize("family", ["llama", "nanochat", "lfm2", "modernbert", "gemma2"])
-def test_rotations_are_ours_in_a_patched_model_alone(family, monkeypatch):
-    plain, calls, turned = stock(family)[1], [], rotary._turned
-    fast = copy.deepcopy(plain)
-    apply_patches(fast)
-    monkeypatch.setattr(rotary, "_turned", lambda *tensors: calls.append(1) or turned(*tensors))
-    ids = torch.tensor([[3, 4, 5, 6, 7]])
-    expected = plain(ids).logits
-    assert not calls
-    torch.testing.assert_close(fast(ids).logits, expected)
-    assert len(calls) == (2 if family == "lfm2" else 4)
 
 
 def test_a_norm_inside_a_layer_is_cast_once_and_the_residual_stream_stays_fp32():

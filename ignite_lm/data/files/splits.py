@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from ignite_lm import console
+from ignite_lm.config.option import Trait, Values, flag, named
 from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache, digest
 from ignite_lm.data.files import folders, hub, names, records
@@ -170,13 +171,22 @@ class _Finder:
         return dict(found)
 
 
+def check_names(given: Values) -> None:
+    """That each option which names data names something."""
+    for name in named(Config, Trait.DATA):
+        specs = given.get(name) or ()
+        for spec in [specs] if isinstance(specs, str) else specs:
+            if not (hub.is_named_by(spec) or spec == "sample" or Path(spec).expanduser().exists()):
+                _Finder(Config()).expand(spec, flag(name))
+
+
 def find_splits(config: Config, sample: Callable[[], dict[str, list[Path]]]) -> Splits:
     """The files that --data, --train, --valid and --test name."""
     if isinstance(config.data, tuple):
         return Splits.mixed([find_splits(replace(config, data=each), sample) for each in config.data])
     data, finder = config.data, _Finder(config)
-    named = {split: finder.named(spec, split) for split in SPLITS if (spec := getattr(config, split))}
-    files = (sample() if data == "sample" else finder.discover(data, named) if data else {}) | named
+    own = {split: finder.named(spec, split) for split in SPLITS if (spec := getattr(config, split))}
+    files = (sample() if data == "sample" else finder.discover(data, own) if data else {}) | own
     if "train" not in files and (config.trains or not files):
         has = f" It has only {' and '.join(files)}." if files else ""
         raise InputError(f"Found no training data in {data or 'the options'}.{has} Name it with --train.")
