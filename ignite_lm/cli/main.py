@@ -27,7 +27,6 @@ from ignite_lm.config.given import gather
 from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import LabellingConfig
-from ignite_lm.data.files.splits import check_names
 from ignite_lm.errors import InputError
 from ignite_lm.patches import allocator
 
@@ -41,6 +40,8 @@ def _refuse_early(recipe: type[Recipe], options: dict[str, Any]) -> None:
     given = gather(recipe.schema, options)
     if not given.keys() & {"model", "adapter", "train_batch_size"}:  # and so have those
         resolve.check(resolve.resolve(recipe, given))
+    from ignite_lm.data.files.splits import check_names  # brings NumPy, which --help need not wait for
+
     check_names(given)
 
 

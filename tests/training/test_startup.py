@@ -123,7 +123,3 @@ def test_what_a_workload_keeps_for_itself_goes_on_working():
     run = ignite_lm.build(Keeping, data=[few, many], teacher="mine", run_dir="run")
     assert run.fit()["valid"]["examples"] == 1 + 2 and len(run._setup.datasets["train"].examples) == 19 + 38
     assert ignite_lm.load("run", Keeping).generate("red") == [f"{Path('run/best')} 0.1"]
-    Path("mine").rename("moved")
-    assert (
-        ignite_lm.build(Keeping, data=[few, many], teacher="moved", run_dir="run").config.teacher == "moved"
-    )

@@ -135,7 +135,7 @@ def test_a_workload_of_ones_own_keeps_its_own_teacher_and_budget():
         budget: int = ignite_lm.option(3, "Its own.")
 
     stored = {"settings": {"teacher": "", "budget": 5, "epochs": 1}, "chosen": [], "data": {}}
-    config = resumed(Settings(epochs=1), stored, ())
+    config = resumed(Settings(epochs=1), stored, (), ())
     assert (config.teacher, config.budget) == ("", 5)
     assert not teaching.teacher_of(replace(config, teacher="x")) and not budgeting.budget_of(config)
 

@@ -79,12 +79,14 @@ def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
         cells = line.rstrip("\n").split("\t")
         widths.append(len(cells) if line.strip() else 0)
         stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-    if not stray or len(set(widths) - {0}) == 1:
+    is_header_quoted = next(lines()).startswith('"')
+    if not stray or (len(set(widths) - {0}) == 1 and not is_header_quoted):
         return stray
     try:
         for start, cells in _parse(lines(), delimiter="\t", strict=True):
+            # Whole rows may stand between two stray quotes.
             joined = widths[start - 1 : start + sum(cell.count("\n") for cell in cells)]
-            if len(joined) > 2 and set(joined) == {widths[0]}:  # whole rows, between two stray quotes
+            if len(joined) > 2 and set(joined) == {widths[0]} and not is_header_quoted:
                 return True
     except csv.Error:
         return True

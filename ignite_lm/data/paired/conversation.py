@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from ignite_lm.data import held_out
@@ -37,7 +38,7 @@ class Conversation(NamedTuple):
 
     @classmethod
     def restored(cls, context: list[Any], replies: list[Any], *rest: Any) -> "Conversation":
-        return cls(tuple(map(Turn._make, context)), tuple(map(Turn._make, replies)), *rest)
+        return cls(tuple(starmap(Turn, context)), tuple(starmap(Turn, replies)), *rest)
 
     def keys(self) -> tuple[int, int, int]:
         texts = [turn.content + turn.fields for turn in self.context + self.replies]

@@ -10,7 +10,7 @@ import tracemalloc
 
 import openpyxl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from ignite_lm import InputError
@@ -92,6 +92,9 @@ CELLS = (
 )
 def test_a_table_in_any_dialect_reads_back(rows, delimiter, quoting, line_end, encoding, above, name):
     text = above.format(delimiter) + table(rows, delimiter=delimiter, quoting=quoting)
+    # With a tab on each of its lines, a quoted cell is byte for byte the rows of a TSV that has no quoting.
+    is_both = any("\n" in cell and "\t" in cell for row in rows for cell in row)
+    assume(not (is_both and delimiter == "\t" and quoting == csv.QUOTE_MINIMAL))
     assert read(text.replace("\n", line_end).encode(encoding), name) == rows
 
 
