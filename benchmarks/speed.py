@@ -21,6 +21,7 @@ from ignite_lm.patches.allocator import TUNABLES
 
 SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
+WHOLE_SOFTMAX = {"arch": "gpt2", "sampled_softmax": 0}  # as the Trainer has it
 PAPER = {"d_loss_weight": 50, "correction_weight": 0, "mlm_probability": 0.15}  # as the Trainer's side has it
 PAPER |= {"local_init": False, "embedding_scale": 1, "init_std": 0.02}
 BASE = {"embed_dim": 768, "hidden_dim": 3072, "num_layers": 12, "num_heads": 12, "optimizer": "adamw"}
@@ -30,7 +31,7 @@ T5 = {"model": "google-t5/t5-small", "eval_first": False}
 # The workload, its data, and its settings. Names in braces are this script's options.
 SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
     "cpu": {
-        "causal": ("wikitext", "{text}", SMALL | {"arch": "gpt2"}),
+        "causal": ("wikitext", "{text}", SMALL | WHOLE_SOFTMAX),
         "masked": ("wikitext", "{text}", SMALL | {"arch": "bert", "mlm": True}),
         "causal-budget": ("wikitext", "{text}", {"budget": "1.3e14"}),
         "masked-quick": ("wikitext", "{text}", {"mlm": True}),
@@ -42,7 +43,7 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
         "generate": ("seq2seq", "{pairs}", T5 | {"valid_size": 96, "beam_size": 4}),
     },
     "gpu": {
-        "causal-124M": ("wikitext", "{made}/text.txt", GPT2 | {"max_length": 1024}),
+        "causal-124M": ("wikitext", "{made}/text.txt", GPT2 | WHOLE_SOFTMAX | {"max_length": 1024}),
         "masked-110M": ("wikitext", "{made}/text.txt", BERT | {"max_length": 512, "batch_size": 32}),
         "electra-small": (
             "electra",

@@ -10,8 +10,8 @@ from ignite_lm.budget import flops
 from ignite_lm.budget.rule import FEWEST_UPDATES, MOST_EPOCHS, Rule
 from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import PretrainingOptions
-from ignite_lm.config.option import Values, flag, values_of
-from ignite_lm.config.schema import Config
+from ignite_lm.config.option import Trait, Values, flag, named
+from ignite_lm.config.schema import Config, PretrainingConfig
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
 from ignite_lm.data.text.corpus import load_streams
@@ -51,20 +51,34 @@ def from_scratch(config: Config) -> bool:
     return not (config.model or config.weights)
 
 
-def rule_for(config: Any, lm_type: str, source: Source) -> Rule:
+def rule_for(config: PretrainingConfig, lm_type: str, source: Source) -> Rule:
     size = sum(path.stat().st_size for path in source.splits.files.get("train", ()))
     arch = config.arch or ARCHS_OF[lm_type][0]
-    return Rule(config.budget_flops, size, arch, config.scored_fraction, _fixed(config))
+    return Rule(config.budget_flops or 0, size, arch, config.scored_fraction, _fixed(config))
 
 
-def _shape(config: Any, rule: Rule) -> Values:
+def _shape(config: PretrainingConfig, rule: Rule) -> Values:
     """A preset's width is that for a large text and no options, so that runs which differ in one compare."""
     if config.budget:
         return rule.shape()
-    return rule.shape_at(dataclasses.replace(rule, text_bytes=10**9, fixed={}).shape()["embed_dim"])
+    return rule.shape_at(rule.fixed.get("embed_dim") or _presets_width(rule))
 
 
-def tokenizer_settings(config: Config, lm_type: str, source: Source) -> Values:
+def _presets_width(rule: Rule) -> int:
+    heads = {"num_heads": rule.fixed["num_heads"]} if "num_heads" in rule.fixed else {}
+    return dataclasses.replace(rule, text_bytes=10**9, fixed=heads, teacher=0).shape()["embed_dim"]
+
+
+def _for_the_named_model(config: PretrainingConfig, rule: Rule, shape: Values) -> Rule:
+    """A larger model than the preset's own reads as much text, and so takes more FLOPs."""
+    if config.budget or not (rule.teacher or config.chosen & {*named(config, Trait.SCRATCH), "tokenizer"}):
+        return rule
+    own = dataclasses.replace(rule, fixed={}, teacher=0)
+    more = own.tokens(own.shape_at(_presets_width(own))) / rule.tokens(shape)
+    return dataclasses.replace(rule, flops=float(f"{rule.flops * max(1, more):.2e}"))
+
+
+def tokenizer_settings(config: PretrainingConfig, lm_type: str, source: Source) -> Values:
     if config.tokenizer != "train":
         return {}
     return {"vocab_size": _shape(config, rule_for(config, lm_type, source))["vocab_size"]}
@@ -77,7 +91,7 @@ def _corpus_tokens(source: Source, codec: Codec, length: int) -> int:
 
 
 def model_settings(
-    config: Any, lm_type: str, source: Source, codec: Codec, teacher: Workload | None
+    config: PretrainingConfig, lm_type: str, source: Source, codec: Codec, teacher: Workload | None
 ) -> Values:
     """The shape and recipe of a model from scratch."""
     rule = rule_for(config, lm_type, source)
@@ -89,6 +103,7 @@ def model_settings(
         extra = flops.forward(model, flops.Sizes.of_blocks(length, config.scored_fraction)) / length
         rule = dataclasses.replace(rule, fixed=rule.fixed | {"max_length": length}, teacher=extra)
     shape = _shape(config, rule)
+    rule = _for_the_named_model(config, rule, shape)
     if not (config.budget or config.chosen.isdisjoint(("max_steps", "train_limit"))):
         # So that those two stand for a known amount of text, before any is downloaded.
         shape["max_length"] = config.max_length
@@ -110,7 +125,7 @@ def model_settings(
     if config.arch in ("nanochat", "llama") and "dropout" not in config.chosen:
         recipe["residual_dropout"] = recipe.pop("dropout")  # their own dropout is in attention alone
     del shape["vocab_size"]
-    return _free(config, shape | recipe)
+    return _free(config, shape | recipe) | {"budget_flops": rule.flops}
 
 
 def length_settings(workload: Any, datasets: Mapping[str, Dataset]) -> Values:
@@ -125,6 +140,8 @@ def length_settings(workload: Any, datasets: Mapping[str, Dataset]) -> Values:
     enough = max(_ENOUGH_EPOCHS * math.ceil(examples / config.batch_size), _ENOUGH_UPDATES)
     if not config.budget and enough < updates:
         updates, amount = enough, cost.total(enough, examples, config)
+    if "min_steps" in config.chosen:
+        updates = max(updates, config.min_steps)
     whole = flops.Sizes.of_blocks(config.max_length, config.scored_fraction)  # no softmax is sampled there
     each = held_out * sum(flops.forward(model, whole) for model in workload.objective.parts().values())
     evaluations = min(max(int(_EVALUATING * amount / each), 1), 20)
@@ -153,18 +170,6 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
         if sampled := getattr(config, "sampled_softmax", 0):
             rows["Recipe"] += f", a softmax over {sampled:,} tokens"
     return rows
-
-
-def describe_fixed(workload: Any) -> dict[str, str]:
-    """Why a preset that is a budget does not follow it."""
-    config = workload.config
-    amount = getattr(workload, "budgets", {}).get(config.preset)
-    if not (amount and from_scratch(config)):
-        return {}
-    given = {name: value for name, value in values_of(config).items() if name in config.chosen}
-    own = [flag(name) for name in workload.unplanned_by(given)]
-    said = f"fixed, because of {console.some(own)}; add --budget {console.flops(amount)} to have it fitted"
-    return {"Recipe": said} if own else {}
 
 
 def warn(workload: Workload, plan: Plan, train: Dataset) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-from typing import Any
 
 from ignite_lm.errors import InputError
 
@@ -29,12 +28,12 @@ def parse_budget(budget: str) -> tuple[float, bool]:
     )
 
 
-def data_weights(config: Any) -> list[float] | None:
-    if config.data_weights is None:
+def data_weights(given: str | None, data: str | tuple[str, ...] | None) -> list[float] | None:
+    if given is None:
         return None
-    count = len(config.data) if isinstance(config.data, tuple) else 1
+    count = len(data) if isinstance(data, tuple) else 1
     try:
-        weights = [float(part) for part in config.data_weights.split(",")]
+        weights = [float(part) for part in given.split(",")]
     except ValueError:
         weights = []
     if (
@@ -43,7 +42,7 @@ def data_weights(config: Any) -> list[float] | None:
         or not (all(w >= 0 for w in weights) and 0 < sum(weights) < math.inf)
     ):
         raise InputError(
-            f"--data-weights {config.data_weights} needs a number from 0 for each of several --data. "
+            f"--data-weights {given} needs a number from 0 for each of several --data. "
             "Write it as --data A --data B --data-weights 3,1."
         )
     return weights

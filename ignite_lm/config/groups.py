@@ -14,7 +14,7 @@ TRAINING = Need(lambda config: config.trains, "in a run that only evaluates")
 _SCHEDULE = Need(lambda config: config.schedule != "none", "with --schedule none")
 
 
-def changed(config: Any, traits: Trait) -> list[str]:
+def changed(config: Group, traits: Trait) -> list[str]:
     """The options with any of these traits that are not at their default."""
     return [name for name, default in defaults_of(config, traits).items() if getattr(config, name) != default]
 
@@ -39,7 +39,7 @@ class DataOptions(Group):
     num_workers: int | None = option(None, "Threads that prepare batches ahead of the step. Default: 1 on a GPU, 0 on a CPU.", low=0, free=True, elsewhere=("dataloader_num_workers",))
 
     def _check(self) -> None:
-        data_weights(self)
+        data_weights(self.data_weights, self.data)
         if isinstance(self.data, tuple) and (self.train or len(set(self.data)) < len(self.data)):
             raise InputError("Give each source of a mixture once, with --data and without --train.")
         try:

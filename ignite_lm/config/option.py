@@ -73,7 +73,7 @@ class Group:
     """Options that belong together, under a `_heading`, with a `_check` if they need one. Not for users."""
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: object) -> Self:
         """The group as `config` has it, or at its defaults for a workload that lacks it."""
         return config if isinstance(config, cls) else cls()
 
@@ -117,7 +117,7 @@ def named(schema: Any, traits: Trait) -> list[str]:
     return [name for name, setting in declared(schema).items() if setting.rules.traits & traits]
 
 
-def values_of(config: Any, traits: Trait | None = None) -> Values:
+def values_of(config: object, traits: Trait | None = None) -> Values:
     return {name: getattr(config, name) for name in (named(config, traits) if traits else declared(config))}
 
 

@@ -223,6 +223,7 @@ class LabellingConfig(groups.TeacherOptions, ModelConfig):
     label_origin: str = decided("")  # where those came from
 
     follows_data = True
+    widens_head: bool = decided(False)  # a head of one output gets a second for two classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,7 +233,6 @@ class ClassifyConfig(LabellingConfig):
     second_source: str | None = option(None, "The column with the second text of a pair.", traits=Trait.READING | Trait.FORMAT)
     problem: str = option("auto", "One label, several, or a number. `auto` tells by the labels.", choices=("auto", "single", "multi", "regression"), traits=Trait.FORMAT)
     label_separator: str | None = option(None, "What stands between several labels in one cell.", traits=Trait.READING | Trait.FORMAT)
-    widens_head: bool = decided(False)  # a head of one output gets a second for two classes
     class_weights: str | None = option(None, "`balanced`, or weights in the training loss such as `spam=5,ham=1`.", traits=Trait.TUNING, needs=(TRAINING,))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from ignite_lm import console
 from ignite_lm.config.option import Trait, values_of
+from ignite_lm.config.schema import Config
 from ignite_lm.data import held_out
 from ignite_lm.data.cache import digest
 from ignite_lm.data.files import records
@@ -106,7 +107,7 @@ class FileRows(NamedTuple):
         return self.stored.account
 
 
-def _read_file(path: Path, source: Source, config: Any, reader: Reader, trained_on: Columns) -> FileRows:
+def _read_file(path: Path, source: Source, config: Config, reader: Reader, trained_on: Columns) -> FileRows:
     given = Input(path, Reading.of(config))
 
     def build(account: Account) -> Iterator[bytes]:

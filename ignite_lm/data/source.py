@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ignite_lm.config.schema import Config
 from ignite_lm.data import held_out
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files import records
@@ -30,7 +31,7 @@ class Source:
 
     def __init__(
         self,
-        config: Any,
+        config: Config,
         find: Callable[[], Splits],
         seen: np.ndarray = NO_ROWS,
         mixture: "Source | None" = None,
@@ -43,7 +44,7 @@ class Source:
 
     @classmethod
     def of(
-        cls, config: Any, splits: Splits, seen: np.ndarray = NO_ROWS, mixture: "Source | None" = None
+        cls, config: Config, splits: Splits, seen: np.ndarray = NO_ROWS, mixture: "Source | None" = None
     ) -> "Source":
         return cls(config, lambda: splits, seen, mixture)
 

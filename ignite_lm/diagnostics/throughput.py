@@ -15,6 +15,7 @@ from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.training.run import Run
 
 _MODEL = {"data": "sample", "arch": "gpt2", "optimizer": "adamw", "vocab_size": 4096, "lr": 1e-4}
+_MODEL |= {"sampled_softmax": 0}
 _SIZES = ("embed_dim", "hidden_dim", "num_layers", "max_length", "train_batch_size", "max_steps")
 _ON_CPU, _ON_GPU = (256, 1024, 4, 128, 8, 10), (768, 3072, 12, 512, 16, 30)
 _WARM_UP = 3

@@ -1,5 +1,6 @@
 """What changes a step's time and memory, and not its result."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,12 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.engines.compilation import Compilation
+from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.objectives.base import Objective, StepSettings
 from ignite_lm.objectives.shapes import Shapes, row_multiple
 from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.patches import compiling, gpu_attention
 from ignite_lm.patches.model import apply_patches, enable_activation_checkpointing
 
@@ -34,7 +37,7 @@ def rounds_shapes(config: Config, device: torch.device) -> bool:
 
 
 def accelerate(
-    objective: Objective, config: Config, ranks: Ranks, dtype: torch.dtype, train: Dataset
+    objective: Objective, config: Config, ranks: Ranks, dtype: torch.dtype, train: Dataset | None
 ) -> Acceleration:
     """Patch the models, and set up activation checkpointing, rounded shapes and compilation."""
     for model in objective.parts().values():
@@ -48,14 +51,17 @@ def accelerate(
     rounds, compiles = rounds_shapes(config, ranks.device), _compiles(config, ranks.device)
     if config.compile and not compiles:
         console.notice("--compile has no effect on a CPU, where the step is faster without it.")
-    shapes = Shapes.of(list(sampling.limited(train.examples, _SAMPLE)), config.max_length) if rounds else None
+    examples = train.examples if train else ()
+    shapes = (
+        Shapes.of(list(sampling.limited(examples, _SAMPLE)), config.max_length) if rounds and train else None
+    )
     whole_layers = compiles or config.activation_checkpointing
     whole_layers |= config.shard and ranks.size > 1
     multiple = row_multiple(ranks.device, dtype)
     objective.configure_step(
         StepSettings(shapes, ranks.device, dtype, whole_layers, multiple, config.max_length)
     )
-    full_batch = len(range(ranks.rank, min(config.batch_size, len(train.examples)), ranks.size))
+    full_batch = len(range(ranks.rank, min(config.batch_size, len(examples)), ranks.size))
     return Acceleration(
         Compilation(objective, shapes if compiles else None, full_batch),
         bool(
@@ -64,3 +70,14 @@ def accelerate(
             and gpu_attention.cudnn_suits(ranks.device, dtype, objective.parts().values())
         ),
     )
+
+
+def set_to_work(
+    objective: Objective, config: Config, ranks: Ranks, like: Dataset | None = None
+) -> tuple[SingleProcess, Precision]:
+    """For a model that is used and not trained. `like` has examples such as it will get."""
+    config = replace(config, compile=False, activation_checkpointing=False, shard=False)
+    name = choose_precision(config.precision, ranks.device, objective.model.config.model_type)
+    strategy, precision = SingleProcess(objective.eval(), ranks), Precision(name, ranks.device)
+    accelerate(objective, config, ranks, precision.dtype, like)
+    return strategy, precision

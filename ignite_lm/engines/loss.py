@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ignite_lm.data.batches import Batch
 from ignite_lm.objectives.base import Objective
 from ignite_lm.objectives.global_batch import GlobalObjective
-from ignite_lm.objectives.mistakes import check_terms, encoded_rows, logged_sums, named_sums
+from ignite_lm.objectives.mistakes import check_terms, encoded_rows, named_sums
 
 
 class ExtraLoss(NamedTuple):
@@ -31,7 +31,7 @@ class Loss(nn.Module):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.objective, self._logged = objective, logged_sums(objective)
+        self.objective, self._logged = objective, objective.logged
         self.extras: dict[str, ExtraLoss] = {}
 
     def names(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from ignite_lm import __version__
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, flag, values_of
+from ignite_lm.config.schema import Config
 from ignite_lm.data.files.hub import WIKITEXT
 from ignite_lm.models.loading import public_name
 from ignite_lm.objectives.base import EXTRAS
@@ -59,7 +60,7 @@ def _data(name: str) -> str:
     return _code(name) if name.startswith("hf:") or name in ("sample", *WIKITEXT) else "local data"
 
 
-def _start(config: Any) -> str:
+def _start(config: Config) -> str:
     if config.random_init or not (config.model or config.weights):
         return "from scratch"
     return f"from {_code(name)}" if (name := public_name(config.model)) else "from a local model"
@@ -83,7 +84,7 @@ def _cell(text: str) -> str:
     return text if re.fullmatch(r"\w+", text) else _code(text).replace("|", "\\|")
 
 
-def _format(config: Any) -> str:
+def _format(config: Config) -> str:
     """Such as a system prompt, which the model's own files do not carry."""
     said = {name: value for name, value in values_of(config, Trait.PROMPT).items() if value}
     lines = "".join(

@@ -16,7 +16,6 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.export import texts
 from ignite_lm.export.runs import export_run
 from ignite_lm.inference import opening
-from ignite_lm.inference.trained import load
 from ignite_lm.resume import identity
 from ignite_lm.startup.datasets import build_datasets
 from ignite_lm.store.folder import RunFolder
@@ -74,9 +73,9 @@ def opened(source: Path, spec: opening.Spec, base: str | None) -> Iterator[Subje
         if folder and opening.is_checkpoint(source):
             export_run(source, merged := Path(scratch, "merged"), spec, False, base)
             workload = opening.open_merged(folder, merged, spec, {})
-            workload.objective.eval()
         else:
-            workload = load(source, spec, "cpu", model=base).workload
+            workload = opening.open_any(source, spec, {"model": base} if base else {})[0]
+        workload.objective.eval()
         if not workload.is_built_in() and (extras := workload.objective.extra_tensors()):
             raise InputError(
                 f"The export would lose {console.some(extras)}, which the workload trains beside its model. "

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -11,7 +10,7 @@ from ignite_lm.config.option import Values, declared, flag
 from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import Codec, codec_of
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer
-from ignite_lm.engines.precision import Precision, choose_precision
+from ignite_lm.engines.acceleration import set_to_work
 from ignite_lm.errors import InputError
 from ignite_lm.handlers.evaluation import Result
 from ignite_lm.inference import opening
@@ -20,8 +19,6 @@ from ignite_lm.metrics.choices import by_group, choice_predictions, choice_score
 from ignite_lm.models import loading
 from ignite_lm.objectives.base import Objective
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.parallel.single import SingleProcess
-from ignite_lm.patches.model import apply_patches
 from ignite_lm.resume import exported
 from ignite_lm.startup import choices as choosing
 
@@ -52,7 +49,7 @@ def score_choices(path: Path, spec: opening.Spec, changes: Values, ranks: Ranks)
     options = ChoicesOptions(**{name: changes.get(name) for name in declared(ChoicesOptions)})
     if others := [name for name in changes if name not in (*_TAKEN, *declared(ChoicesOptions), "model")]:
         raise InputError(f"{flag(others[0])} has no meaning for --choices. Drop it.")
-    config: Any = replace(Config(), **{name: changes[name] for name in _TAKEN if name in changes})
+    config: Config = replace(Config(), **{name: changes[name] for name in _TAKEN if name in changes})
     with ranks.main_first():
         if not (alone := _discriminator(str(path))):
             workload = opening.open_any(
@@ -62,11 +59,14 @@ def score_choices(path: Path, spec: opening.Spec, changes: Values, ranks: Ranks)
         questions, _ = choices = choosing.prepare(
             options, config, objective, codec, bool(alone), config.eval_limit
         )
-    apply_patches(objective.model)
-    asked = changes.get("precision", config.precision if alone else workload.config.precision)
-    name = choose_precision(asked, ranks.device, objective.model.config.model_type)
-    with (precision := Precision(name, ranks.device)).backend_settings():
-        found = choices.likelihoods(SingleProcess(objective, ranks), precision, config.eval_batch_size)
+    own = (
+        config
+        if alone
+        else replace(workload.config, precision=changes.get("precision", workload.config.precision))
+    )
+    strategy, precision = set_to_work(objective, own, ranks)
+    with precision.backend_settings():
+        found = choices.likelihoods(strategy, precision, config.eval_batch_size)
     result = Result(choice_scores(questions, found), choice_predictions(questions, found))
-    scoring = {"precision": name, "choices_prompt": options.choices_prompt}
+    scoring = {"precision": precision.name, "choices_prompt": options.choices_prompt}
     return Scored("electra" if alone else workload.name, "test", result, scoring, by_group(questions, found))

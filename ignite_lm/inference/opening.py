@@ -12,6 +12,7 @@ from ignite_lm.config import resolve
 from ignite_lm.config.given import gather
 from ignite_lm.config.option import Values, declared, flag, undecided
 from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import NO_ROWS, Source
@@ -79,7 +80,7 @@ def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[typ
     return workload_class, replace(config, **anew)
 
 
-def _training_data(workload_class: type[Workload], config: Any, folder: RunFolder | None) -> Splits:
+def _training_data(workload_class: type[Workload], config: Config, folder: RunFolder | None) -> Splits:
     """For `evaluate`, and for a user's workload that reads `rows` to build its model."""
     advice = "A workload that builds its model from `rows` can keep what it needs with remember()."
     if not folder:
@@ -103,7 +104,7 @@ def _training_data(workload_class: type[Workload], config: Any, folder: RunFolde
 
 
 def _opened(
-    workload_class: type[Workload], config: Any, folder: RunFolder | None, stand_in: Values
+    workload_class: type[Workload], config: Config, folder: RunFolder | None, stand_in: Values
 ) -> Workload:
     seen = trained_rows.before(folder, config) if folder and folder.trained_rows.is_file() else NO_ROWS
     source = Source(config, lambda: _training_data(workload_class, config, folder), seen)

@@ -12,16 +12,14 @@ from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.splits import find_splits
 from ignite_lm.data.loaders import EvaluationLoader
 from ignite_lm.data.source import Source
-from ignite_lm.engines.acceleration import accelerate
+from ignite_lm.engines.acceleration import set_to_work
 from ignite_lm.engines.evaluator import Evaluator
-from ignite_lm.engines.precision import Precision, choose_precision
 from ignite_lm.errors import InputError, RunError
 from ignite_lm.handlers.evaluation import Result, result_of
 from ignite_lm.handlers.progress import EvaluationProgress
 from ignite_lm.inference import opening
 from ignite_lm.metrics.by_source import attach_for_sources
 from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.parallel.single import SingleProcess
 from ignite_lm.resume import exported, identity, trained_rows
 from ignite_lm.resume.plan import Plan
 from ignite_lm.startup import reference
@@ -91,7 +89,7 @@ def score(
         changes = {"length_penalty": None} | changes
     with ranks.main_first():
         with_own = bool(test and folder and _has_own_data(folder, spec, changes))
-        changes = changes | {"compile": False} | ({"eval_only": True} if test and not with_own else {})
+        changes = changes | ({"eval_only": True} if test and not with_own else {})
         workload = opening.open_any(path, spec, changes)[0]
         if folder and (with_own or not test):  # which also finds its files, with no word
             _check_own_data(workload.data_source, folder)
@@ -106,10 +104,8 @@ def score(
         )
     split = "test" if "test" in datasets else "valid"
 
-    config, objective = workload.config, workload.objective
-    strategy, model_type = SingleProcess(objective, ranks), objective.model.config.model_type
-    precision = Precision(choose_precision(config.precision, ranks.device, model_type), ranks.device)
-    accelerate(objective, config, ranks, precision.dtype, datasets.get("train") or datasets[split])
+    config, like = workload.config, datasets.get("train") or datasets[split]
+    strategy, precision = set_to_work(workload.objective, config, ranks, like)
     reference.provide(workload, {split: datasets[split]}, strategy, precision, folder, is_run=False)
     evaluator = Evaluator(strategy, workload.infer_from, precision)
     for name, metric in workload.all_metrics().items():

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import os
-import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,12 +17,13 @@ from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
-from ignite_lm.engines.precision import Precision, choose_precision
+from ignite_lm.engines.acceleration import set_to_work
+from ignite_lm.engines.precision import Precision
 from ignite_lm.errors import InputError, RunError
 from ignite_lm.inference import python_rows
 from ignite_lm.inference.opening import open_any
 from ignite_lm.models.generation import Decoding
-from ignite_lm.parallel.ranks import choose_device
+from ignite_lm.parallel.ranks import Ranks, choose_device
 from ignite_lm.patches import global_state
 from ignite_lm.patches.probe import probing
 from ignite_lm.store.folder import RunFolder
@@ -54,10 +56,13 @@ class Trained:
         self, workload: Workload, folder: RunFolder | None, device: str, precision: str | None
     ) -> None:
         self.workload, self.config, self._folder = workload, workload.config, folder
-        self.dir, where = folder and folder.path, choose_device(device)
-        self.model, self.tokenizer = workload.objective.to(where).eval().model, workload.tokenizer
-        name = choose_precision(precision or workload.config.precision, where, self.model.config.model_type)
-        self._precision = Precision(name, where)
+        self.dir, self.model, self.tokenizer = (
+            folder and folder.path,
+            workload.objective.model,
+            workload.tokenizer,
+        )
+        config = replace(self.config, precision=precision or self.config.precision)
+        self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -169,29 +174,26 @@ class Trained:
         total: int | None,
     ) -> Iterator[tuple[Query, T | None]]:
         """In order, with only some batches in memory. Among those, queries of like length go together."""
-        each, size, spoke = iter(queries), self.config.eval_batch_size, time.monotonic()
-        done = cut = empty = 0
+        size, counts = self.config.eval_batch_size, Counter[str]()
+
+        def answered(chunk: list[Query]) -> Iterator[tuple[Query, T | None]]:
+            filled = [at for at, query in enumerate(chunk) if query.text.strip()]
+            filled.sort(key=lambda at: -len(chunk[at].text))
+            found: dict[int, T] = {}
+            for start in range(0, len(filled), size):
+                places = filled[start : start + size]
+                found.update(zip(places, self._finite(work, [chunk[at] for at in places]), strict=True))
+            with console.quiet_libraries():
+                counts["cut"] += sum(self.workload.cuts(chunk[at], decoding) for at in filled)
+            counts.update(done=len(chunk), empty=len(chunk) - len(filled))
+            return ((query, found.get(at)) for at, query in enumerate(chunk))
+
+        each = iter(queries)
+        chunks = iter(lambda: list(itertools.islice(each, size * max(1, _SORTED_AT_ONCE // size))), [])
+        rows = itertools.chain.from_iterable(map(answered, chunks))
         # A bar would draw over what a streamer prints.
-        with console.progress("Predicting", total, "row", delay=1e9 if decoding.streamer else 1) as bar:
-            while chunk := list(itertools.islice(each, size * max(1, _SORTED_AT_ONCE // size))):
-                filled = sorted(
-                    (at for at, query in enumerate(chunk) if query.text.strip()),
-                    key=lambda at: -len(chunk[at].text),
-                )
-                found: dict[int, T] = {}
-                for start in range(0, len(filled), size):
-                    batch = [chunk[at] for at in filled[start : start + size]]
-                    found |= zip(filled[start : start + size], self._finite(work, batch), strict=True)
-                    with console.quiet_libraries():
-                        cut += sum(self.workload.cuts(query, decoding) for query in batch)
-                    bar.update(len(batch))
-                    if bar.disable and time.monotonic() - spoke > 15:
-                        spoke = time.monotonic()
-                        console.status(
-                            f"{done + len(found):,}{f' of {total:,}' if total else ''} rows are done."
-                        )
-                done, empty = done + len(chunk), empty + len(chunk) - len(filled)
-                yield from ((query, found.get(at)) for at, query in enumerate(chunk))
+        yield from rows if decoding.streamer else console.watched("Predicting", rows, total, "row")
+        cut, done, empty = counts["cut"], counts["done"], counts["empty"]
         if cut:
             console.notice(
                 f"To fit --max-length {self.workload.max_length}, {cut:,} of {done:,} texts were cut. "

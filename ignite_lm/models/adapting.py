@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ignite_lm import console
 from ignite_lm.config.groups import AdapterOptions
+from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models.loading import read_architecture
 from ignite_lm.models.scratch import position_tables
@@ -25,15 +26,15 @@ def _is_linear(module: nn.Module) -> bool:
     return (isinstance(module, nn.Linear) or name == "Conv1D") and "Router" not in name
 
 
-def _keeps_base(config: Any) -> bool:
+def _keeps_base(config: Config) -> bool:
     """Whether the weights that do not train stay as --model has them."""
     from_model = config.model and not (config.weights or config.random_init)
     return bool(AdapterOptions.of(config).lora_rank and from_model)
 
 
-def base_dtype(config: Any, in_bf16: bool) -> torch.dtype:
+def base_dtype(config: Config, in_bf16: bool) -> torch.dtype:
     """Under LoRA a model that is stored in bf16 stays so, if the step is in bf16. That loses nothing."""
-    if not (in_bf16 and _keeps_base(config)):
+    if not (in_bf16 and config.model and _keeps_base(config)):
         return torch.float32
     return torch.bfloat16 if read_architecture(config.model).dtype == torch.bfloat16 else torch.float32
 
@@ -75,7 +76,7 @@ def load_adapter(wrapper: Any, folder: str) -> None:
         )
 
 
-def add_adapters(model: Any, config: Any) -> Any:
+def add_adapters(model: Any, config: AdapterOptions) -> Any:
     """Change `model` in place, and return peft's wrapper of it."""
     try:
         import peft
@@ -110,7 +111,7 @@ def add_adapters(model: Any, config: Any) -> Any:
     return wrapper
 
 
-def _freeze(model: Any, config: Any) -> None:
+def _freeze(model: Any, config: AdapterOptions) -> None:
     if config.freeze_embeddings:
         for table in (model.get_input_embeddings(), *position_tables(model)):
             table.requires_grad_(False)
@@ -135,21 +136,21 @@ def _train_rows(matrix: Any, rows: Sequence[int]) -> None:
     matrix.decays, matrix.trained_rows = False, masks[matrix.device]
 
 
-def choose_what_trains(objective: Any, config: Any) -> None:
+def choose_what_trains(objective: Any, config: Config) -> None:
     model, own = objective.model, AdapterOptions.of(config)
     if not (own.lora_rank or own.freeze_embeddings or own.freeze_layers):
         return
     tables = [
         table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None
     ]
-    if config.lora_rank:
-        objective.adapters.append(add_adapters(model, config))
+    if own.lora_rank:
+        objective.adapters.append(add_adapters(model, own))
         for table in tables if config.add_token else ():  # no adapter reaches the new rows
             table.requires_grad_(True)
-    _freeze(model, config)
-    for table in tables if config.token_rows else ():
+    _freeze(model, own)
+    for table in tables if own.token_rows else ():
         if not table.weight.requires_grad:
-            _train_rows(table.weight, config.token_rows or ())
+            _train_rows(table.weight, own.token_rows or ())
     for param in model.parameters():
         if param.requires_grad:  # what trains is fp32, in a base of any type
             param.data = param.data.float()

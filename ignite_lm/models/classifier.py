@@ -35,7 +35,9 @@ def own_problem(architecture: Any) -> str:
     return next(declared, "regression" if architecture.num_labels == 1 else "single")
 
 
-def keeps_one_output(own: Sequence[str], labels: Sequence[str], problem: str, config: Any) -> bool:
+def keeps_one_output(
+    own: Sequence[str], labels: Sequence[str], problem: str, config: LabellingConfig
+) -> bool:
     """Whether a head of one output, such as a reranker's, stays so. It is the second label's log-odds."""
     fits = len(own) == 1 and len(labels) == 2 and problem == "single"
     return fits and not (config.random_init or config.widens_head)

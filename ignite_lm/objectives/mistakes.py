@@ -17,14 +17,9 @@ def check_declarations(objective: Objective) -> None:
         isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], str) for pair in pairs
     ):
         raise InputError('`terms` gives each term a weight and a count, as in {"loss": (1.0, "examples")}.')
-    if isinstance(declared := type(objective).logged, list | tuple) and declared:
+    counts = objective.logged.values() if isinstance(objective.logged, Mapping) else [None]
+    if not all(isinstance(count, str) for count in counts):
         raise InputError('`logged` gives each sum a count, as in {"correct": "examples"}.')
-
-
-def logged_sums(objective: Objective) -> dict[str, str]:
-    """An Objective that is older than `logged` may use that name for something of its own."""
-    own = objective.logged
-    return dict(own) if isinstance(own, Mapping) and all(isinstance(per, str) for per in own.values()) else {}
 
 
 def named_sums(output: Any) -> Any:

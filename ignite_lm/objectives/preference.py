@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.batches import Batch, collate
 from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.objectives.replies import Replies
@@ -54,7 +55,7 @@ class Preference(Replies):
     logged = {"accuracy": "examples", "margin": "examples", "chosen_nll": "chosen_tokens"}
     _per = "examples"
 
-    def __init__(self, model: Any, lm_type: str, config: Any) -> None:
+    def __init__(self, model: Any, lm_type: str, config: PreferConfig) -> None:
         super().__init__(model, lm_type, config.max_length)
         self._config, self.reference = config, Reference()
         self.trains_on_reference = config.loss != "simpo"

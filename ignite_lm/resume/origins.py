@@ -109,14 +109,14 @@ def saved_tokenizer(folder: RunFolder) -> Any:
     return load_tokenizer(str(folder.best))
 
 
-def stand_in(folder: RunFolder, config: Any) -> Values:
+def stand_in(folder: RunFolder, config: Config) -> Values:
     """Settings that build the model from the run's own folder, for a checkpoint to fill."""
     if not ((config.model or config.weights) and checkpoint.listed(folder.checkpoints)):
         return {}
     # The files that went into the model, beside --model.
     empty = {name: None for name in defaults_of(config, Trait.TUNING) if name in named(config, Trait.ORIGIN)}
     if not all(map(checkpoint.has_all_weights, checkpoint.listed(folder.checkpoints))):
-        if "model" in folder.require()["origins"] and not Path(config.model).expanduser().exists():
+        if "model" in folder.require()["origins"] and not Path(config.model or "").expanduser().exists():
             raise InputError(
                 f"The checkpoints of {folder.path} hold only its adapters, and their base "
                 f"{config.model} is gone. Name its new place with --model."

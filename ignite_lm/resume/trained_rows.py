@@ -3,8 +3,6 @@
 They stay in the run's folder. An export has none, since they would let anyone test a guess at a text.
 """
 
-from typing import Any
-
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -12,6 +10,7 @@ from safetensors.numpy import save as as_bytes
 
 from ignite_lm import console, workloads
 from ignite_lm.config.groups import AdapterOptions
+from ignite_lm.config.schema import Config
 from ignite_lm.data.source import NO_ROWS, Source
 from ignite_lm.errors import InputError
 from ignite_lm.resume import identity
@@ -31,7 +30,7 @@ def _read(folder: RunFolder | None) -> dict[str, np.ndarray]:
         ) from None
 
 
-def parent_of(config: Any) -> RunFolder | None:
+def parent_of(config: Config) -> RunFolder | None:
     """The run that --model is from."""
     return None if config.random_init else run_around(AdapterOptions.of(config).adapter or config.model)
 
@@ -66,7 +65,7 @@ def after(folder: RunFolder | None) -> np.ndarray:
     return np.concatenate([NO_ROWS, *_read(folder).values()])
 
 
-def before(folder: RunFolder | None, config: Any) -> np.ndarray:
+def before(folder: RunFolder | None, config: Config) -> np.ndarray:
     """What the model that a run starts from was trained on. `folder` is that run's, if it has one yet."""
     own = _read(folder)
     return own["before"] if own else after(parent_of(config))

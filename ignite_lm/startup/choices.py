@@ -7,6 +7,7 @@ from ignite.metrics import Metric
 
 from ignite_lm import console
 from ignite_lm.config.groups import ChoicesOptions
+from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.cache import digest
 from ignite_lm.data.choices import Question, read_questions
@@ -52,7 +53,7 @@ class Choices(NamedTuple):
 
 def prepare(
     options: ChoicesOptions,
-    config: Any,
+    config: Config,
     objective: Objective,
     codec: Codec,
     detects: bool = False,
@@ -81,7 +82,7 @@ def prepare(
 class ChoicesAccuracy(Metric):
     """A part of each validation. Where nothing trains, it is a part of each split's scores."""
 
-    def __init__(self, choices: Choices, strategy: Strategy, precision: Precision, config: Any) -> None:
+    def __init__(self, choices: Choices, strategy: Strategy, precision: Precision, config: Config) -> None:
         super().__init__(output_transform=lambda output: None)
         self._choices, self._arguments, self._trains = (
             choices,

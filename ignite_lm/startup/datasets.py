@@ -1,9 +1,10 @@
 """A workload's data sets. A mixture's sources are each read as if alone, and their examples then joined."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ignite_lm.config.amounts import data_weights
+from ignite_lm.config.schema import Config
 from ignite_lm.data.batches import Example
 from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.loaders import Dataset
@@ -33,7 +34,7 @@ def _prepared(workload: Workload, source: Source) -> Prepared:
     return found
 
 
-def _joined(each: Mapping[str, Prepared], config: Any) -> Prepared:
+def _joined(each: Mapping[str, Prepared], config: Config) -> Prepared:
     examples, accounts = {}, {}
     for split in dict.fromkeys(split for own in each.values() for split in own.examples):
         parts = {name: own.examples[split] for name, own in each.items() if split in own.examples}
@@ -45,7 +46,11 @@ def _joined(each: Mapping[str, Prepared], config: Any) -> Prepared:
                 "build_datasets() gives the same examples for each source. Make them there, from `rows`."
             )
         else:
-            weights = data_weights(config) if split == "train" and len(parts) == len(each) else None
+            weights = (
+                data_weights(config.data_weights, config.data)
+                if split == "train" and len(parts) == len(each)
+                else None
+            )
             examples[split], accounts[split] = Mixture(parts, weights), summed(counted)
     return Prepared(examples, accounts)
 

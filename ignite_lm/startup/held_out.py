@@ -1,17 +1,17 @@
 """Keeping the rows that --model was trained on out of the held-out splits, where only its files are known."""
 
 from pathlib import Path
-from typing import Any
 
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values
+from ignite_lm.config.schema import Config
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.errors import InputError
 from ignite_lm.resume import exported, trained_rows
 
 
-def holding_out(workload: str, config: Any, splits: Splits) -> tuple[Splits, Values]:
+def holding_out(workload: str, config: Config, splits: Splits) -> tuple[Splits, Values]:
     """The splits and settings under which no row that --model was trained on is called held out."""
     adapter, cache = AdapterOptions.of(config).adapter, Cache(config.cache_dir)
     record = (adapter and exported.of_adapter(Path(adapter))) or exported.read(config.model)

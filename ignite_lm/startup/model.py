@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ignite_lm import console
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, defaults_of
+from ignite_lm.config.schema import Config
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import load_tokenizer, typed_token
@@ -20,12 +20,12 @@ from ignite_lm.store import exports
 from ignite_lm.workloads.base import Workload
 
 
-def as_trained(config: Any, model: str) -> Values:
+def as_trained(config: Config, model: str) -> Values:
     """The settings that open a model whose training is done."""
     return defaults_of(config, Trait.TUNING) | {"model": model}
 
 
-def without_model(workload_class: type[Workload], config: Any, source: Source, codec: Codec) -> Workload:
+def without_model(workload_class: type[Workload], config: Config, source: Source, codec: Codec) -> Workload:
     workload = workload_class(config)
     workload.data_source, workload.codec, workload.tokenizer = source, codec, codec.tokenizer
     workload.lm_type = workload_class.lm_type_for(config)
@@ -60,7 +60,7 @@ def _start_added_tokens(workload: Workload) -> None:
 
 def assemble(
     workload_class: type[Workload],
-    config: Any,
+    config: Config,
     source: Source,
     codec: Codec,
     stand_in: Values | None = None,

@@ -5,7 +5,7 @@ Each step takes what it needs and returns what it decides. What was asked stays 
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ignite_lm import console
 from ignite_lm.budget import settings as budget
@@ -14,6 +14,7 @@ from ignite_lm.config import resolve
 from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import ChoicesOptions
 from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.schema import Config, PretrainingConfig
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.source import Source
@@ -55,7 +56,7 @@ class Setup:
     """All that a Run is made from."""
 
     asked: Any  # the settings from the options and the preset, or from a stored run
-    config: Any  # the same, with what start-up decided
+    config: Config  # the same, with what start-up decided
     workload: Workload
     datasets: dict[str, Dataset]
     plan: Plan
@@ -105,8 +106,6 @@ class Setup:
             if budget.budget_of(self.config):
                 del rows["Preset"]
             rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
-        elif "Preset" in rows:
-            rows |= budget.describe_fixed(self.workload)
         return rows | ({"Notes": "\n".join(self.remarks)} if self.remarks else {})
 
 
@@ -135,7 +134,7 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
 
     # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
     if amount:
-        config = replace(config, budget_flops=_flops(amount, workload_class, source, ranks))
+        config = replace(_pretraining(config), budget_flops=_flops(amount, workload_class, source, ranks))
 
     # 4. Tokenizer and model. 5. Data sets, and with them the number of updates.
     with ranks.main_first():
@@ -192,7 +191,9 @@ def _asked(workload_class: type[Workload], given: Values, earlier: _Earlier | No
     return config
 
 
-def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | None, ranks: Ranks) -> Source:
+def _find_data(
+    workload_class: type[Workload], config: Config, earlier: _Earlier | None, ranks: Ranks
+) -> Source:
     """Rank 0 goes first: it finds out whether the hub answers, and the others take the data that it took."""
     found = workload_class.find_data(config) if ranks.is_main else None
     name = ranks.broadcast(found and found.name)
@@ -209,10 +210,15 @@ def _find_data(workload_class: type[Workload], config: Any, earlier: _Earlier | 
     return source
 
 
+def _pretraining(config: Config) -> PretrainingConfig:
+    """Only these have a budget."""
+    return cast(PretrainingConfig, config)
+
+
 def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: Ranks) -> float:
     def trial(flops: float) -> tuple[Workload, Any, Dataset]:
         config, own = (
-            replace(source.config, budget_flops=flops),
+            replace(_pretraining(source.config), budget_flops=flops),
             Source.of(source.config, source.splits, source.seen),
         )
         with ranks.main_first():
@@ -225,11 +231,12 @@ def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: R
 
 
 def _with_model(
-    workload_class: type[Workload], config: Any, source: Source, earlier: _Earlier | None, ranks: Ranks
+    workload_class: type[Workload], config: Config, source: Source, earlier: _Earlier | None, ranks: Ranks
 ) -> Workload:
     if plans := not earlier and budget.is_planned(config):
         config = replace(
-            config, **budget.tokenizer_settings(config, workload_class.lm_type_for(config), source)
+            config,
+            **budget.tokenizer_settings(_pretraining(config), workload_class.lm_type_for(config), source),
         )
     codec, teacher = find_codec(workload_class, config, source, earlier and earlier.folder), None
     if not earlier:
@@ -239,15 +246,17 @@ def _with_model(
         ]
         texts.check_script(rows, codec, lm_type)
         config = replace(config, **texts.lengths(config, rows, codec, lm_type))
-    if teaching.teacher_of(config) and not (
+    if (name := teaching.teacher_of(config)) and not (
         earlier and identity.is_over(config, earlier.record, earlier.folder)
     ):
         if earlier:
-            origins.check_teacher(config.teacher, earlier.record, source.cache)
-        teacher = teaching.open_teacher(workload_class, config, source, codec)
+            origins.check_teacher(name, earlier.record, source.cache)
+        teacher = teaching.open_teacher(workload_class, config, source, codec, name)
         config = replace(config, max_length=teacher.max_length)
     if plans and budget.from_scratch(config):
-        config = replace(config, **budget.model_settings(config, lm_type, source, codec, teacher))
+        config = replace(
+            config, **budget.model_settings(_pretraining(config), lm_type, source, codec, teacher)
+        )
         scratch.check_sizes(config)
     in_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_native_bf16(ranks.device))
     stand_in = origins.stand_in(earlier.folder, config) if earlier else {}

@@ -37,7 +37,7 @@ def _check_tokens(name: str, ours: dict[str, int], remedy: str) -> None:
 
 
 def open_other(
-    workload_class: type[Workload], config: Any, source: Source, codec: Codec, name: str, remedy: str
+    workload_class: type[Workload], config: Config, source: Source, codec: Codec, name: str, remedy: str
 ) -> Workload:
     """The workload with another model, for scoring. `remedy` is for one with another tokenizer."""
     own = dataclasses.replace(
@@ -50,16 +50,18 @@ def open_other(
     return assemble(workload_class, own, source, codec)
 
 
-def open_teacher(workload_class: type[Workload], config: Any, source: Source, codec: Codec) -> Workload:
+def open_teacher(
+    workload_class: type[Workload], config: Config, source: Source, codec: Codec, name: str
+) -> Workload:
     """Its --max-length is the student's, or less if it has fewer positions."""
     remedy = (
         "Give a student from scratch no --tokenizer, --vocab-size or --add-token, or choose a teacher that "
         "was trained with the same."
     )
     try:
-        return open_other(workload_class, config, source, codec, config.teacher, remedy)
+        return open_other(workload_class, config, source, codec, name, remedy)
     except InputError as error:
-        raise InputError(f"--teacher {config.teacher}: {error}") from None
+        raise InputError(f"--teacher {name}: {error}") from None
 
 
 def attach(teacher: Workload, student: Any) -> None:

@@ -1,9 +1,9 @@
 """A sample of a new run's rows in tokens: whether the tokenizer reads them, and how long they are."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ignite_lm.config.option import Values, declared
+from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.lost_text import check_readable
 from ignite_lm.models import loading
@@ -29,7 +29,7 @@ def _most_tokens(rows: Iterable[Sequence[str]], codec: Codec) -> int:
     return round(_SPARE * max(sizes, default=0))
 
 
-def _limit(config: Any, codec: Codec) -> int:
+def _limit(config: Config, codec: Codec) -> int:
     """What the model takes. One from scratch is built for the length that it is given."""
     limits = [_LONGEST, codec.tokenizer.model_max_length]
     if config.model:
@@ -38,7 +38,7 @@ def _limit(config: Any, codec: Codec) -> int:
     return min(filter(None, limits))
 
 
-def lengths(config: Any, rows: Sequence[Texts] | None, codec: Codec, lm_type: str) -> Values:
+def lengths(config: Config, rows: Sequence[Texts] | None, codec: Codec, lm_type: str) -> Values:
     """Those that the user has left open: enough for the `rows`, or with none all that the model takes.
 
     A batch is only as wide as its rows, so room to spare costs nothing.

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.option import Trait, values_of
+from ignite_lm.config.schema import Config
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec, codec_of
@@ -15,7 +16,7 @@ from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
 
-def _trained(workload_class: type[Workload], config: Any, source: Source) -> Any:
+def _trained(workload_class: type[Workload], config: Config, source: Source) -> Any:
     splits, size, lm_type = source.splits, config.vocab_size or 8192, workload_class.lm_type_for(config)
     if "train" not in splits.files:
         raise InputError("There is no training split to train a tokenizer on. Name one with --tokenizer.")
@@ -35,7 +36,7 @@ def _trained(workload_class: type[Workload], config: Any, source: Source) -> Any
     return load_tokenizer(str(source.cache.entry("tokenizers", key, train)))
 
 
-def _new(workload_class: type[Workload], config: Any, source: Source) -> Any:
+def _new(workload_class: type[Workload], config: Config, source: Source) -> Any:
     name = config.tokenizer or (config.model and loading.locate(config.model))
     if not name and config.weights:
         raise InputError(
@@ -51,7 +52,7 @@ def _new(workload_class: type[Workload], config: Any, source: Source) -> Any:
 
 
 def find_codec(
-    workload_class: type[Workload], config: Any, source: Source, folder: RunFolder | None
+    workload_class: type[Workload], config: Config, source: Source, folder: RunFolder | None
 ) -> Codec:
     tokenizer = folder and origins.saved_tokenizer(folder)
     tokenizer = _new(workload_class, config, source) if tokenizer is None else tokenizer

@@ -79,7 +79,7 @@ class Trials:
 
     def _compare(self, setup: Setup) -> None:
         """Refuse a trial whose score would measure something other than the first's."""
-        metric, remedy = setup.config.best_metric, "choose another --best-metric."
+        metric, remedy = setup.config.best_metric or "", "choose another --best-metric."
         if names := redefining(metric, self.search.space):
             raise InputError(f"{flag(names[0])} changes what {metric} measures. To vary it, {remedy}")
         files = {"training data": setup.record["data"]["fingerprint"]} | setup.record["origins"]

@@ -24,6 +24,7 @@ from ignite_lm.diagnostics.trials import Enough, at_update
 from ignite_lm.export.runs import export_run
 from ignite_lm.inference import scoring
 from ignite_lm.inference.trained import load
+from ignite_lm.models.adapting import is_head
 from ignite_lm.models.generation import Decoding
 from ignite_lm.parallel.ranks import Ranks
 from ignite_lm.store import checkpoint
@@ -154,10 +155,11 @@ def lora(subject: Subject) -> str | None:
     run = subject.fit("lora", model=subject.plain.dir / "best", lora_rank=2)
     merged = type(run.model).from_pretrained(run.dir / "best").state_dict()
     changed = [name for name in base if not torch.equal(base[name], merged[name])]
-    inner = [
-        name for name in changed if name.startswith(run.model.base_model_prefix) and "pooler" not in name
-    ]
-    _expect(changed and all(base[name].ndim == 2 for name in inner), f"LoRA changed {changed or 'nothing'}.")
+    _expect(changed, "LoRA changed nothing.")
+    for name in (name for name in changed if not is_head(run.model, name)):
+        change = merged[name] - base[name]
+        is_low = change.ndim == 2 and torch.linalg.matrix_rank(change, atol=1e-6) <= 2
+        _expect(is_low, f"LoRA changed {name} by more than an adapter of rank 2 can.")
     _agree(_scored(subject, run, subject.file("joined", "valid")), _result(run)["valid"], "The merged model")
     return None
 
@@ -246,7 +248,7 @@ def report(subject: Subject) -> None:
     )
     score = _result(run)["valid"][name]
     shown = any(math.isclose(cell, score, rel_tol=1e-3, abs_tol=1e-3) for cell in cells)
-    _expect(name in page and shown, f"The report does not show the {name} of {score}.")
+    _expect(str(name) in page and shown, f"The report does not show the {name} of {score}.")
 
 
 CHECKS: dict[str, Callable[[Subject], str | None]] = {

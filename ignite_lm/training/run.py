@@ -66,7 +66,7 @@ class Run:
             folder,
             functools.partial(write_folder, workload, setup.record["data"]),
             strategy,
-            config.best_metric,
+            config.best_metric or "",
         )
         deadline = started + seconds(config.max_time) if config.max_time else None
         self._handlers = Handlers(

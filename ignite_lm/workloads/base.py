@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from ignite.metrics import Metric, MetricsLambda
@@ -15,7 +15,7 @@ from ignite.metrics import Metric, MetricsLambda
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, flag, values_of
 from ignite_lm.config.recipes.base import Recipe
-from ignite_lm.config.schema import PairedConfig
+from ignite_lm.config.schema import Config, PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
@@ -34,7 +34,6 @@ from ignite_lm.models import adapting, loading, scratch
 from ignite_lm.models.generation import Decoding
 from ignite_lm.objectives.base import Objective
 from ignite_lm.objectives.global_batch import GlobalObjective
-from ignite_lm.objectives.mistakes import logged_sums
 from ignite_lm.workloads.queries import Cut, Query, Texts, Wanted
 
 _OF_A_FILE = (
@@ -51,6 +50,7 @@ _OF_A_FILE = (
     "no_header",
     "encoding",
 )
+C = TypeVar("C", bound=Config)
 Examples = Mapping[str, Sequence[Example]]
 
 
@@ -61,7 +61,7 @@ class Prepared(NamedTuple):
     accounts: dict[str, Account]  # the columns that are used and unused, and the rows kept, cut and skipped
 
 
-class Workload(Recipe, ABC):
+class Workload(Recipe, ABC, Generic[C]):
     """What differs between workloads."""
 
     name: ClassVar[str]
@@ -85,7 +85,7 @@ class Workload(Recipe, ABC):
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: C) -> None:
         self.config = config
 
     @classmethod
@@ -95,7 +95,7 @@ class Workload(Recipe, ABC):
     # Before there is a model. These take what they need, and change nothing.
 
     @classmethod
-    def find_data(cls, config: Any) -> Splits:
+    def find_data(cls, config: C) -> Splits:
         def sample() -> dict[str, list[Path]]:
             if cls._sample is None:
                 raise InputError(
@@ -109,7 +109,7 @@ class Workload(Recipe, ABC):
         return find_splits(config if named else dataclasses.replace(config, data="sample"), sample)
 
     @classmethod
-    def lm_type_for(cls, config: Any) -> str:
+    def lm_type_for(cls, config: C) -> str:
         return cls.lm_type
 
     @classmethod
@@ -128,15 +128,15 @@ class Workload(Recipe, ABC):
         """Hold rows out with no model at hand, which tells `source` its training rows."""
 
     @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
+    def complete_tokenizer(cls, tokenizer: Any, config: C) -> None:  # noqa: B027
         """Add what the workload needs to a new run's tokenizer, which is then saved."""
 
     @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:  # noqa: B027
+    def configure_tokenizer(cls, tokenizer: Any, config: C) -> None:  # noqa: B027
         """Set what a saved tokenizer does not keep, at every start."""
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: C, source: Source) -> Values:
         return {}
 
     # The model.
@@ -263,7 +263,7 @@ class Workload(Recipe, ABC):
     def build_metrics(self) -> dict[str, Metric]:
         """ignite metrics over the evaluator's output. By default, the mean of each term and logged sum."""
         objective = self.objective
-        counts = {name: per for name, (_, per) in objective.terms.items()} | logged_sums(objective)
+        counts = {name: per for name, (_, per) in objective.terms.items()} | objective.logged
         if isinstance(objective, GlobalObjective):
             sums = whole_split_scores(objective.compare, counts)
             return {name: MetricsLambda(float, sums[name]) / Sum(per) for name, per in counts.items()}

@@ -57,23 +57,22 @@ _SCORES = {
 }
 
 
-class Classify(ClassifyRecipe, LabellingWorkload):
-    config: ClassifyConfig
+class Classify(ClassifyRecipe, LabellingWorkload[ClassifyConfig]):
     _sample = "labels"
     _read = staticmethod(texts.read_texts)
     _reader = reader(texts.read_texts)
 
     @staticmethod
-    def _problem_of(config: Any) -> str:
+    def _problem_of(config: ClassifyConfig) -> str:
         return config.problem
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: ClassifyConfig, source: Source) -> Values:
         problem = config.problem
         if config.trains and not config.label_origin:
             named = len(config.label_names) > 1
             problem = deciding.problem_of(cls._seen(source), problem, config.label_separator, named)
-        elif problem == "auto":
+        elif problem == "auto" and config.model:
             trained_as = exports.format_record(Path(config.model).expanduser()).get("settings", {})
             problem = trained_as.get("problem") or classifier.own_problem(
                 loading.read_architecture(config.model)

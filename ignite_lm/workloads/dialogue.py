@@ -14,8 +14,7 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.workloads import finetuning, framings
 
 
-class Dialogue(DialogueRecipe, finetuning.Finetuning):
-    config: DialogueConfig
+class Dialogue(DialogueRecipe, finetuning.Finetuning[DialogueConfig]):
     best_metric = "ppl"
     _sample = "dialogues"
 
@@ -24,7 +23,7 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning):
         return self.config.generate
 
     @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def complete_tokenizer(cls, tokenizer: Any, config: DialogueConfig) -> None:
         if config.chat_template:
             set_template(tokenizer, config.chat_template)
 

@@ -21,8 +21,7 @@ from ignite_lm.objectives.replaced_token_detection import ReplacedTokenDetection
 from ignite_lm.workloads.pretraining import Pretraining
 
 
-class Electra(ElectraRecipe, Pretraining):
-    config: ElectraConfig
+class Electra(ElectraRecipe, Pretraining[ElectraConfig]):
     objective: ReplacedTokenDetection
 
     def build_objective(self) -> ReplacedTokenDetection:

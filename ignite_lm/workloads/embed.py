@@ -49,8 +49,7 @@ def _has_scores(source: Source) -> bool:
     return True in kinds
 
 
-class Embed(EmbedRecipe, Workload):
-    config: EmbedConfig
+class Embed(EmbedRecipe, Workload[EmbedConfig]):
     objective: Contrastive
     best_metric = "ndcg_at_10"
     scores_by_training_data = continues_text = False
@@ -72,11 +71,11 @@ class Embed(EmbedRecipe, Workload):
         source.read(read_splits, PASSAGES)
 
     @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def configure_tokenizer(cls, tokenizer: Any, config: EmbedConfig) -> None:
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: EmbedConfig, source: Source) -> Values:
         """And from the model's sentence-transformers files, at a run's first start."""
         if config.modules:
             return {}

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from ignite.metrics import Metric
@@ -30,8 +30,10 @@ from ignite_lm.workloads.queries import Cut, Query, Texts
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
 
 
-class Finetuning(Workload):
-    config: PairedConfig
+P = TypeVar("P", bound=PairedConfig)
+
+
+class Finetuning(Workload[P]):
     lm_type = "causal"
     scores_by_training_data = continues_text = False
     marks_cuts = True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ignite_lm import console
+from ignite_lm.config.schema import DialogueConfig, PairedConfig, PreferConfig, Seq2SeqConfig, SummarizeConfig
 from ignite_lm.data.paired.chat_template import ChatTemplate
 from ignite_lm.data.paired.conversation import Context, Turn
 from ignite_lm.data.paired.dialogue import PlainDialogue, TemplatedDialogue
@@ -22,7 +23,7 @@ _ENDS_ITS_TURN = 0.02  # a chat model gives the end of that reply far more proba
 
 
 class Framing(ABC):
-    def __init__(self, config: Any, codec: Codec) -> None:
+    def __init__(self, config: PairedConfig, codec: Codec) -> None:
         self._config, self._codec, self._tokenizer = config, codec, codec.tokenizer
 
     @abstractmethod
@@ -46,7 +47,9 @@ class Framing(ABC):
 
 
 class Chat(Framing):
-    def __init__(self, config: Any, codec: Codec, loss_on: str) -> None:
+    _config: DialogueConfig | PreferConfig
+
+    def __init__(self, config: PairedConfig, codec: Codec, loss_on: str) -> None:
         super().__init__(config, codec)
         self._loss_on = loss_on
 
@@ -86,6 +89,8 @@ class Chat(Framing):
 
 
 class Summary(Framing):
+    _config: SummarizeConfig
+
     def format(self, model: Any, max_length: int, prompt_length: int) -> Format:
         return SummaryFormat(self._codec, max_length, prompt_length, self._config.separator)
 
@@ -95,6 +100,8 @@ class Summary(Framing):
 
 
 class EncoderDecoder(Framing):
+    _config: Seq2SeqConfig | PreferConfig
+
     @cached_property
     def _around_target(self) -> tuple[list[int], list[int]]:
         return self._codec.around("text_target")

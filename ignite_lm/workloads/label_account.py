@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.data.files.columns import IS_GOOD, Account, Columns
 from ignite_lm.data.labelled import deciding
 from ignite_lm.data.labelled.names import (
@@ -40,7 +41,7 @@ def _head(model: str | None, problem: str) -> Names:
 
 
 def decide(
-    config: Any, problem: str, workload: str, seen: Callable[[], deciding.Seen]
+    config: LabellingConfig, problem: str, workload: str, seen: Callable[[], deciding.Seen]
 ) -> tuple[tuple[str, ...], str]:
     """The names, and where they are from. `seen` reads the training files."""
     given, head = config.label_names, _head(config.model, problem)
@@ -67,7 +68,7 @@ def decide(
         return ("value",), ROWS
     found, origin = deciding.names_of(seen(), problem, head)
     if classifier.keeps_one_output(head.names, found, problem, config):
-        return _negative_first(found, head, config.model), origin
+        return _negative_first(found, head, str(config.model)), origin
     return found, origin
 
 
@@ -82,7 +83,7 @@ def _negative_first(labels: tuple[str, ...], head: Names, model: str) -> tuple[s
     return tuple(sorted(labels, key=lambda label: IS_GOOD[folded(label)]))
 
 
-def teacher_outputs(config: Any, names: Names, teacher: Any, train: Rows) -> list[int]:
+def teacher_outputs(config: LabellingConfig, names: Names, teacher: Any, train: Rows) -> list[int]:
     """For each label, the teacher's output, or one past its last for none. `teacher` is its settings."""
     theirs, declared = teacher.label_names, loading.read_architecture(teacher.model).problem_type
     is_other_problem = declared not in (None, classifier.PROBLEM_TYPES[names.problem])
@@ -118,7 +119,9 @@ def check_inputs(trained_on: Columns, splits: Mapping[str, Rows]) -> None:
             )
 
 
-def check_split(config: Any, names: Names, split: str, rows: Rows, counts: Mapping[str, int]) -> None:
+def check_split(
+    config: LabellingConfig, names: Names, split: str, rows: Rows, counts: Mapping[str, int]
+) -> None:
     """`counts` are of the labels that these rows have."""
     if names.problem == "regression":
         return

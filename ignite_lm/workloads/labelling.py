@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,10 +33,10 @@ from ignite_lm.workloads.queries import Texts
 
 # Of an example: the `predicted` labels, their `scores`, and `doubts` about the actual ones.
 Guess = dict[str, Any]
+L = TypeVar("L", bound=LabellingConfig)
 
 
-class LabellingWorkload(Workload):
-    config: LabellingConfig
+class LabellingWorkload(Workload[L]):
     objective: Labelling
     scores_by_training_data = continues_text = False
     _separator = "\n"  # between a row's texts
@@ -44,11 +44,11 @@ class LabellingWorkload(Workload):
 
     @staticmethod
     @abstractmethod
-    def _read(given: Input, config: Any, labelled: bool, trained_on: Columns) -> LabelledFile: ...
+    def _read(given: Input, config: L, labelled: bool, trained_on: Columns) -> LabelledFile: ...
 
     @staticmethod
     @abstractmethod
-    def _problem_of(config: Any) -> str:
+    def _problem_of(config: L) -> str:
         """single, multi, regression or tags."""
 
     @abstractmethod
@@ -96,7 +96,7 @@ class LabellingWorkload(Workload):
         return deciding.Seen(source.read(read_files, cls._reader).get("train", []))
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: L, source: Source) -> Values:
         if config.label_origin:
             return {}
         own, origin = label_account.decide(
@@ -128,7 +128,7 @@ class LabellingWorkload(Workload):
                 yield Texts([cls._separator.join(row.texts)])
 
     @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def configure_tokenizer(cls, tokenizer: Any, config: L) -> None:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
 
@@ -148,7 +148,7 @@ class LabellingWorkload(Workload):
 
     @classmethod
     def divide(cls, source: Source) -> None:
-        config = source.config
+        config = cast(L, source.config)
         read_splits(
             source, cls._reader, names.Names(config.label_names, cls._problem_of(config), config.label_origin)
         )

@@ -34,29 +34,28 @@ _LESS_LIKELY = 0.05  # nats a token
 _UNBALANCED = 2  # times as much weight on one kind of reply
 
 
-class Prefer(PreferRecipe, finetuning.Finetuning):
-    config: PreferConfig
+class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
     objective: Preference
     _sample, _reader = "preferences", preferences.PREFERENCES
     _has_warned = False
 
     @classmethod
-    def lm_type_for(cls, config: Any) -> str:
+    def lm_type_for(cls, config: PreferConfig) -> str:
         if config.model:
             return "seq2seq" if loading.read_architecture(config.model).is_encoder_decoder else "causal"
         return "seq2seq" if config.arch in scratch.ARCHS_OF["seq2seq"] else "causal"
 
     @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def complete_tokenizer(cls, tokenizer: Any, config: PreferConfig) -> None:
         if config.chat_template:
             set_template(tokenizer, config.chat_template)
 
     @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def configure_tokenizer(cls, tokenizer: Any, config: PreferConfig) -> None:
         languages.set_languages(tokenizer, config.source_lang, config.target_lang)
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: PreferConfig, source: Source) -> Values:
         if config.remembered or "loss" in config.chosen or not config.trains:
             return {}
         accounts = source.read(read_splits, cls._reader).accounts.values()

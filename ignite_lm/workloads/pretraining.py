@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,12 +29,14 @@ def _texts(source: Source, split: str) -> Iterator[str]:
         yield from (each.text for each in read_passages(path, source.config, source.splits.is_wikitext))
 
 
-class Pretraining(Workload):
-    config: PretrainingConfig
+P = TypeVar("P", bound=PretrainingConfig)
+
+
+class Pretraining(Workload[P]):
     _sample = "text"
 
     @classmethod
-    def find_data(cls, config: Any) -> Splits:
+    def find_data(cls, config: P) -> Splits:
         if any(values_of(config, Trait.DATA).values()):
             return super().find_data(config)
         try:
@@ -61,7 +63,7 @@ class Pretraining(Workload):
         return (Texts([text]) for text in passages)
 
     @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def complete_tokenizer(cls, tokenizer: Any, config: P) -> None:
         if config.masks and tokenizer.mask_token is None:
             tokenizer.add_special_tokens({"mask_token": "<mask>"})
 

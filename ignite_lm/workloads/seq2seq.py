@@ -9,13 +9,12 @@ from ignite_lm.data.tokenization import languages
 from ignite_lm.workloads import finetuning, framings
 
 
-class Seq2Seq(Seq2SeqRecipe, finetuning.Finetuning):
-    config: Seq2SeqConfig
+class Seq2Seq(Seq2SeqRecipe, finetuning.Finetuning[Seq2SeqConfig]):
     best_metric = "chrf"  # BLEU is 0 for answers of under four words
     lm_type = "seq2seq"
 
     @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def configure_tokenizer(cls, tokenizer: Any, config: Seq2SeqConfig) -> None:
         languages.set_languages(tokenizer, config.source_lang, config.target_lang)
 
     @cached_property

@@ -11,8 +11,7 @@ from ignite_lm.metrics.sums import token_scores
 from ignite_lm.workloads import finetuning, framings
 
 
-class Summarize(SummarizeRecipe, finetuning.Finetuning):
-    config: SummarizeConfig
+class Summarize(SummarizeRecipe, finetuning.Finetuning[SummarizeConfig]):
     best_metric = "rouge1"
 
     @cached_property

@@ -57,12 +57,11 @@ def _with_calibration(are_entities: bool, rows: list[Guess]) -> dict[str, Any]:
     return scores.tag_scores(rows, are_entities) | calibration.of_several(candidates, sum(map(len, actual)))
 
 
-def _are_numbered(config: Any) -> bool:
+def _are_numbered(config: TagConfig) -> bool:
     return all(name.lstrip("-").isdecimal() for name in config.label_names)
 
 
-class Tag(TagRecipe, LabellingWorkload):
-    config: TagConfig
+class Tag(TagRecipe, LabellingWorkload[TagConfig]):
     best_metric = "f1"
     _sample = "tags"
     _read = staticmethod(sentences.read_sentences)
@@ -70,11 +69,11 @@ class Tag(TagRecipe, LabellingWorkload):
     _separator = " "
 
     @staticmethod
-    def _problem_of(config: Any) -> str:
+    def _problem_of(config: TagConfig) -> str:
         return "tags"
 
     @classmethod
-    def settings_from_data(cls, config: Any, source: Source) -> Values:
+    def settings_from_data(cls, config: TagConfig, source: Source) -> Values:
         found = super().settings_from_data(config, source)
         if not (found and _are_numbered(replace(config, **found))):
             return found
@@ -86,7 +85,7 @@ class Tag(TagRecipe, LabellingWorkload):
         return found | {"best_metric": config.best_metric or "accuracy"}
 
     @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: Any) -> None:
+    def complete_tokenizer(cls, tokenizer: Any, config: TagConfig) -> None:
         """With a space before each word, the saved tokenizer gives our tokens for a list of words too."""
         splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
         if config.trains and isinstance(splitter, ByteLevel):

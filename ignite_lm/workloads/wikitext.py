@@ -26,13 +26,12 @@ from ignite_lm.workloads.pretraining import Pretraining
 from ignite_lm.workloads.queries import Query
 
 
-class Wikitext(WikitextRecipe, Pretraining):
-    config: WikitextConfig
+class Wikitext(WikitextRecipe, Pretraining[WikitextConfig]):
     objective: TokenPrediction
     best_metric = "nll"
 
     @classmethod
-    def lm_type_for(cls, config: Any) -> str:
+    def lm_type_for(cls, config: WikitextConfig) -> str:
         return "masked" if config.mlm else "causal"
 
     def build_objective(self) -> TokenPrediction:

@@ -12,9 +12,12 @@ RATES = {
 }
 
 
+SHARE = {"wsd": {"decay_share": 0.6}}
+
+
 @pytest.mark.parametrize("schedule", RATES)
 def test_the_rate_follows_the_update(schedule):
-    run = tiny.fit(max_steps=10, lr=0.01, schedule=schedule, micro_batch_size=2)
+    run = tiny.fit(max_steps=10, lr=0.01, schedule=schedule, micro_batch_size=2, **SHARE.get(schedule, {}))
     assert tiny.curve(run.dir, "train/lr") == pytest.approx([0.01 * rate for rate in RATES[schedule]])
 
 

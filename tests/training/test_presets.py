@@ -1,4 +1,4 @@
-"""The pretraining presets are budgets, unless a command describes its own model."""
+"""The pretraining presets are budgets."""
 
 import json
 from pathlib import Path
@@ -56,9 +56,7 @@ def test_other_settings_keep_the_presets_model_and_it_can_be_quantized():
     assert plain.config.embed_dim % 32 == planned(preset="speedrun").config.embed_dim % 32 == 0
 
 
-def test_the_opening_lines_say_what_turned_the_budget_off():
-    setup = planned(init_std=0.02, tokenizer="train", embedding_scale=1.0)  # the last two change nothing
-    assert setup.describe()["Recipe"].startswith("fixed, because of --init-std; add --budget")
+def test_the_reference_preset_is_no_budget():
     assert "Recipe" not in planned(preset="reference", tokenizer="train", num_layers=1).describe()
 
 
@@ -75,20 +73,14 @@ def test_a_small_text_ends_a_preset_early_and_a_large_one_gets_a_notice(opening,
     assert "of the training text. For more, give a --budget" in opening()
 
 
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({"embed_dim": 64}, ["nanochat", 64, 3, 128, 1, 0.006, 0.1]),
-        ({"arch": "gpt2"}, ["gpt2", 192, 3, 384, 1, 0.002, 0.1]),
-        ({"arch": "lfm2", "preset": "speedrun"}, ["lfm2", 192, 4, 384, 2, 0.006, 0.15]),
-        ({"num_layers": 2, "mlm": True}, ["modernbert", 192, 2, 384, 1, 0.0035, 0.3]),
-    ],
-)
-def test_a_command_that_names_sizes_means_what_it_did_when_it_was_released(given, expected):
-    setup = planned(**given)
-    config = setup.config
-    assert [*shape(setup), config.epochs, config.lr, config.weight_decay] == expected
-    assert not (config.sampled_softmax or config.recut or config.induction_init)
+def test_a_size_that_is_named_keeps_the_recipe_and_the_amount_of_text(small_budgets):
+    plain, wide = planned(), planned(embed_dim=128)
+    assert (wide.config.arch, wide.config.embed_dim, wide.config.induction_init) == ("lfm2", 128, True)
+    assert wide.config.num_layers > plain.config.num_layers and wide.config.budget_flops > 2e11
+    tokens = [each.plan.updates * each.config.batch_size * each.config.max_length for each in (plain, wide)]
+    assert tokens[1] == pytest.approx(tokens[0], rel=0.25)
+    assert shape(planned(num_layers=plain.config.num_layers)) == shape(plain)
+    assert planned(min_steps=5000).plan.updates == 5000 and planned(num_heads=5).config.embed_dim % 10 == 0
 
 
 def test_a_presets_run_resumes_is_repeated_by_its_config_and_keeps_its_plan(cli, monkeypatch):

@@ -126,6 +126,7 @@ def test_a_usual_mistake_is_named(owner, name, value, said, monkeypatch):
 
 
 @pytest.mark.parametrize("value", [False, {"loss": 0.5}])
-def test_an_older_objective_may_have_a_logged_of_its_own(value, monkeypatch):
+def test_a_logged_sum_needs_its_count(value, monkeypatch):
     monkeypatch.setattr(Head, "logged", value)
-    assert build(Forgetful).fit()["status"] == "finished"
+    with pytest.raises(ignite_lm.InputError, match="gives each sum a count"):
+        build(Forgetful).fit()

@@ -12,8 +12,6 @@ _CONTINUING = {"epochs": 1, "lr": 5e-5, "schedule": "linear", "warmup_steps": 10
 _KEPT_WHEN_CONTINUING = ("max_length", "batch_size", "mlm_probability")
 
 
-# A command with one of these describes its own model or length, which a preset's budget is not made for.
-_UNPLANNED = ("budget", "model", "weights", "teacher", "min_steps")
 _PLANNED_SIZES = ("vocab_size", "max_length", "batch_size", "epochs", "min_steps")
 _PLANNED = (*_PLANNED_SIZES, "lr", "warmup_steps", "weight_decay", "dropout")
 
@@ -22,15 +20,10 @@ class _Pretraining(Recipe):
     budgets: ClassVar[Mapping[str, float]] = {}  # the FLOPs of the presets that follow budget/rule.py
 
     @classmethod
-    def unplanned_by(cls, given: Values) -> list[str]:
-        """The options that turn a preset's budget off."""
-        tokenizer = ["tokenizer"] if given.get("tokenizer", "train") != "train" else []
-        return [*cls._describing(given), *tokenizer, *(name for name in _UNPLANNED if name in given)]
-
-    @classmethod
     def decided(cls, given: Values) -> Values:
         amount = cls.budgets.get(given.get("preset", "quick"))
-        return {"budget_flops": amount} if amount and not cls.unplanned_by(given) else {}
+        is_planned = amount and given.keys().isdisjoint(("budget", "model", "weights"))
+        return {"budget_flops": amount} if is_planned else {}
 
     @classmethod
     def fixed_defaults(cls, given: Values) -> Values:
@@ -52,7 +45,7 @@ class _Pretraining(Recipe):
 
 
 _QUICK_FLOPS = 2.8e13
-# What the rule of --budget starts from, and the whole recipe of a command that names its model's sizes.
+# What the rule of --budget starts from. With --random-init it is the whole recipe.
 _QUICK = {
     "tokenizer": "train",
     "vocab_size": 8192,
@@ -73,7 +66,6 @@ _QUICK = {
     "schedule": "wsd",
     "warmup_steps": 10,
 }
-_SPEEDRUN = _QUICK | {"num_layers": 4, "epochs": 2, "weight_decay": 0.15}
 # Only 15% of the tokens teach, so it takes a lower learning rate, a smaller vocabulary and a narrow window.
 _MASKED: Values = {
     "vocab_size": 4096,
@@ -114,7 +106,7 @@ _REFERENCE = {
 
 class WikitextRecipe(_Pretraining):
     schema = schemas.WikitextConfig
-    presets = {"quick": _QUICK, "speedrun": _SPEEDRUN, "reference": _REFERENCE}
+    presets = {"quick": _QUICK, "speedrun": _QUICK, "reference": _REFERENCE}
     budgets = {"quick": _QUICK_FLOPS, "speedrun": 1e14}
 
     @classmethod
@@ -124,7 +116,7 @@ class WikitextRecipe(_Pretraining):
             return (_MASKED if masked else {}) | _GENTLE if given.get("preset") != "reference" else {}
         if given.get("preset") == "reference":
             return {"arch": "bert" if masked else "gpt2"}
-        arch = "modernbert" if masked else "lfm2" if "budget" in given or cls.decided(given) else "nanochat"
+        arch = "modernbert" if masked else "nanochat" if "weights" in given else "lfm2"
         suited = (arch,) if masked else ("nanochat", "lfm2")
         tuned = given.get("arch", arch) in suited and given.get("optimizer", "muon") == "muon"
         width = given.get("embed_dim", _QUICK["embed_dim"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ignite_lm.config.schema import Config
 from ignite_lm.data import held_out
 from ignite_lm.data.files.columns import Columns, Input
 from ignite_lm.data.rows import Empty, Layout, NoLabels, Reader, Skipped
@@ -44,7 +45,7 @@ ReadFile = Callable[[Input, Any, bool, Columns], LabelledFile]
 
 
 def reader(read: ReadFile) -> Reader:
-    def layout(given: Input, config: Any, trained_on: Columns) -> Layout:
+    def layout(given: Input, config: Config, trained_on: Columns) -> Layout:
         try:
             file = read(given, config, True, ())
         except NoLabels:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.files.columns import CHOSEN, IS_GOOD, RATINGS, REJECTED, Columns, Input, Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.files.records import Record
@@ -153,7 +154,7 @@ def _is_good(record: Record, rating: Field) -> bool:
     return IS_GOOD[text]
 
 
-def _prompt(table: Table, config: Any, sides: list[Field]) -> Parser | None:
+def _prompt(table: Table, config: PreferConfig, sides: list[Field]) -> Parser | None:
     joined = next((names for names in _PROMPTS if all(map(table.find, names))), None)
     if joined and not (config.source or table.find("prompt")):
         return layouts.of_fields(table, [Field(table.find(n) or n, "--source") for n in joined], None, True)
@@ -164,7 +165,7 @@ def _prompt(table: Table, config: Any, sides: list[Field]) -> Parser | None:
 
 
 def _reader(
-    table: Table, config: Any, prompt: Parser | None, sides: list[Field]
+    table: Table, config: PreferConfig, prompt: Parser | None, sides: list[Field]
 ) -> Callable[[Record], list[Conversation]]:
     """For each side, its last turn and what comes before it."""
     system, columns, has_said = table.find(*layouts.SYSTEM), messages.variable_columns(table), False
@@ -194,7 +195,7 @@ def _reader(
     return read
 
 
-def _pair(table: Table, config: Any) -> list[Field]:
+def _pair(table: Table, config: PreferConfig) -> list[Field]:
     """The chosen and the rejected reply's, or none."""
     names = ((config.target, CHOSEN, "--target"), (config.rejected, REJECTED, "--rejected"))
     if config.rating or not all(given or table.find(*known) for given, known, _ in names):
@@ -202,7 +203,7 @@ def _pair(table: Table, config: Any) -> list[Field]:
     return [field for given, known, option in names if (field := _field(table, given, option, *known))]
 
 
-def prompts(table: Table, config: Any) -> Callable[[Record], Conversation] | None:
+def prompts(table: Table, config: PreferConfig) -> Callable[[Record], Conversation] | None:
     """For `generate`, if the table has the columns of the run's pairs."""
     try:
         prompt = _prompt(table, config, sides := _pair(table, config))
@@ -212,7 +213,7 @@ def prompts(table: Table, config: Any) -> Callable[[Record], Conversation] | Non
     return (lambda record: read(record)[0]._replace(replies=())) if sides else None
 
 
-def _layout(given: Input, config: Any, trained_on: Columns) -> Layout:
+def _layout(given: Input, config: PreferConfig, trained_on: Columns) -> Layout:
     table = given.table(
         [*NAMES, *filter(None, (config.source, config.target, config.rejected, config.rating))]
     )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ignite_lm import console
+from ignite_lm.config.schema import EmbedConfig
 from ignite_lm.data import held_out
 from ignite_lm.data.files.columns import Columns, Input, Table
 from ignite_lm.data.files.fields import Field, as_list
@@ -56,7 +57,7 @@ def _texts(record: Record, field: Field, several: bool, spells_lists: bool) -> l
     return [text for part in parts if (text := trimmed(record.text(part, field.spec)))]
 
 
-def _pair(table: Table, config: Any, taken: list[str]) -> tuple[str, str | None]:
+def _pair(table: Table, config: EmbedConfig, taken: list[str]) -> tuple[str, str | None]:
     """The columns of the query and of its passage, if it has one."""
     source, target = config.source or table.find(*_QUERIES), config.target
     used = [name for spec in (source, target, *taken) if spec for name in Field(spec, "").columns]
@@ -139,7 +140,7 @@ def _marked(record: Record, passages: list[str], marks: Field) -> list[bool]:
     return list(map(bool, values))
 
 
-def _with_its_columns(table: Table, config: Any) -> Any:
+def _with_its_columns(table: Table, config: EmbedConfig) -> Any:
     """Other data that a model is scored on need not have the columns that its run had."""
 
     def is_there(spec: str) -> bool:
@@ -153,7 +154,7 @@ def _with_its_columns(table: Table, config: Any) -> Any:
     return dataclasses.replace(config, negative=tuple(filter(is_there, config.negative)), **lacking)
 
 
-def _layout(given: Input, config: Any, trained_on: Columns) -> Layout:
+def _layout(given: Input, config: EmbedConfig, trained_on: Columns) -> Layout:
     specs = filter(None, (config.source, config.target, config.score_column, config.class_column))
     table = given.table([*specs, *_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score"])
     is_unscored = config.score_column == "none"
@@ -161,7 +162,7 @@ def _layout(given: Input, config: Any, trained_on: Columns) -> Layout:
     config = config if config.trains else _with_its_columns(table, config)
     wrong = list(config.negative) or [name for name in table.names if _NEGATIVE.fullmatch(normal(name))]
     wrong = [name for name in wrong if name != config.target and not config.score_column]
-    source, target = _pair(table, config, [*wrong, config.score_column, config.class_column])
+    source, target = _pair(table, config, [*wrong, *filter(None, (config.score_column, config.class_column))])
     named = {"source": source, "target": target, "class": config.class_column, "score": config.score_column}
     if not target:
         named["class"] = config.class_column or table.find(*_CLASSES)

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.config.schema import PretrainingConfig
+from ignite_lm.config.groups import PretrainingOptions
+from ignite_lm.config.schema import Config
 from ignite_lm.data import held_out
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.columns import Account, summed
@@ -145,7 +146,7 @@ def _groups(paths: Iterable[Path]) -> Iterator[list[Path]]:
 
 
 def _cached(
-    paths: list[Path], config: PretrainingConfig, is_wikitext: bool, codec: Codec, cache: Cache
+    paths: list[Path], config: Config, is_wikitext: bool, codec: Codec, cache: Cache
 ) -> Iterator[tuple[_Span, Account]]:
     """Of each file."""
     dtype = "<u2" if len(codec.tokenizer) <= 1 << 16 else "<u4"
@@ -163,7 +164,13 @@ def _cached(
         (folder / "files.json").write_text(json.dumps(accounts))
 
     files = [(cache.content(path), path.suffixes) for path in paths]
-    reading = (Reading.of(config), config.source, config.documents, config.hold_out, is_wikitext)
+    reading = (
+        Reading.of(config),
+        config.source,
+        PretrainingOptions.of(config).documents,
+        config.hold_out,
+        is_wikitext,
+    )
     folder, first = cache.entry("tokens", (files, reading, codec.identity), build), 0
     for account in json.loads((folder / "files.json").read_text()):
         yield _Span(folder, dtype, first, first := first + account.pop("passages")), account

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ignite_lm.config.schema import PretrainingConfig
+from ignite_lm.config.groups import PretrainingOptions
+from ignite_lm.config.schema import Config
 from ignite_lm.data.files import records, text_encoding
 from ignite_lm.data.files.columns import Account, Table, report_skipped
 from ignite_lm.data.files.fields import Field
@@ -21,14 +22,12 @@ class Passage(NamedTuple):
     opens_document: bool
 
 
-def _text_column(table: Table, config: PretrainingConfig) -> str:
+def _text_column(table: Table, config: Config) -> str:
     answered = json.loads(config.answers or "{}").get("source", "")
     return table.column([*_COLUMNS, answered], "the text", "--source")
 
 
-def _table_lines(
-    path: Path, config: PretrainingConfig, blank: str, account: Account
-) -> Iterator[tuple[str, bool]]:
+def _table_lines(path: Path, config: Config, blank: str, account: Account) -> Iterator[tuple[str, bool]]:
     named = Field(config.source, "--source").columns if config.source else _COLUMNS
     rows = Table(path, records.Reading.of(config), named)
     field = rows.field(config.source or _text_column(rows, config), "--source")
@@ -48,7 +47,7 @@ def _table_lines(
     account.update(rows=total - len(skipped), skipped=len(skipped))
 
 
-def is_table(path: Path, config: PretrainingConfig) -> bool:
+def is_table(path: Path, config: Config) -> bool:
     return bool(config.source) or records.is_table(path, config.encoding)
 
 
@@ -58,16 +57,16 @@ def _is_a_boundary(line: str) -> bool:
 
 
 def read_passages(
-    path: Path, config: PretrainingConfig, is_wikitext: bool = False, account: Account | None = None
+    path: Path, config: Config, is_wikitext: bool = False, account: Account | None = None
 ) -> Iterator[Passage]:
     """For a table, `account` is filled in. On the hub WikiText is a table of lines, and not of documents."""
-    documents = config.documents or "file"
+    documents = PretrainingOptions.of(config).documents or "file"
     if is_table(path, config):
         # There its blank lines have lost their text.
         pieces = _table_lines(
             path, config, " \n" if is_wikitext else "\n", {} if account is None else account
         )
-        documents = config.documents or ("file" if is_wikitext else "line")
+        documents = PretrainingOptions.of(config).documents or ("file" if is_wikitext else "line")
     else:
         pieces = ((own, own.endswith("\n")) for own in text_encoding.pieces(path, config.encoding, _LONGEST))
     text, opens, line_start = "", True, True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions
@@ -26,7 +27,7 @@ class Converted(NamedTuple):
     is_encoder: bool = False
 
 
-def _require(config: Any, advice: str = "", **allowed: tuple[Any, ...]) -> None:
+def _require(config: PreTrainedConfig, advice: str = "", **allowed: tuple[Any, ...]) -> None:
     for name, values in allowed.items():
         if (value := getattr(config, name, values[0])) not in values:
             raise InputError(
@@ -35,7 +36,7 @@ def _require(config: Any, advice: str = "", **allowed: tuple[Any, ...]) -> None:
             )
 
 
-def _rope_base(config: Any, rope: Mapping[str, Any] | None = None) -> float:
+def _rope_base(config: PreTrainedConfig, rope: Mapping[str, Any] | None = None) -> float:
     rope = rope or config.rope_parameters
     if (kind := rope.get("rope_type", "default")) not in (
         "default",
@@ -58,7 +59,7 @@ def _sizes(model: Any, inner: int) -> dict[str, Any]:
     }
 
 
-def _head_width(config: Any) -> int:
+def _head_width(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -96,7 +97,7 @@ def _is_rotated(name: str) -> bool:
     return bool(re.search(r"\.attn_[qk]\.", name))
 
 
-def _halves(tensor: Tensor, config: Any) -> Tensor:
+def _halves(tensor: Tensor, config: PreTrainedConfig) -> Tensor:
     """As [heads, 2, half a head, ...]."""
     return tensor.unflatten(0, (-1, 2, _head_width(config) // 2))
 
