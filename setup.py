@@ -12,7 +12,7 @@ setup(
     packages=find_packages(include=["ignite_lm", "ignite_lm.*"]),
     package_data={
         "ignite_lm": ["py.typed"],
-        "ignite_lm.reporting": ["*.html"],
+        "ignite_lm.running.reporting": ["*.html"],
         "ignite_lm.data.paired": ["*.jinja"],
     },
     install_requires=[
@@ -37,7 +37,6 @@ setup(
         "numpy>=1.26.4",
         "openpyxl>=3.1.0",
         "pyarrow>=15.0.0",
-        "pyyaml>=6.0.1",
         "regex>=2025.10.22",
         "tqdm>=4.66.1",
     ],
@@ -55,6 +54,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "hypothesis",
+            "pyyaml",
             "peft>=0.18.1",
             "gguf>=0.19",
             "onnx>=1.18",

@@ -17,11 +17,11 @@ from lm_eval.models.huggingface import HFLM
 
 import ignite_lm
 from ignite_lm.config.groups import ChoicesOptions
-from ignite_lm.engines.precision import Precision
-from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.parallel.single import SingleProcess
-from ignite_lm.patches.model import apply_patches
-from ignite_lm.startup import choices
+from ignite_lm.engine.parallel.ranks import Ranks
+from ignite_lm.engine.parallel.single import SingleProcess
+from ignite_lm.engine.precision import Precision
+from ignite_lm.models.patches.model import apply_patches
+from ignite_lm.running.startup import choices
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ignite_lm.patches.allocator import TUNABLES
+from ignite_lm.models.patches.allocator import TUNABLES
 
 _WARM_UP_SHARE = 0.1
 Rows = list[dict[str, str]]
@@ -77,8 +77,8 @@ SIDES = {"ignite_lm": _ours, "sentence-transformers": _theirs}
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     import numpy as np
 
-    from ignite_lm.handlers.speed import peak_memory_mb
-    from ignite_lm.parallel.ranks import choose_device
+    from ignite_lm.engine.handlers.speed import peak_memory_mb
+    from ignite_lm.engine.parallel.ranks import choose_device
 
     train, scored = (list(map(json.loads, path.read_text("utf-8").splitlines())) for path in arguments.files)
     train = train[:: max(1, len(train) // (arguments.rows or len(train)))][: arguments.rows]

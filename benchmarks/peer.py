@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from ignite_lm.budget.timing import clock
 from ignite_lm.data.batches import IGNORE
-from ignite_lm.startup.sequence import Setup
+from ignite_lm.running.budget.timing import clock
+from ignite_lm.running.startup.sequence import Setup
 from ignite_lm.workloads.base import Workload
 
 

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ignite_lm.patches.allocator import TUNABLES
+from ignite_lm.models.patches.allocator import TUNABLES
 
 
 def _rows(arguments: argparse.Namespace, split: str) -> list[dict[str, str]]:
@@ -32,7 +32,7 @@ def _ours(arguments: argparse.Namespace, folder: str, times: list[float]) -> flo
     from ignite.engine import Events
 
     import ignite_lm
-    from ignite_lm.diagnostics import trials
+    from ignite_lm.tools.diagnostics import trials
 
     shared = {name: getattr(arguments, name) for name in ("model", "lr", "batch_size", "seed")}
     data = {split: _rows(arguments, split) for split in ("train", "valid")}
@@ -112,8 +112,8 @@ def _trl(arguments: argparse.Namespace, folder: str, times: list[float]) -> floa
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    from ignite_lm.handlers.speed import peak_memory_mb
-    from ignite_lm.parallel.ranks import choose_device
+    from ignite_lm.engine.handlers.speed import peak_memory_mb
+    from ignite_lm.engine.parallel.ranks import choose_device
 
     times: list[float] = []
     with tempfile.TemporaryDirectory() as folder:

@@ -19,9 +19,9 @@ import numpy as np
 
 import ignite_lm
 from ignite_lm import workloads
-from ignite_lm.budget import rule as scaling
-from ignite_lm.budget.settings import rule_for
-from ignite_lm.training.build import set_up_only
+from ignite_lm.running.budget import rule as scaling
+from ignite_lm.running.budget.settings import rule_for
+from ignite_lm.running.build import set_up_only
 
 # As its authors trained it, but for the dropout, which only slows a run this short.
 GPT2 = {"arch": "gpt2", "optimizer": "adamw", "init_std": 0.02, "dropout": 0.0, "recut": False}

@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 import ignite_lm
-from ignite_lm.parallel import fsdp  # noqa: F401 (it counts among the libraries)
-from ignite_lm.patches.allocator import TUNABLES
+from ignite_lm.engine.parallel import fsdp  # noqa: F401 (it counts among the libraries)
+from ignite_lm.models.patches.allocator import TUNABLES
 
 RUN = {"data": "sample", "arch": "gpt2", "optimizer": "adamw", "max_length": 32, "batch_size": 4, "lr": 1e-4}
 RUN |= {"eval_limit": 4, "keep_checkpoints": 1, "precision": "fp32", "device": "cpu", "eval_first": False}

@@ -23,13 +23,13 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # thr
 import ignite_lm  # noqa: E402
 from ignite_lm import workloads  # noqa: E402
 from ignite_lm.data.cache import Cache  # noqa: E402
-from ignite_lm.engines.update import Update  # noqa: E402
-from ignite_lm.handlers import saving  # noqa: E402
-from ignite_lm.handlers.best import BestModel  # noqa: E402
-from ignite_lm.objectives.base import Objective  # noqa: E402
-from ignite_lm.parallel import fsdp  # noqa: E402, F401 (imported once, before the forks)
+from ignite_lm.engine.handlers import saving  # noqa: E402
+from ignite_lm.engine.handlers.best import BestModel  # noqa: E402
+from ignite_lm.engine.objectives.base import Objective  # noqa: E402
+from ignite_lm.engine.parallel import fsdp  # noqa: E402, F401 (imported once, before the forks)
+from ignite_lm.engine.update import Update  # noqa: E402
+from ignite_lm.running import build  # noqa: E402
 from ignite_lm.store import checkpoint  # noqa: E402
-from ignite_lm.training import build  # noqa: E402
 
 SMALL = {
     "data": "sample",

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ignite_lm.patches.allocator import TUNABLES
+from ignite_lm.models.patches.allocator import TUNABLES
 
 SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
@@ -67,8 +67,8 @@ def ours(name: str, options: dict[str, Any], warm_up: int, steps: int, generates
     from ignite.engine import Events
 
     import ignite_lm
-    from ignite_lm.diagnostics import throughput, trials
-    from ignite_lm.handlers.speed import peak_memory_mb
+    from ignite_lm.engine.handlers.speed import peak_memory_mb
+    from ignite_lm.tools.diagnostics import throughput, trials
 
     run, clock = ignite_lm.build(name, **options), throughput.clock  # where every release has it
     if generates:
@@ -99,10 +99,10 @@ def ours(name: str, options: dict[str, Any], warm_up: int, steps: int, generates
 
 def measure(work: str, side: str, arguments: argparse.Namespace) -> dict[str, float]:
     from ignite_lm import workloads
-    from ignite_lm.engines.precision import choose_precision
-    from ignite_lm.handlers.speed import peak_memory_mb
-    from ignite_lm.parallel.ranks import choose_device
-    from ignite_lm.training.build import set_up_only
+    from ignite_lm.engine.handlers.speed import peak_memory_mb
+    from ignite_lm.engine.parallel.ranks import choose_device
+    from ignite_lm.engine.precision import choose_precision
+    from ignite_lm.running.build import set_up_only
 
     (name, data, own), device = SUITES[arguments.suite][work], choose_device(arguments.device)
     precision = choose_precision(arguments.precision, device, "t5" if name == "seq2seq" else "")

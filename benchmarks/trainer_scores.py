@@ -16,9 +16,9 @@ from seqeval.metrics import f1_score
 from ignite_lm import workloads
 from ignite_lm.data.batches import IGNORE
 from ignite_lm.data.labelled.layout import Labelled
-from ignite_lm.engines.precision import choose_precision
-from ignite_lm.parallel.ranks import choose_device
-from ignite_lm.training.build import set_up_only
+from ignite_lm.engine.parallel.ranks import choose_device
+from ignite_lm.engine.precision import choose_precision
+from ignite_lm.running.build import set_up_only
 
 
 def encoded(row: Labelled, tokenizer: Any, names: list[str], tags: bool) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from ignite_lm.config.schema import Config, ModelConfig
 from ignite_lm.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from ignite_lm.engines.events import RunEvents
-    from ignite_lm.inference.trained import load
-    from ignite_lm.metrics.sums import Sum
-    from ignite_lm.objectives.base import Objective
-    from ignite_lm.objectives.cross_entropy import chunked_cross_entropy
-    from ignite_lm.objectives.global_batch import GlobalObjective
-    from ignite_lm.training.build import build
-    from ignite_lm.training.run import Run
+    from ignite_lm.engine.events import RunEvents
+    from ignite_lm.engine.metrics.sums import Sum
+    from ignite_lm.engine.objectives.base import Objective
+    from ignite_lm.engine.objectives.cross_entropy import chunked_cross_entropy
+    from ignite_lm.engine.objectives.global_batch import GlobalObjective
+    from ignite_lm.running.build import build
+    from ignite_lm.running.run import Run
+    from ignite_lm.running.trained import load
     from ignite_lm.workloads.base import Workload
 
 __version__ = "0.2.0"
@@ -38,14 +38,14 @@ __all__ = [
 
 # These import torch, which `--help` must not wait for.
 _LAZY = {
-    "build": "training.build",
-    "load": "inference.trained",
-    "chunked_cross_entropy": "objectives.cross_entropy",
-    "Run": "training.run",
-    "RunEvents": "engines.events",
-    "Sum": "metrics.sums",
-    "Objective": "objectives.base",
-    "GlobalObjective": "objectives.global_batch",
+    "build": "running.build",
+    "load": "running.trained",
+    "chunked_cross_entropy": "engine.objectives.cross_entropy",
+    "Run": "running.run",
+    "RunEvents": "engine.events",
+    "Sum": "engine.metrics.sums",
+    "Objective": "engine.objectives.base",
+    "GlobalObjective": "engine.objectives.global_batch",
     "Workload": "workloads.base",
 }
 

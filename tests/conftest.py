@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tiny
-from ignite_lm.export.llama_cpp import runtime
-from ignite_lm.reporting import report
+from ignite_lm.running.reporting import report
+from ignite_lm.tools.export.llama_cpp import runtime
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def no_charts(monkeypatch):
 @pytest.fixture
 def opening(monkeypatch):
     """Gives the opening lines of the start-ups since it was last called."""
-    from ignite_lm.training import build
+    from ignite_lm.running import build
 
     lines, start_up = [], build.start_up
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import ignite_lm
 import tiny
 from ignite_lm import workloads
-from ignite_lm.training.build import set_up_only
+from ignite_lm.running.build import set_up_only
 
 SMALL = {
     "arch": "bert",

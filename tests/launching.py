@@ -13,8 +13,8 @@ JOBS = """
 import json, signal, sys, time, datetime, os
 from ignite.engine import Events
 import ignite_lm
-from ignite_lm.parallel import ranks
-from ignite_lm.reporting import report
+from ignite_lm.engine.parallel import ranks
+from ignite_lm.running.reporting import report
 from ignite_lm.workloads.wikitext import Wikitext
 
 report._chart = lambda runs, name: ""
@@ -46,7 +46,7 @@ for name, options, trouble in json.load(open(sys.argv[1])):
 FORKING = """
 import gc
 gc.disable()
-import ignite_lm.parallel.fsdp, ignite_lm.training.build, ignite_lm.workloads.dialogue
+import ignite_lm.engine.parallel.fsdp, ignite_lm.running.build, ignite_lm.workloads.dialogue
 gc.freeze()
 gc.enable()
 from torch.distributed.run import main

@@ -15,9 +15,9 @@ from torch.distributed.run import get_args_parser
 
 import tiny
 from ignite_lm import testing
-from ignite_lm.budget import timing
 from ignite_lm.config import resolve
-from ignite_lm.resume.plan import Plan
+from ignite_lm.running.budget import timing
+from ignite_lm.running.resume.plan import Plan
 from sample_files import table, write
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]

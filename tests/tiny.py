@@ -16,7 +16,7 @@ from ignite_lm import workloads
 from ignite_lm.cli import dry_run
 from ignite_lm.data.batches import IGNORE
 from ignite_lm.data.paired.conversation import Conversation, Turn
-from ignite_lm.training.build import set_up_only
+from ignite_lm.running.build import set_up_only
 
 ROOT = Path(__file__).parent.parent
 WORDS = [

@@ -9,9 +9,9 @@ from ignite_lm.cli.files import check_output
 from ignite_lm.config.option import Values
 from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.errors import InputError
-from ignite_lm.inference.opening import run_of
+from ignite_lm.running.opening import run_of
 from ignite_lm.store.folder import RunFolder
-from ignite_lm.training.audit import Audit, Judged
+from ignite_lm.tools.audit import Audit, Judged
 
 _SHOWN = 10
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from ignite_lm import console
-from ignite_lm.diagnostics import checks, throughput
+from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.patches.hardware import device_name
-from ignite_lm.resume.identity import versions
+from ignite_lm.models.patches.hardware import device_name
+from ignite_lm.running.resume.identity import versions
+from ignite_lm.tools.diagnostics import checks, throughput
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from ignite_lm import console
-from ignite_lm.budget import settings as budget
-from ignite_lm.budget import timing
 from ignite_lm.config.option import values_of
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.parallel.ranks import Ranks, choose_device
-from ignite_lm.startup.sequence import Setup
+from ignite_lm.engine.parallel.ranks import Ranks, choose_device
+from ignite_lm.running.budget import settings as budget
+from ignite_lm.running.budget import timing
+from ignite_lm.running.startup.sequence import Setup
 from ignite_lm.workloads.base import Workload
 
 _MEASURED, _SHOWN = 20_000, 3  # examples of each split

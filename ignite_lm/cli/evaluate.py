@@ -7,15 +7,16 @@ from pathlib import Path
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
+from ignite_lm.engine.handlers.evaluation import examples_of
+from ignite_lm.engine.handlers.progress import show_scores
+from ignite_lm.engine.metrics.calibration import threshold_record
+from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError
-from ignite_lm.handlers.evaluation import examples_of
-from ignite_lm.handlers.progress import show_scores
-from ignite_lm.inference import choosing, opening, scoring
-from ignite_lm.metrics.calibration import threshold_record
-from ignite_lm.parallel.ranks import Ranks
-from ignite_lm.reporting.summary import bm25_line, describe_rows
+from ignite_lm.running import opening
+from ignite_lm.running.reporting.summary import bm25_line, describe_rows
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
+from ignite_lm.tools import choosing, scoring
 
 
 def _new_folder(parent: Path, name: str) -> RunFolder:

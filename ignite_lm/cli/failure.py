@@ -12,14 +12,14 @@ from typing import NoReturn
 import click
 
 from ignite_lm import console
+from ignite_lm.engine.parallel.heartbeat import exit_now
 from ignite_lm.errors import InputError, RunError, first_line, is_out_of_memory
-from ignite_lm.parallel.heartbeat import exit_now
 
 
 def fail(error: BaseException) -> NoReturn:
     ranked = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if ranked:
-        from ignite_lm.parallel.ranks import first_to_fail
+        from ignite_lm.engine.parallel.ranks import first_to_fail
 
         if not first_to_fail():
             time.sleep(3)  # for torchrun to name the first, and not kill it before it has spoken

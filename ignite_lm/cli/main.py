@@ -28,7 +28,7 @@ from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.schema import LabellingConfig
 from ignite_lm.errors import InputError
-from ignite_lm.patches import allocator
+from ignite_lm.models.patches import allocator
 
 _STARTED = time.monotonic()  # what --max-time counts from
 
@@ -51,7 +51,7 @@ def _train(spec: str, dry_run: bool, as_json: bool, prepare_only: bool, **option
     if spec in BUILT_IN:
         _refuse_early(BUILT_IN[spec], options)
     from ignite_lm.cli import dry_run as inspection
-    from ignite_lm.training.build import build_run, set_up_only
+    from ignite_lm.running.build import build_run, set_up_only
 
     workload_class = workloads.find(spec)
     if not (dry_run or prepare_only):
@@ -254,7 +254,7 @@ def sweep(
 ) -> None:
     """Search for the settings with the best validation score. OPTIONS are those of the WORKLOAD."""
     from ignite_lm.cli import sweep as command
-    from ignite_lm.sweeping.sweep import Sweep
+    from ignite_lm.tools.sweeping.sweep import Sweep
 
     found = workloads.find(workload)
     given = (
@@ -303,8 +303,8 @@ def export(
     if adapter and format_ != "transformers":
         raise InputError(f"--format {format_} has the adapter merged in. Drop --adapter.")
     from ignite_lm.cli.export import show
-    from ignite_lm.export.runs import export_run
-    from ignite_lm.export.runtimes import export_for
+    from ignite_lm.tools.export.runs import export_run
+    from ignite_lm.tools.export.runtimes import export_for
 
     with console.quiet_libraries():
         if format_ != "transformers":

@@ -102,8 +102,8 @@ def opened(
     import torch
 
     from ignite_lm.cli.files import Asked
-    from ignite_lm.inference.trained import load
     from ignite_lm.models.generation import Decoding
+    from ignite_lm.running.trained import load
 
     decoding = {
         name: more.pop(name) for name in (*DECODING, "temperature", "top_p", "top_k", "num_return_sequences")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ignite_lm import console
 from ignite_lm.errors import InputError
-from ignite_lm.reporting import ranking
-from ignite_lm.reporting.report import is_a_report, page
-from ignite_lm.reporting.stored import differently_scored, read
+from ignite_lm.running.reporting import ranking
+from ignite_lm.running.reporting.report import is_a_report, page
+from ignite_lm.running.reporting.stored import differently_scored, read
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import SWEEP, RunFolder
 

@@ -8,9 +8,9 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.cli import report
 from ignite_lm.config.option import flag
-from ignite_lm.handlers.progress import show_scores
-from ignite_lm.sweeping.sweep import Sweep
-from ignite_lm.sweeping.trials import Paused
+from ignite_lm.engine.handlers.progress import show_scores
+from ignite_lm.tools.sweeping.sweep import Sweep
+from ignite_lm.tools.sweeping.trials import Paused
 
 
 def _words(name: str, value: Any) -> list[str]:

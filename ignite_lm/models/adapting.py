@@ -12,8 +12,8 @@ from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models.loading import read_architecture
+from ignite_lm.models.patches.model import layer_stacks
 from ignite_lm.models.scratch import position_tables
-from ignite_lm.patches.model import layer_stacks
 from ignite_lm.store import exports
 
 # Mamba's kernels read these weights themselves, and would go round an adapter.

@@ -15,8 +15,8 @@ from ignite_lm.config.option import flag
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions
-from ignite_lm.patches.decoding import open_rows_only
-from ignite_lm.patches.packed_weights import packed_weights
+from ignite_lm.models.patches.decoding import open_rows_only
+from ignite_lm.models.patches.packed_weights import packed_weights
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _MAY_BE_ZERO = ("temperature", "top_k", "min_new_tokens", "no_repeat_ngram_size")

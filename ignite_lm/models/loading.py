@@ -15,8 +15,8 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models import induction_init, local_init, scratch, weights
+from ignite_lm.models.patches.model import freeze_unsaved
 from ignite_lm.models.residual_dropout import add_residual_dropout
-from ignite_lm.patches.model import freeze_unsaved
 
 _AUTO = {
     "causal": "AutoModelForCausalLM",

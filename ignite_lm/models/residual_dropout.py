@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ignite_lm.errors import InputError
+from ignite_lm.models.patches.layers import dropout
 from ignite_lm.models.scratch import output_projections
-from ignite_lm.patches.layers import dropout
 
 
 def add_residual_dropout(model: Any, p: float) -> None:

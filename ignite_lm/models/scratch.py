@@ -12,7 +12,7 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data.tokenization.codec import boundary_ids
 from ignite_lm.errors import InputError
 from ignite_lm.models import induction_init
-from ignite_lm.patches.hardware import memory_bytes
+from ignite_lm.models.patches.hardware import memory_bytes
 
 ARCHS_OF = {
     "causal": ("nanochat", "lfm2", "gpt2", "llama"),

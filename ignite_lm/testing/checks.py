@@ -20,18 +20,18 @@ from ignite_lm.config.given import hint
 from ignite_lm.config.groups import AdapterOptions, TeacherOptions
 from ignite_lm.config.option import declared, values_of
 from ignite_lm.data.files.columns import Input
-from ignite_lm.diagnostics.trials import Enough, at_update
-from ignite_lm.export.runs import export_run
-from ignite_lm.inference import scoring
-from ignite_lm.inference.trained import load
+from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.models.adapting import is_head
 from ignite_lm.models.generation import Decoding
-from ignite_lm.parallel.ranks import Ranks
+from ignite_lm.running.build import set_up_only
+from ignite_lm.running.run import Run
+from ignite_lm.running.trained import load
 from ignite_lm.store import checkpoint
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.testing.subject import HALF_WAY, UPDATES, Subject
-from ignite_lm.training.build import set_up_only
-from ignite_lm.training.run import Run
+from ignite_lm.tools import scoring
+from ignite_lm.tools.diagnostics.trials import Enough, at_update
+from ignite_lm.tools.export.runs import export_run
 from ignite_lm.workloads.base import Workload
 
 _ROUNDING = 2e-4

@@ -7,11 +7,11 @@ from typing import Any
 
 from ignite_lm import workloads
 from ignite_lm.config.option import Trait, named
-from ignite_lm.diagnostics.trials import silenced
 from ignite_lm.errors import InputError
+from ignite_lm.running.build import build
+from ignite_lm.running.run import Run
 from ignite_lm.store import atomic
-from ignite_lm.training.build import build
-from ignite_lm.training.run import Run
+from ignite_lm.tools.diagnostics.trials import silenced
 from ignite_lm.workloads.base import Workload
 
 UPDATES, HALF_WAY = 6, 3

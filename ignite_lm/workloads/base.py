@@ -1,4 +1,4 @@
-"""What every workload has, and what it may override. `startup/sequence.py` shows when each is called."""
+"""What every workload has, and what it may override. `running/startup/` shows when each is called."""
 
 import copy
 import dataclasses
@@ -27,13 +27,13 @@ from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.data.source import Source, divide_rows, table_rows
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
+from ignite_lm.engine.metrics.sums import Sum, count, mean
+from ignite_lm.engine.metrics.whole_split import whole_split_scores
+from ignite_lm.engine.objectives.base import Objective
+from ignite_lm.engine.objectives.global_batch import GlobalObjective
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.sums import Sum, count, mean
-from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import adapting, loading, scratch
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.base import Objective
-from ignite_lm.objectives.global_batch import GlobalObjective
 from ignite_lm.workloads.queries import Cut, Query, Texts, Wanted
 
 _OF_A_FILE = (

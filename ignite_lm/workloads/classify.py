@@ -22,9 +22,9 @@ from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.labelled.names import number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics import calibration
+from ignite_lm.engine.metrics import labels as scores
 from ignite_lm.errors import InputError
-from ignite_lm.metrics import calibration
-from ignite_lm.metrics import labels as scores
 from ignite_lm.models import classifier, loading
 from ignite_lm.models.generation import Decoding
 from ignite_lm.store import exports

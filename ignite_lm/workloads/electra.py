@@ -12,12 +12,12 @@ from ignite_lm.config.recipes.pretraining import ElectraRecipe
 from ignite_lm.config.schema import ElectraConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import Masking
-from ignite_lm.metrics.collapse import EffectiveRank
-from ignite_lm.metrics.detection import detection_scores
-from ignite_lm.metrics.sums import count, mean
+from ignite_lm.engine.metrics.collapse import EffectiveRank
+from ignite_lm.engine.metrics.detection import detection_scores
+from ignite_lm.engine.metrics.sums import count, mean
+from ignite_lm.engine.objectives.replaced_token_detection import ReplacedTokenDetection
 from ignite_lm.models.electra import load_pair
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.replaced_token_detection import ReplacedTokenDetection
 from ignite_lm.workloads.pretraining import Pretraining
 
 

@@ -20,13 +20,13 @@ from ignite_lm.data.rows import read_splits
 from ignite_lm.data.search.examples import EvaluatedExamples, TrainingExamples
 from ignite_lm.data.search.layouts import PASSAGES
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics import retrieval
+from ignite_lm.engine.metrics.embeddings import OF_PAIRS, EmbeddingScores
+from ignite_lm.engine.metrics.whole_split import whole_split_scores
+from ignite_lm.engine.objectives.contrastive import Contrastive
 from ignite_lm.errors import InputError
-from ignite_lm.metrics import retrieval
-from ignite_lm.metrics.embeddings import OF_PAIRS, EmbeddingScores
-from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import adapting, embedder
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.contrastive import Contrastive
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.queries import Query, Texts, Wanted
 

@@ -18,11 +18,11 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PAIRS
 from ignite_lm.data.rows import Divided, Reader, read_splits
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics.generated import generation_scores
+from ignite_lm.engine.metrics.sums import token_scores
+from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.generated import generation_scores
-from ignite_lm.metrics.sums import token_scores
 from ignite_lm.models import adapting, generation, loading
-from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.framings import Framing
 from ignite_lm.workloads.queries import Cut, Query, Texts

@@ -16,7 +16,7 @@ from ignite_lm.data.paired.formats import Format, Seq2SeqFormat, SummaryFormat
 from ignite_lm.data.tokenization import languages
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.models.generation import decoder_start
-from ignite_lm.patches.probe import probing
+from ignite_lm.models.patches.probe import probing
 
 _GREETING = (Turn("user", "Hello!"), Turn("assistant", "Hello! How can I help you today?"))
 _ENDS_ITS_TURN = 0.02  # a chat model gives the end of that reply far more probability, a base model far less

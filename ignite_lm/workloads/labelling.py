@@ -22,11 +22,11 @@ from ignite_lm.data.labelled.layout import Labelled, LabelledFile
 from ignite_lm.data.labelled.splits import LabelledData, named_rows, read_splits
 from ignite_lm.data.rows import Reader, Rows, read_files
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics import labels as scores
+from ignite_lm.engine.metrics.sums import Sum
+from ignite_lm.engine.objectives.labelling import Labelling
 from ignite_lm.errors import InputError
-from ignite_lm.metrics import labels as scores
-from ignite_lm.metrics.sums import Sum
 from ignite_lm.models import adapting, classifier
-from ignite_lm.objectives.labelling import Labelling
 from ignite_lm.workloads import label_account
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.queries import Texts

@@ -20,12 +20,12 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization import languages
+from ignite_lm.engine.metrics.generated import Corpus, Generations
+from ignite_lm.engine.metrics.preferences import SCORES, preference_scores
+from ignite_lm.engine.metrics.whole_split import whole_split_scores
+from ignite_lm.engine.objectives.preference import KTO, Compared, Preference
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.generated import Corpus, Generations
-from ignite_lm.metrics.preferences import SCORES, preference_scores
-from ignite_lm.metrics.whole_split import whole_split_scores
 from ignite_lm.models import loading, scratch, weights
-from ignite_lm.objectives.preference import KTO, Compared, Preference
 from ignite_lm.workloads import finetuning, framings
 from ignite_lm.workloads.base import Prepared
 from ignite_lm.workloads.queries import Query

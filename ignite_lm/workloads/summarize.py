@@ -6,8 +6,8 @@ from ignite.metrics import Metric
 
 from ignite_lm.config.recipes.finetuning import SummarizeRecipe
 from ignite_lm.config.schema import SummarizeConfig
-from ignite_lm.metrics.generated import generation_scores
-from ignite_lm.metrics.sums import token_scores
+from ignite_lm.engine.metrics.generated import generation_scores
+from ignite_lm.engine.metrics.sums import token_scores
 from ignite_lm.workloads import finetuning, framings
 
 

@@ -19,11 +19,11 @@ from ignite_lm.data.files.columns import Input
 from ignite_lm.data.labelled import conll, entities, sentences, tags, words
 from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics import calibration
+from ignite_lm.engine.metrics import labels as scores
+from ignite_lm.engine.objectives.labelling import UNKNOWN
 from ignite_lm.errors import InputError
-from ignite_lm.metrics import calibration
-from ignite_lm.metrics import labels as scores
 from ignite_lm.models.generation import Decoding
-from ignite_lm.objectives.labelling import UNKNOWN
 from ignite_lm.workloads.labelling import Guess, LabellingWorkload
 from ignite_lm.workloads.queries import Query, Wanted
 

@@ -15,13 +15,13 @@ from ignite_lm.config.schema import WikitextConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.text.blocks import CausalWindows, Masking
 from ignite_lm.data.text.corpus import TokenStream, load_streams
+from ignite_lm.engine.metrics.collapse import EffectiveRank
+from ignite_lm.engine.metrics.sums import mean, text_scores
+from ignite_lm.engine.objectives.sampled_softmax import Candidates
+from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.errors import InputError
-from ignite_lm.metrics.collapse import EffectiveRank
-from ignite_lm.metrics.sums import mean, text_scores
 from ignite_lm.models import adapting, generation, loading
 from ignite_lm.models.residual_dropout import add_residual_dropout
-from ignite_lm.objectives.sampled_softmax import Candidates
-from ignite_lm.objectives.token_prediction import TokenPrediction
 from ignite_lm.workloads.pretraining import Pretraining
 from ignite_lm.workloads.queries import Query
 

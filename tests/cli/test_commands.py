@@ -145,7 +145,8 @@ def test_generate_continues_samples_fills_and_marks(cli, monkeypatch):
     )
     odds = torch.tensor([[9.0, -1, 1, -1, 9]])
     monkeypatch.setattr(
-        "ignite_lm.objectives.replaced_token_detection.ReplacedTokenDetection.detect", lambda self, ids: odds
+        "ignite_lm.engine.objectives.replaced_token_detection.ReplacedTokenDetection.detect",
+        lambda self, ids: odds,
     )
     assert cli("generate", electra, " red fox runs")[1] == " red [[fox]] runs\n"
 

@@ -10,10 +10,10 @@ from ignite.engine import Events
 import ignite_lm
 import tiny
 from ignite_lm.config.schema import WikitextConfig
-from ignite_lm.diagnostics.trials import Enough
 from ignite_lm.store import atomic
-from ignite_lm.sweeping import space, trials
-from ignite_lm.sweeping.search import Search
+from ignite_lm.tools.diagnostics.trials import Enough
+from ignite_lm.tools.sweeping import space, trials
+from ignite_lm.tools.sweeping.search import Search
 from launching import torchrun
 
 pytest.importorskip("optuna")

@@ -14,8 +14,8 @@ import ignite_lm
 import labelled
 import tiny
 from ignite_lm import InputError, console
-from ignite_lm.engines import acceleration
-from ignite_lm.patches import layers, varlen
+from ignite_lm.engine import acceleration
+from ignite_lm.models.patches import layers, varlen
 
 ON_CPU = {"device": "cpu", "precision": "fp32"}
 TEXTS = [folders.text_of(300), folders.text_of(40, 1), folders.text_of(298, 2)]

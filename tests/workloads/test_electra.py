@@ -9,7 +9,7 @@ import transformers
 
 import tiny
 from ignite_lm.data.batches import IGNORE, collate
-from ignite_lm.objectives import replaced_token_detection
+from ignite_lm.engine.objectives import replaced_token_detection
 
 PAPER = {"d_loss_weight": 50, "correction_weight": 0, "mlm_probability": 0.15}
 

@@ -17,8 +17,8 @@ import tiny
 from families import stock
 from ignite_lm import InputError
 from ignite_lm.data.batches import collate
+from ignite_lm.engine.objectives.pooling import Pooling, pooled
 from ignite_lm.models import sentence_modules
-from ignite_lm.objectives.pooling import Pooling, pooled
 
 TEXTS = ["red fox", "old man walks " * 30, "sun", "tall tree falls"]
 
@@ -132,7 +132,7 @@ def test_running_out_of_memory_changes_nothing(capsys):
 def test_retrieval_scores_are_those_of_its_evaluator_and_of_bm25s(st, monkeypatch):
     import bm25s
 
-    from ignite_lm.metrics import overlap, retrieval
+    from ignite_lm.engine.metrics import overlap, retrieval
 
     monkeypatch.setattr(retrieval, "_AT_ONCE", 200)
     rows = pairs(30)

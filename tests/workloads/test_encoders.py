@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 import ignite_lm
 import tiny
 from ignite_lm import InputError, workloads
-from ignite_lm.handlers.collapse import warn_of_collapse
-from ignite_lm.metrics.collapse import EffectiveRank
+from ignite_lm.engine.handlers.collapse import warn_of_collapse
+from ignite_lm.engine.metrics.collapse import EffectiveRank
 
 ENCODERS = [("mlm", "modernbert"), ("mlm", "bert"), ("electra", "electra"), ("electra", "modernbert")]
 
@@ -57,7 +57,8 @@ def test_a_new_electras_first_heads_attend_to_the_token_before_and_the_token_aft
 def test_the_correction_is_the_cross_entropy_of_the_original_tokens_through_the_embeddings(monkeypatch):
     run = tiny.build("electra", embedding_scale=0.25)
     monkeypatch.setattr(
-        "ignite_lm.objectives.replaced_token_detection.sample", lambda probs, _: torch.full([len(probs)], 7)
+        "ignite_lm.engine.objectives.replaced_token_detection.sample",
+        lambda probs, _: torch.full([len(probs)], 7),
     )
     inputs = first_inputs(run)
     ids, masked = inputs["input_ids"], inputs["positions"]

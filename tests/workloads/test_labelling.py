@@ -15,9 +15,9 @@ from chats import base_model
 from families import MODELS, SIZE, TOKENS
 from ignite_lm import InputError
 from ignite_lm.data.batches import collate
+from ignite_lm.engine.objectives.base import StepSettings
+from ignite_lm.engine.objectives.labelling import Labelling
 from ignite_lm.models.loading import with_dropout
-from ignite_lm.objectives.base import StepSettings
-from ignite_lm.objectives.labelling import Labelling
 from labelled import COLOURS, ROWS, build, rows_of, sentences, texts
 from sample_files import table, write
 

@@ -12,7 +12,7 @@ from ignite.engine import Events
 import ignite_lm
 import tiny
 from ignite_lm import InputError
-from ignite_lm.objectives.preference import Preference
+from ignite_lm.engine.objectives.preference import Preference
 
 
 def pairs(count, seed=0):
@@ -42,7 +42,7 @@ def files():
 @pytest.fixture
 def measured(monkeypatch):
     """How many examples have been through a reference model."""
-    from ignite_lm.startup import reference
+    from ignite_lm.running.startup import reference
 
     sizes, own = [], reference._measured
     monkeypatch.setattr(

@@ -17,7 +17,7 @@ _PLANNED = (*_PLANNED_SIZES, "lr", "warmup_steps", "weight_decay", "dropout")
 
 
 class _Pretraining(Recipe):
-    budgets: ClassVar[Mapping[str, float]] = {}  # the FLOPs of the presets that follow budget/rule.py
+    budgets: ClassVar[Mapping[str, float]] = {}  # the FLOPs of the presets that follow running/budget/rule.py
 
     @classmethod
     def decided(cls, given: Values) -> Values:

@@ -1,0 +1,97 @@
+"""When validation runs, and where its scores go."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ignite_lm import console
+from ignite_lm.config.schema import Config
+from ignite_lm.data.loaders import EvaluationLoader
+from ignite_lm.engine.evaluator import Evaluator
+from ignite_lm.engine.events import RunEvents
+from ignite_lm.engine.handlers.history import History
+from ignite_lm.engine.handlers.speed import Speed
+from ignite_lm.engine.handlers.stopping import Interrupted, Stopping
+from ignite_lm.engine.parallel.ranks import Ranks
+from ignite_lm.engine.trainer import Trainer
+
+
+class Result(NamedTuple):
+    scores: dict[str, Any]
+    predictions: list[dict[str, Any]]
+    thresholds: list[dict[str, float]] = []  # for a model with probabilities, what each one gains and loses
+
+
+def result_of(metrics: dict[str, Any]) -> Result:
+    predictions = metrics.pop("predictions", [])
+    scores = {name: v for name, v in metrics.items() if isinstance(v, int | float | str)}
+    return Result(scores, predictions, own if isinstance(own := metrics.get("thresholds"), list) else [])
+
+
+def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
+    return "\n\n".join(
+        f"source:     {console.excerpt(row['source'])}\n"
+        f"prediction: {console.excerpt(row['prediction'])}\n"
+        f"reference:  {console.excerpt(next(iter(row['references']), ''))}"
+        for row in predictions[:count]
+    )
+
+
+class Evaluation:
+    def __init__(
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator,
+        loaders: Mapping[str, EvaluationLoader],
+        stopping: Stopping,
+        history: History,
+        speed: Speed,
+        ranks: Ranks,
+        config: Config,
+    ) -> None:
+        self._trainer, self._evaluator, self.loaders, self._stopping = trainer, evaluator, loaders, stopping
+        self._history, self._speed, self._ranks, self._config = history, speed, ranks, config
+        self.last_step = -1
+        self.latest = Result({}, [])
+        self.baseline: dict[str, Any] = {}
+
+    def score(self, split: str) -> Result:
+        self._stopping.check()
+        result = result_of(self._evaluator.score(split, self.loaders[split]))
+        # A user's metric may differ between ranks, and all must take the same decisions.
+        return result._replace(scores=self._ranks.broadcast(result.scores))
+
+    def _due(self) -> bool:
+        step, every = self._trainer.state.iteration, self._config.eval_every or self._trainer.epoch_length
+        wanted = self._config.eval_first if step == 0 else step % every == 0 or self._stopping.ending
+        return wanted and step != self.last_step
+
+    def __call__(self, trainer: Trainer) -> None:
+        if not self._due() or self._stopping.interrupted:
+            return
+        # If it is cut short it stays due, and a resume makes it first.
+        with self._speed.paused(), contextlib.suppress(Interrupted):
+            # Handlers may swap the weights, which are the run's own again only once both events are through.
+            trainer.update.whole = False
+            trainer.fire_event(RunEvents.EVALUATION_STARTED)
+            try:
+                self.latest = scores, predictions, _ = self.score("valid")
+                self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
+                if predictions:
+                    self._history.log({"valid/predictions": examples_of(predictions)})
+                if trainer.state.iteration == 0:
+                    self.baseline = scores
+                trainer.fire_event(RunEvents.EVALUATED)
+            finally:
+                trainer.fire_event(RunEvents.EVALUATION_ENDED)
+                trainer.update.whole = True
+        self._stopping.agree()
+
+    def mark_done(self, trainer: Trainer) -> None:
+        self.last_step = trainer.state.iteration
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_step": self.last_step, "baseline": self.baseline}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_step, self.baseline = state["last_step"], state["baseline"]

@@ -1,1 +1,0 @@
-"""Using a trained model: opening it, generating and scoring."""

@@ -1,1 +1,0 @@
-"""AdamW and Muon."""

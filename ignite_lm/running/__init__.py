@@ -1,0 +1,1 @@
+"""A run from its options to its end, and opening the model that it leaves."""

@@ -1,0 +1,168 @@
+"""What a report knows of one run."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ignite_lm import console
+from ignite_lm.engine.metrics.directions import BM25
+from ignite_lm.running.reporting import comparison
+from ignite_lm.running.reporting.labels import Labels
+from ignite_lm.store.folder import RunFolder
+
+_SPLITS = {"baseline": "untrained", "train": "train", "valid": "valid", "test": "test", "speed": "speed"}
+_BASELINES = {
+    "nll": {"token frequencies alone": "unigram_nll"},
+    "rouge1": {"the first sentence": "first_sentence_rouge1"},
+    "accuracy": {"the commonest label": "majority_accuracy", "the longer reply": "longer_accuracy"},
+    **{name: {"BM25": BM25 + name} for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")},
+    "chosen_nll": {"the reference": "reference_nll"},
+}
+_LABELLING = ("classify", "tag")
+_MOST_POINTS, _PREDICTIONS, _MOST_SCORED = 1000, 4, 20_000
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+    rows: list[dict[str, Any]]
+    predicted: dict[str, list[dict[str, Any]]]  # by split, the predictions that have a reference
+    data: dict[str, Any]
+    chosen: list[str]
+    record: dict[str, Any]  # its config.json
+    built_in: str | None  # the workload's name, unless it is a user's own
+
+    @property
+    def predicted_split(self) -> str:
+        return "test" if self.predicted["test"] else "valid"
+
+    @property
+    def predictions(self) -> list[dict[str, Any]]:
+        return self.predicted[self.predicted_split]
+
+    @property
+    def labels_things(self) -> bool:
+        """A user's own workload may have the same name, and other settings."""
+        return self.settings["workload"] in _LABELLING and {"lora_rank", "teacher"} <= self.settings.keys()
+
+    @property
+    def generates(self) -> bool:
+        """Whether its predictions are texts that should be like their references."""
+        return not (self.labels_things or self.built_in in ("prefer", "embed"))
+
+    @cached_property
+    def predicted_rows(self) -> str | None:
+        """Equal for runs whose validation predictions can be resampled together."""
+        examples = [(row["source"], row["references"]) for row in self.predicted["valid"]]
+        usable = examples and (self.generates or self.labels_things)
+        return (
+            json.dumps([self.labels_things and self.settings.get("problem", "tags"), examples])
+            if usable
+            else None
+        )
+
+    def before_and_after(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """The validation rows that were predicted before training too."""
+        before = {row["source"]: row for row in self.predicted["baseline"]}
+        return [(before[row["source"]], row) for row in self.predicted["valid"] if row["source"] in before]
+
+    def moved(self) -> dict[str, list[tuple[dict[str, Any], dict[str, Any]]]]:
+        """The queries whose answer training has moved up, and down, the furthest first."""
+        ranked = (pair for pair in self.before_and_after() if "rank" in pair[1])
+        rows = sorted(ranked, key=lambda pair: pair[1]["rank"] / pair[0]["rank"])
+        return {
+            "better": [(old, new) for old, new in rows if new["rank"] < old["rank"]],
+            "worse": [(old, new) for old, new in rows[::-1] if new["rank"] > old["rank"]],
+        }
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        return Labels(self.predictions, self.settings) if self.labels_things and self.predictions else None
+
+    def extremes(self) -> dict[str, list[tuple[float, dict[str, Any]]]]:
+        scores = comparison.rouge_by_example(self.predictions)
+        ranked = sorted(zip(scores, self.predictions, strict=True), key=lambda item: -item[0])
+        count = min(_PREDICTIONS, (len(ranked) + 1) // 2)
+        return {"Best": ranked[:count], "Worst": ranked[count:][::-1][:_PREDICTIONS]}
+
+    def resampled(self, name: str) -> tuple[str, comparison.Scores]:
+        """A score on the validation predictions, and its name."""
+        rows = self.predicted["valid"]
+        return (
+            comparison.of_labels(Labels(rows, self.settings), name)
+            if self.labels_things
+            else comparison.of_texts(rows, name)
+        )
+
+    def headline(self) -> dict[str, Any]:
+        """The score that picked the best model, and what it should be read against."""
+        name, valid = self.settings.get("best_metric"), self.metrics.get("valid", {})
+        against = {"untrained": self.metrics.get("baseline", {}).get(name)}
+        against |= {label: valid.get(key) for label, key in _BASELINES.get(name or "", {}).items()}
+        found = {"valid": valid.get(name), "test": self.metrics.get("test", {}).get(name)}
+        return {"name": name, **found, "against": {label: v for label, v in against.items() if v is not None}}
+
+    def losses(self) -> tuple[str, str]:
+        """The training loss and its like in validation."""
+        return "train/loss", "valid/loss" if self.curve("valid/loss") else "valid/nll"
+
+    def scores(self) -> dict[str, float]:
+        return {
+            f"{label} {name}": value
+            for key, label in _SPLITS.items()
+            for name, value in self.metrics.get(key, {}).items()
+            if isinstance(value, int | float)
+        }
+
+    def score_table(self) -> tuple[dict[str, dict[str, Any]], list[str]]:
+        """The scores of each split, and the names of those that are numbers."""
+        splits = {
+            label: self.metrics[key]
+            for key, label in _SPLITS.items()
+            if key != "speed" and self.metrics.get(key)
+        }
+        names = (name for own in splits.values() for name, value in own.items() if not isinstance(value, str))
+        return splits, list(dict.fromkeys(names))
+
+    def curve(self, name: str) -> list[tuple[int, float]]:
+        points = [(row["step"], row[name]) for row in self.rows if isinstance(row.get(name), int | float)]
+        return points[:: -1 - len(points) // _MOST_POINTS][::-1]
+
+
+def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
+    stored, predicted = (
+        folder.require(),
+        {split: list[dict[str, Any]]() for split in ("baseline", "valid", "test")},
+    )
+    for split in predicted:
+        with contextlib.suppress(FileNotFoundError, ValueError), folder.predictions(split).open("rb") as file:
+            rows = (row for row in map(json.loads, file) if row["references"])
+            predicted[split] = list(itertools.islice(rows, _MOST_SCORED))
+    settings, plan = {"workload": stored["workload"], **stored["settings"]}, stored["plan"]
+    del settings["run_dir"]
+    if isinstance(names := settings.get("label_names"), list):
+        settings["label_names"] = console.some(names, 12) or None
+    if plan["updates"]:  # as they came to be, after --min-steps and the smaller of the two limits
+        epochs = round(plan["updates"] / plan["updates_per_epoch"], 2)
+        settings |= {"epochs": int(epochs) if epochs.is_integer() else epochs, "max_steps": plan["updates"]}
+    metrics = metrics or folder.result()
+    own = (stored["data"], stored["chosen"], stored, stored["workload"] if stored["built_in"] else None)
+    return Stored(str(folder.path), settings, metrics, folder.rows(), predicted, *own)
+
+
+def differently_scored(runs: Sequence[Stored]) -> list[str]:
+    """The splits whose scores are over other rows in one run than in another."""
+
+    def rows_of(run: Stored, split: str) -> Any:
+        if all("scored" in each.data for each in runs):
+            return run.data["scored"].get(split)
+        return run.data["fingerprint"], *map(run.settings.get, ("valid_size", "test_size", "eval_limit"))
+
+    scored = {split: [run for run in runs if run.metrics.get(split)] for split in ("valid", "test")}
+    return [split for split, own in scored.items() if len({rows_of(run, split) for run in own}) > 1]

@@ -1,0 +1,259 @@
+"""A trained model in use: queries in, and one prediction out for each."""
+
+import contextlib
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ignite_lm import console
+from ignite_lm.config.option import flag
+from ignite_lm.data.files.columns import Input
+from ignite_lm.data.files.json_records import typed
+from ignite_lm.data.files.records import Reading
+from ignite_lm.data.files.writing import beside
+from ignite_lm.engine.acceleration import set_to_work
+from ignite_lm.engine.parallel.ranks import Ranks, choose_device
+from ignite_lm.engine.precision import Precision
+from ignite_lm.errors import InputError, RunError
+from ignite_lm.models.generation import Decoding
+from ignite_lm.models.patches import global_state
+from ignite_lm.models.patches.probe import probing
+from ignite_lm.running import python_rows
+from ignite_lm.running.opening import open_any
+from ignite_lm.store.folder import RunFolder
+from ignite_lm.workloads.base import Workload
+from ignite_lm.workloads.queries import Cut, Query, Wanted
+
+T = TypeVar("T")
+_SORTED_AT_ONCE = 1024  # queries
+
+
+class _NotFinite(Exception): ...
+
+
+def _check_finite(model: Any, inputs: Any, output: Any) -> None:
+    """A logit of minus infinity only rules its token out."""
+    values = output[0] if isinstance(output, tuple | dict) else output
+    if isinstance(values, torch.Tensor) and not (values < torch.inf).all():
+        raise _NotFinite
+
+
+class Prediction(NamedTuple):
+    query: Query
+    outputs: list[str]  # several with --num-return-sequences
+
+
+class Trained:
+    """Made by `load`."""
+
+    def __init__(
+        self, workload: Workload, folder: RunFolder | None, device: str, precision: str | None
+    ) -> None:
+        self.workload, self.config, self._folder = workload, workload.config, folder
+        self.dir, self.model, self.tokenizer = (
+            folder and folder.path,
+            workload.objective.model,
+            workload.tokenizer,
+        )
+        config = replace(self.config, precision=precision or self.config.precision)
+        self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What the run's metrics.json holds."""
+        return self._folder.result() if self._folder else {}
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of the run's history.jsonl, which `pandas.DataFrame` takes as they are."""
+        return self._folder.rows() if self._folder else []
+
+    def generate(self, texts: Any, **decoding: Any) -> list[str]:
+        """What the `generate` command would answer."""
+        return [
+            str(text)
+            for each in self.answer(self._queries(texts, None, None), Decoding.of(decoding))
+            for text in each.outputs
+        ]
+
+    def predict(
+        self,
+        rows: Any,
+        threshold: float | None = None,
+        source: str | None = None,
+        second_source: str | None = None,
+        prompt_name: str | None = None,
+        dims: int | None = None,
+        **decoding: Any,
+    ) -> list[dict[str, Any]]:
+        """For each row, what the `predict` command would write."""
+        queries, wanted = self._queries(rows, source, second_source), Wanted(threshold, prompt_name, dims)
+        return list(self.predictions(queries, Decoding.of(decoding), wanted))
+
+    def _queries(self, rows: Any, source: str | None, second_source: str | None) -> Iterator[Query]:
+        given = Input(Path("rows"), Reading(), blanks=True, source=source, second_source=second_source)
+        if isinstance(rows, os.PathLike):
+            typed_rows = self.read(given._replace(path=Path(rows), reading=self.reading()))
+            return (query._replace(fields=typed(dict(query.fields))) for query in typed_rows)
+        return python_rows.queries(self.workload, rows, given)
+
+    def reading(
+        self, encoding: str | None = None, no_header: bool | None = None, sheet: str | None = None
+    ) -> Reading:
+        return Reading(
+            encoding, self.config.no_header if no_header is None else no_header, sheet or self.config.sheet
+        )
+
+    def read(self, given: Input) -> Iterator[Query]:
+        if not given.path.is_file():
+            raise InputError(
+                f"--input {given.path} is not a file. Check its path, or pipe lines to standard input."
+            )
+        return self.workload.file_queries(given)
+
+    def answer(
+        self, queries: Iterable[Query], decoding: Decoding, total: int | None = None
+    ) -> Iterator[Prediction]:
+        """An empty query gets empty outputs."""
+        decoding = self._usable(decoding)
+
+        def work(batch: list[Query]) -> list[list[str]]:
+            texts = self.workload.answer_queries(batch, decoding)
+            each = len(texts) // len(batch)
+            return [texts[at : at + each] for at in range(0, len(texts), each)]
+
+        cut = 0
+        for query, outputs in self._stream(queries, work, decoding, total):
+            cut += sum(isinstance(text, Cut) for text in outputs or ())
+            yield Prediction(query, outputs or [""] * (decoding.num_return_sequences or 1))
+        _say_cut(cut)
+
+    def form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
+        if (threshold := wanted.threshold) is not None and not (
+            isinstance(threshold, int | float) and 0 <= threshold <= 1
+        ):
+            raise InputError(f"--threshold is a probability from 0 to 1, not {threshold!r}.")
+        if not (
+            self.workload.takes_decoding()
+            or decoding.top_k is None
+            or (type(decoding.top_k) is int and decoding.top_k)
+        ):
+            raise InputError(f"--top-k must be a whole number above 0, not {decoding.top_k!r}.")
+        return self.workload.prediction_form(decoding, wanted)
+
+    def predictions(
+        self, queries: Iterable[Query], decoding: Decoding, wanted: Wanted, total: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """A row for each query. An empty one has null in the fields of its prediction."""
+        empty, decoding = dict.fromkeys(self.form(decoding, wanted)), self._usable(decoding, but="top_k")
+        unsure = cut = 0
+        for query, found in self._stream(
+            queries, lambda batch: self.workload.predict_queries(batch, decoding, wanted), decoding, total
+        ):
+            unsure += bool(found and found["prediction"] is None)
+            cut += bool(found and found.get("cut"))
+            yield row_of(query, found or empty)
+        _say_cut(cut)
+        if unsure:
+            console.status(
+                f"{unsure:,} rows are less certain than --threshold {wanted.threshold:g}, and have no "
+                "prediction."
+            )
+
+    def _stream(
+        self,
+        queries: Iterable[Query],
+        work: Callable[[list[Query]], list[T]],
+        decoding: Decoding,
+        total: int | None,
+    ) -> Iterator[tuple[Query, T | None]]:
+        """In order, with only some batches in memory. Among those, queries of like length go together."""
+        size, counts = self.config.eval_batch_size, Counter[str]()
+
+        def answered(chunk: list[Query]) -> Iterator[tuple[Query, T | None]]:
+            filled = [at for at, query in enumerate(chunk) if query.text.strip()]
+            filled.sort(key=lambda at: -len(chunk[at].text))
+            found: dict[int, T] = {}
+            for start in range(0, len(filled), size):
+                places = filled[start : start + size]
+                found.update(zip(places, self._finite(work, [chunk[at] for at in places]), strict=True))
+            with console.quiet_libraries():
+                counts["cut"] += sum(self.workload.cuts(chunk[at], decoding) for at in filled)
+            counts.update(done=len(chunk), empty=len(chunk) - len(filled))
+            return ((query, found.get(at)) for at, query in enumerate(chunk))
+
+        each = iter(queries)
+        chunks = iter(lambda: list(itertools.islice(each, size * max(1, _SORTED_AT_ONCE // size))), [])
+        rows = itertools.chain.from_iterable(map(answered, chunks))
+        # A bar would draw over what a streamer prints.
+        yield from rows if decoding.streamer else console.watched("Predicting", rows, total, "row")
+        cut, done, empty = counts["cut"], counts["done"], counts["empty"]
+        if cut:
+            console.notice(
+                f"To fit --max-length {self.workload.max_length}, {cut:,} of {done:,} texts were cut. "
+                "Raise it, if the model takes more."
+            )
+        if empty:
+            console.status(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
+
+    def _finite(self, work: Callable[[list[Query]], list[T]], batch: list[Query]) -> list[T]:
+        """A model that overflows in fp16 goes on in fp32."""
+        try:
+            with self.in_use(), self.model.register_forward_hook(_check_finite):
+                return work(batch)
+        except _NotFinite:
+            if (name := self._precision.name) != "fp16":
+                raise RunError(
+                    f"The model's outputs are not finite in {name}. Has its training diverged?"
+                ) from None
+        self._precision = Precision("fp32", self.model.device)
+        return self._finite(work, batch)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with (
+            console.quiet_libraries(),
+            probing(self.workload.objective),
+            self._precision.backend_settings(),
+            self._precision.autocast(),
+        ):
+            yield
+
+    def _usable(self, decoding: Decoding, but: str = "streamer") -> Decoding:
+        if self.workload.takes_decoding():
+            return decoding
+        if given := [
+            flag(name)
+            for name, v in vars(decoding).items()
+            if v is not None and name not in ("streamer", but)
+        ]:
+            verb = "has" if len(given) == 1 else "have"
+            console.notice(f"{console.some(given, 12)} {verb} no effect on a model that generates no text.")
+        return Decoding(top_k=decoding.top_k if but == "top_k" else None)
+
+
+def _say_cut(outputs: int) -> None:
+    if outputs:
+        console.notice(f"{outputs:,} of the outputs stop at --max-new-tokens, before their end. Raise it.")
+
+
+def row_of(query: Query, prediction: dict[str, Any]) -> dict[str, Any]:
+    return beside(query.fields or {"text": query.text}, prediction)
+
+
+def load(
+    path: str | Path, workload: Any = None, device: str = "auto", precision: str | None = None, **changes: Any
+) -> Trained:
+    """A run's best model with its history. `path` may also be a checkpoint, a model's folder or a hub name.
+
+    `workload` names a workload of your own, and `changes` are settings such as `system` or `prefix`.
+    """
+    changes = {name: value for name, value in changes.items() if value is not None}
+    with console.quiet_libraries(), global_state.preserved(torch.device("cpu")):
+        return Trained(*open_any(path, workload, changes), device, precision)

@@ -1,0 +1,170 @@
+"""A classifier, tagger, embedding model or encoder as model.onnx, with all that using it needs."""
+
+import contextlib
+import copy
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, processors
+from torch import Tensor, nn
+
+from ignite_lm.data.batches import Batch, collate
+from ignite_lm.engine.objectives.base import Objective
+from ignite_lm.engine.objectives.pooling import Pooling, pooled
+from ignite_lm.errors import InputError, RunError, first_line
+from ignite_lm.models.loading import lm_type_of
+from ignite_lm.tools.export.subject import Subject
+
+FILE = "model.onnx"
+_LARGEST_FILE = 1.9e9  # bytes; protobuf's limit is 2 GB
+
+
+class Outputs(nn.Module):
+    """One tensor out: a classifier's logits, a text's vector, or an encoder's last hidden state."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        model, self.modules_after = (
+            objective.model,
+            objective.sentence_modules if isinstance(objective, Pooling) else None,
+        )
+        has_head = "Classification" in type(model).__name__
+        self.model, self.name = (model, "logits") if has_head else (model.base_model, "last_hidden_state")
+        self.output = "sentence_embedding" if self.modules_after else self.name
+        self.inputs = ["input_ids", "attention_mask"] + ["token_type_ids"] * (
+            getattr(model.config, "type_vocab_size", 0) > 1
+        )
+        self._more = {"use_cache": False} if lm_type_of(model.config) != "masked" else {}
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        found = self.model(input_ids=input_ids, attention_mask=attention_mask, **types, **self._more)[
+            self.name
+        ]
+        return pooled(found, attention_mask, self.modules_after) if self.modules_after else found
+
+    def feed(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: batch.get(name, torch.zeros_like(batch["input_ids"])) for name in self.inputs}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter and the quantizer advise on what is ours to choose."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+class Plan:
+    """All that can be refused is, before anything is written."""
+
+    def __init__(self, subject: Subject, quantize: str | None) -> None:
+        self._subject, self._quantize, self._workload, model = (
+            subject,
+            quantize,
+            subject.workload,
+            subject.model,
+        )
+        self.outputs = Outputs(subject.workload.objective).eval()
+        if self.outputs.output == "last_hidden_state" and lm_type_of(model.config) != "masked":
+            raise InputError(
+                "The ONNX export is for classifiers, taggers, embeddings and encoders, and this "
+                f"{model.config.model_type} "
+                "model generates text. Use --format gguf for a decoder, or serve it with transformers."
+            )
+        if getattr(model.config, "attention_type", None) == "block_sparse":
+            raise InputError(
+                f"A {model.config.model_type} model changes its attention with the length of its input, "
+                "which one ONNX graph cannot do. Serve it with transformers."
+            )
+        if not hasattr(self._workload.tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"{type(self._workload.tokenizer).__name__} is written in Python, so the tokenizers library "
+                "cannot run it. Serve the model with transformers."
+            )
+
+    def _export(self, file: Path) -> None:
+        rows = [{"input_ids": [5] * length} for length in (min(7, self._workload.max_length), 2, 3)]
+        feed = self.outputs.feed(collate(rows, self._workload.codec.pad_id))
+        shapes = {name: {0: "batch", 1: "length"} for name in feed}
+        try:
+            program: Any = torch.onnx.export(
+                self.outputs,
+                (),
+                kwargs=feed,
+                output_names=[self.outputs.output],
+                dynamic_shapes=shapes,
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise RunError(
+                f"torch cannot export this {self._subject.model.config.model_type} model to ONNX: "
+                f"{first_line(error.__cause__ or error)}. Serve it with transformers."
+            ) from None
+        # Its notes on each node hold paths of this machine.
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()
+        program.save(file, external_data=self._is_large)
+
+    @property
+    def _is_large(self) -> bool:
+        return sum(param.nbytes for param in self.outputs.parameters()) > _LARGEST_FILE
+
+    def _tokenizer(self) -> Tokenizer:
+        """It cuts and pads as the run did."""
+        workload, codec = self._workload, self._workload.codec
+        tokenizer, name = (
+            Tokenizer.from_str(workload.tokenizer.backend_tokenizer.to_str()),
+            workload.tokenizer.convert_ids_to_tokens,
+        )
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        if not tokenizer.num_special_tokens_to_add(True) and not (codec.prefix or codec.suffix):
+            # GPT-2's would run a pair of texts together.
+            end = (name(codec.end_id), codec.end_id)
+            tokenizer.post_processor = processors.TemplateProcessing("$A", ["$A", end[0], "$B"], [end])
+        tokenizer.enable_truncation(workload.max_length)
+        tokenizer.enable_padding(pad_id=codec.pad_id, pad_token=name(codec.pad_id))
+        return tokenizer
+
+    def write(self, folder: Path) -> None:
+        with _quiet(), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            self._export(whole := (Path(scratch) if self._quantize else folder) / FILE)
+            if self._quantize:
+                import onnx
+                from onnxruntime.quantization import quantize_dynamic
+
+                model = onnx.load(whole)
+                del model.graph.value_info[
+                    :
+                ]  # the quantizer transposes weights, and would trip on their old shapes
+                # With seven bits, the sums cannot overflow on processors that lack VNNI.
+                quantize_dynamic(
+                    model,
+                    folder / FILE,
+                    per_channel=True,
+                    reduce_range=True,
+                    use_external_data_format=self._is_large,
+                )
+        # With no tokenizer_config.json, AutoTokenizer takes its family's defaults, such as lower case.
+        stock = copy.deepcopy(self._workload.tokenizer)
+        stock.model_max_length = self._workload.max_length
+        stock.save_pretrained(folder)
+        self._tokenizer().save(str(folder / "tokenizer.json"))
+        config = copy.deepcopy(self._subject.model.config)
+        config.name_or_path = ""
+        if modules := self.outputs.modules_after:
+            config.prompts = modules.prompts
+        config.save_pretrained(folder)

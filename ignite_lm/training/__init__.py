@@ -1,1 +1,0 @@
-"""The Run: building it and fitting it."""
