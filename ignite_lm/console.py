@@ -123,10 +123,8 @@ def quiet_libraries() -> Iterator[None]:
     from huggingface_hub import utils as hub
     from transformers.utils import logging
 
-    levels, had_bars = (
-        (logging.get_verbosity(), hub.logging.get_verbosity()),
-        logging.is_progress_bar_enabled(),
-    )
+    levels = (logging.get_verbosity(), hub.logging.get_verbosity())
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     hub.logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):

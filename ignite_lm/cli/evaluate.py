@@ -30,11 +30,9 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
 
 
 def _report(scored: scoring.Scored, path: Path, test: str | None, as_json: bool) -> None:
-    split, (scores, predictions, thresholds), run = (
-        scored.split,
-        scored.result,
-        opening.run_of(path.expanduser()),
-    )
+    split = scored.split
+    (scores, predictions, thresholds) = scored.result
+    run = opening.run_of(path.expanduser())
     output = _new_folder(
         run.path if run else Path("runs"), Path(test or "").name.split(".")[0].strip("*?[] ") or split
     )

@@ -21,10 +21,8 @@ from ignite_lm.errors import InputError
 _PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
 _LISTS = ("choices", "endings", "options", "candidates")
 _ONE_EACH = re.compile(r"[a-j]|(sol|option|choice|ending|answer)_?(\d+|[a-z])")
-_QUESTIONS, _CONTEXTS = (
-    ("question", "question_stem", "goal"),
-    ("ctx", "context", "query", "prompt", "premise"),
-)
+_QUESTIONS = ("question", "question_stem", "goal")
+_CONTEXTS = ("ctx", "context", "query", "prompt", "premise")
 _PASSAGES = ("passage", "article", "paragraph", "story", "support")
 _ANSWERS = (
     "label",
@@ -57,10 +55,8 @@ class _Row(NamedTuple):
 
 
 def _choices(record: Record, columns: list[str]) -> tuple[list[str], list[str]]:
-    value, names = (
-        as_list(record.get(columns[0])) if len(columns) == 1 else list(map(record.get, columns)),
-        None,
-    )
+    value = as_list(record.get(columns[0])) if len(columns) == 1 else list(map(record.get, columns))
+    names = None
     if isinstance(value, dict):
         value, names = (
             (value["text"], value.get("label")) if "text" in value else (list(value.values()), list(value))

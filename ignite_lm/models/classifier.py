@@ -64,10 +64,8 @@ def _relabel(model: Any, outputs: Sequence[int | None]) -> None:
 
 
 def _name_outputs(architecture: Any, labels: Sequence[str]) -> None:
-    architecture.id2label, architecture.label2id = (
-        dict(enumerate(labels)),
-        {n: at for at, n in enumerate(labels)},
-    )
+    architecture.id2label = dict(enumerate(labels))
+    architecture.label2id = {n: at for at, n in enumerate(labels)}
 
 
 def _kept_outputs(own: Sequence[str], config: LabellingConfig, problem: str) -> list[int | None]:

@@ -89,10 +89,8 @@ def _read(model: str) -> Modules | None:
     body: dict[str, Any] = next(
         filter(None, (_file(model, f"sentence_{family}_config.json") for family in _FAMILIES)), {}
     )
-    whole, tokenizer = (
-        _file(model, "config_sentence_transformers.json"),
-        _file(model, "tokenizer_config.json"),
-    )
+    whole = _file(model, "config_sentence_transformers.json")
+    tokenizer = _file(model, "tokenizer_config.json")
     odd = {name: value for name, value in body.items() if value != _USUAL.get(name) and name not in _HARMLESS}
     odd |= {f"modality_config.{name}": name != "text" for name in body.get("modality_config") or ()}
     odd |= {

@@ -56,11 +56,9 @@ class Trained:
         self, workload: Workload, folder: RunFolder | None, device: str, precision: str | None
     ) -> None:
         self.workload, self.config, self._folder = workload, workload.config, folder
-        self.dir, self.model, self.tokenizer = (
-            folder and folder.path,
-            workload.objective.model,
-            workload.tokenizer,
-        )
+        self.dir = folder and folder.path
+        self.model = workload.objective.model
+        self.tokenizer = workload.tokenizer
         config = replace(self.config, precision=precision or self.config.precision)
         self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
 

@@ -145,10 +145,8 @@ class Classify(ClassifyRecipe, LabellingWorkload[ClassifyConfig]):
                 (names[at], float(own[at])) for at in order[: top_k or (_MOST_LIKELY if several else 0)]
             ]
             if several:
-                chosen, doubt = (
-                    np.flatnonzero(own > 0.5 if threshold is None else own >= threshold),
-                    np.abs(own - target).max(),
-                )
+                chosen = np.flatnonzero(own > 0.5 if threshold is None else own >= threshold)
+                doubt = np.abs(own - target).max()
             else:
                 chosen, doubt = order[:1], 1 - (own[target] if target >= 0 else 0)
             guess = {
@@ -214,10 +212,8 @@ class Classify(ClassifyRecipe, LabellingWorkload[ClassifyConfig]):
 
     def to_query(self, value: str | Sequence[str]) -> Query:
         """In a line, a pair has a tab between its texts."""
-        wanted, text = (
-            self._texts_wanted,
-            value.rstrip("\n") if isinstance(value, str) else self._separator.join(value),
-        )
+        wanted = self._texts_wanted
+        text = value.rstrip("\n") if isinstance(value, str) else self._separator.join(value)
         parts = text.split("\t", 0 if wanted == 1 else 1) if isinstance(value, str) else value
         if text.strip() and len(parts) not in ((wanted,) if wanted else (1, 2)):
             advice = "a pair of texts. Put a tab between them" if wanted == 2 else "one text. Give it no more"

@@ -203,10 +203,8 @@ class Tag(TagRecipe, LabellingWorkload[TagConfig]):
             if not layout.word_rows:
                 yield Query(row.raw or " ".join(row.texts), _Asked(_Sentence(row)), row.fields)
                 continue
-            sentence, numbers = (
-                _Sentence(row._replace(texts=tuple(filter(None, row.texts)))),
-                itertools.count(),
-            )
+            sentence = _Sentence(row._replace(texts=tuple(filter(None, row.texts))))
+            numbers = itertools.count()
             for at, word in enumerate(row.texts or [""] * len(next(iter(row.fields.values())))):
                 fields = {name: column[at] for name, column in row.fields.items()}
                 yield Query(

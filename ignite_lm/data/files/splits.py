@@ -26,10 +26,8 @@ class Splits:
     @classmethod
     def mixed(cls, sources: Sequence["Splits"]) -> "Splits":
         files = {s: list(dict.fromkeys(p for each in sources for p in each.files.get(s, ()))) for s in SPLITS}
-        name, left_out = (
-            " + ".join(each.name for each in sources),
-            [p for each in sources for p in each.left_out],
-        )
+        name = " + ".join(each.name for each in sources)
+        left_out = [p for each in sources for p in each.left_out]
         return cls(name, {split: paths for split, paths in files.items() if paths}, left_out, tuple(sources))
 
     def for_training(self, split: str) -> "Splits":
@@ -142,10 +140,8 @@ class _Finder:
 
     def discover(self, data: str, named: dict[str, list[Path]]) -> dict[str, list[Path]]:
         """The splits in --data, but for those that options have `named`, and their files."""
-        folder, taken = (
-            Path(data).expanduser(),
-            {path.resolve() for paths in named.values() for path in paths},
-        )
+        folder = Path(data).expanduser()
+        taken = {path.resolve() for paths in named.values() for path in paths}
         wanted = [split for split in SPLITS if split not in named]
         if pinned := self._pinned(data, wanted):
             return pinned

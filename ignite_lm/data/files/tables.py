@@ -79,7 +79,7 @@ def _has_raw_quotes(path: Path, encoding: str | None, skip: int) -> bool:
         cells = line.rstrip("\n").split("\t")
         widths.append(len(cells) if line.strip() else 0)
         stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-    is_header_quoted = next(lines()).startswith('"')
+    is_header_quoted = all(map(_QUOTED.fullmatch, next(lines()).rstrip("\n").split("\t")))
     if not stray or (len(set(widths) - {0}) == 1 and not is_header_quoted):
         return stray
     try:

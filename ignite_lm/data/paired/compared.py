@@ -59,10 +59,8 @@ def joined(prompt: list[int], replies: list[list[int]], decoder_start: int | Non
         shared = os.path.commonprefix([reply[:-1] for reply in replies]) if replies[1:] else []  # type: ignore
         *before, last = prompt + shared
         opening = {"input_ids": before, "labels": [IGNORE] * (len(prompt) - 1) + shared}
-    sizes, side = (
-        [len(opening["labels"]), 0, *[0] * max(1, len(replies) - 1)],
-        "input_ids" if decoder_start is None else "decoder_input_ids",
-    )
+    sizes = [len(opening["labels"]), 0, *[0] * max(1, len(replies) - 1)]
+    side = "input_ids" if decoder_start is None else "decoder_input_ids"
     for number, reply in enumerate(replies, 1):
         opening[side] += [last, *reply[len(shared) : -1]]
         opening["labels"] += reply[len(shared) :]

@@ -71,10 +71,8 @@ def _content(message: Record, name: str) -> str:
 
 
 def _turn(message: Record, name: str) -> Turn:
-    role, content = (
-        message.text(message.get("role") or message.get("from"), "role").strip().lower(),
-        _content(message, name),
-    )
+    role = message.text(message.get("role") or message.get("from"), "role").strip().lower()
+    content = _content(message, name)
     fields = {key: typed(value) for key, value in message.fields.items() if key.lower() not in _OURS}
     # Both are older forms of `tool_calls`.
     if role == "function_call":

@@ -224,10 +224,8 @@ def _layout(given: Input, config: PreferConfig, trained_on: Columns) -> Layout:
         if not (reply and rating):
             raise table.doubt("Which reply is preferred?", _NAME_THEM)
         sides = [reply]
-    prompt, used = (
-        _prompt(table, config, sides),
-        [n for field in (*sides, rating) if field for n in field.columns],
-    )
+    prompt = _prompt(table, config, sides)
+    used = [n for field in (*sides, rating) if field for n in field.columns]
     may_lack_it = not prompt and (rating or table.others(*used, *layouts.SYSTEM))
     if may_lack_it and all(isinstance(_side(record, sides[0]), str) for record in table.head[:20]):
         raise table.doubt("Which is the prompt?", "Name it with --source, or remove the other columns.")

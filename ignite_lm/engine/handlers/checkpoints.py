@@ -77,13 +77,11 @@ class Checkpoints:
         config: Config,
     ) -> None:
         self._trainer, self._folder, self._stopping, self._evaluation = trainer, folder, stopping, evaluation
-        self._best, self._history, self._speed, self._ranks, self._config = (
-            best,
-            history,
-            speed,
-            ranks,
-            config,
-        )
+        self._best = best
+        self._history = history
+        self._speed = speed
+        self._ranks = ranks
+        self._config = config
         self._strategy = trainer.update.strategy
         self.tracked: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have

@@ -82,9 +82,9 @@ def agreement(predicted: np.ndarray, actual: np.ndarray) -> dict[str, Any]:
 
 def tag_scores(rows: list[Row], are_entities: bool = True) -> dict[str, Any]:
     words = [((p,), (a,)) for row in rows for p, a in zip(row["predicted"], row["actual"], strict=True)]
-    by_word, by_type = (
-        _class_scores(words),
-        by_class((spans(row["predicted"], are_entities), spans(row["actual"], are_entities)) for row in rows),
+    by_word = _class_scores(words)
+    by_type = by_class(
+        (spans(row["predicted"], are_entities), spans(row["actual"], are_entities)) for row in rows
     )
     kept = {name: by_word[name] for name in ("accuracy", "macro_f1", "majority_accuracy")}
     return _micro(by_type) | kept | {"words": len(words)}

@@ -93,10 +93,8 @@ class Search:
     def _ranked(self, similarities: Callable[[slice], Tensor], scale: float) -> _Ranking:
         parts = []
         for found, right in self._chunks(similarities):
-            of_right, top = (
-                found.masked_fill(~right, -math.inf),
-                found.topk(min(_TOP, found.shape[1])).indices,
-            )
+            of_right = found.masked_fill(~right, -math.inf)
+            top = found.topk(min(_TOP, found.shape[1])).indices
             loss = (scale * found).logsumexp(1) - (scale * of_right).logsumexp(1)
             rank = 1 + (found > of_right.amax(1, keepdim=True)).sum(1)
             parts.append((rank, top[:, 0], right.gather(1, top), right.sum(1), loss))

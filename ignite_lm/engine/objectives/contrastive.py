@@ -69,11 +69,9 @@ class Contrastive(Pooling, GlobalObjective):
     def __init__(self, model: Any, modules: Modules, length: int, smaller: list[int], scale: float) -> None:
         """The loss is summed over the whole vector and its `smaller` starts."""
         super().__init__(model, modules, length)
-        self.sizes, self.scale, self.even_parts = (
-            list(dict.fromkeys([self.width, *smaller])),
-            scale,
-            self.packs,
-        )
+        self.sizes = list(dict.fromkeys([self.width, *smaller]))
+        self.scale = scale
+        self.even_parts = self.packs
 
     def prepare(self, batch: Batch) -> Batch:
         return self.rows(texts_of(batch))

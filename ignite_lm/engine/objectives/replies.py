@@ -75,10 +75,8 @@ class Replies(TokenPrediction):
 
     def _takes_positions(self) -> bool:
         """Whether a second reply can be told that it follows the prompt, and not the first reply."""
-        batch, inputs = (
-            collate([joined(self._probe_texts[1][:-4] or [5], [[8, 4, 9, 5, 6], [9, 7, 4]])], 0),
-            {},
-        )
+        batch = collate([joined(self._probe_texts[1][:-4] or [5], [[8, 4, 9, 5, 6], [9, 7, 4]])], 0)
+        inputs = {}
         for self.shares_prompt in (False, True):
             inputs[self.shares_prompt] = self.rows(batch)
         in_a_row = inputs[True] | {"position_ids": torch.arange(inputs[True]["input_ids"].shape[1])[None]}

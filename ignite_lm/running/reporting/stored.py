@@ -136,10 +136,8 @@ class Stored:
 
 
 def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
-    stored, predicted = (
-        folder.require(),
-        {split: list[dict[str, Any]]() for split in ("baseline", "valid", "test")},
-    )
+    stored = folder.require()
+    predicted = {split: list[dict[str, Any]]() for split in ("baseline", "valid", "test")}
     for split in predicted:
         with contextlib.suppress(FileNotFoundError, ValueError), folder.predictions(split).open("rb") as file:
             rows = (row for row in map(json.loads, file) if row["references"])

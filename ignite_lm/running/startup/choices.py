@@ -84,11 +84,9 @@ class ChoicesAccuracy(Metric):
 
     def __init__(self, choices: Choices, strategy: Strategy, precision: Precision, config: Config) -> None:
         super().__init__(output_transform=lambda output: None)
-        self._choices, self._arguments, self._trains = (
-            choices,
-            (strategy, precision, config.eval_batch_size),
-            config.trains,
-        )
+        self._choices = choices
+        self._arguments = (strategy, precision, config.eval_batch_size)
+        self._trains = config.trains
 
     def reset(self) -> None: ...
 

@@ -141,10 +141,8 @@ def settings_of_model(workload_class: type[Workload], given: Values, stored: Val
     )
     if stored and (again := _as_before(given, stored["settings"], carried)):
         return again
-    folder, names = (
-        Path(given.get("adapter") or given.get("model") or "").expanduser(),
-        declared(workload_class.schema),
-    )
+    folder = Path(given.get("adapter") or given.get("model") or "").expanduser()
+    names = declared(workload_class.schema)
     holds_adapter = "model" in given and (folder / "adapter_config.json").is_file()
     if "adapter" in given or (holds_adapter and "adapter" in names and not (folder / "config.json").exists()):
         record = exported.of_adapter(folder)

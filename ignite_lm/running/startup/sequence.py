@@ -217,10 +217,8 @@ def _pretraining(config: Config) -> PretrainingConfig:
 
 def _flops(amount: str, workload_class: type[Workload], source: Source, ranks: Ranks) -> float:
     def trial(flops: float) -> tuple[Workload, Any, Dataset]:
-        config, own = (
-            replace(_pretraining(source.config), budget_flops=flops),
-            Source.of(source.config, source.splits, source.seen),
-        )
+        config = replace(_pretraining(source.config), budget_flops=flops)
+        own = Source.of(source.config, source.splits, source.seen)
         with ranks.main_first():
             workload = _with_model(workload_class, config, own, None, ranks)
             data = build_datasets(workload, own)
@@ -274,10 +272,8 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
     if "train" not in data.datasets:
         return config
     if budget.is_planned(config):
-        config, length = (
-            config if earlier else replace(config, **budget.length_settings(workload, data.datasets)),
-            None,
-        )
+        config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
+        length = None
     elif isinstance(workload.objective, GlobalObjective) and config.trains:  # whose batch should be large
         length = round(2 * capacity.mean_length(data.datasets["train"]))
     elif config.follows_data and config.trains and "max_length" not in config.chosen:

@@ -29,10 +29,8 @@ class Outputs(nn.Module):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
-        model, self.modules_after = (
-            objective.model,
-            objective.sentence_modules if isinstance(objective, Pooling) else None,
-        )
+        model = objective.model
+        self.modules_after = objective.sentence_modules if isinstance(objective, Pooling) else None
         has_head = "Classification" in type(model).__name__
         self.model, self.name = (model, "logits") if has_head else (model.base_model, "last_hidden_state")
         self.output = "sentence_embedding" if self.modules_after else self.name
@@ -70,12 +68,10 @@ class Plan:
     """All that can be refused is, before anything is written."""
 
     def __init__(self, subject: Subject, quantize: str | None) -> None:
-        self._subject, self._quantize, self._workload, model = (
-            subject,
-            quantize,
-            subject.workload,
-            subject.model,
-        )
+        self._subject = subject
+        self._quantize = quantize
+        self._workload = subject.workload
+        model = subject.model
         self.outputs = Outputs(subject.workload.objective).eval()
         if self.outputs.output == "last_hidden_state" and lm_type_of(model.config) != "masked":
             raise InputError(
@@ -125,10 +121,8 @@ class Plan:
     def _tokenizer(self) -> Tokenizer:
         """It cuts and pads as the run did."""
         workload, codec = self._workload, self._workload.codec
-        tokenizer, name = (
-            Tokenizer.from_str(workload.tokenizer.backend_tokenizer.to_str()),
-            workload.tokenizer.convert_ids_to_tokens,
-        )
+        tokenizer = Tokenizer.from_str(workload.tokenizer.backend_tokenizer.to_str())
+        name = workload.tokenizer.convert_ids_to_tokens
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if not tokenizer.num_special_tokens_to_add(True) and not (codec.prefix or codec.suffix):

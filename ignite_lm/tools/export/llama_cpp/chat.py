@@ -54,10 +54,8 @@ def _go_template(template: str, tokenizer: Any) -> str | None:
     turns = [{"role": role, "content": mark} for role, mark in _MARKS.items()]
     try:
         steps = [rendered(template, tokenizer, [*turns, turns[1]][:count], False) for count in (1, 2, 3, 4)]
-        whole, alone = (
-            rendered(template, tokenizer, [*turns, turns[1]]),
-            rendered(template, tokenizer, turns[1:2]),
-        )
+        whole = rendered(template, tokenizer, [*turns, turns[1]])
+        alone = rendered(template, tokenizer, turns[1:2])
     except Exception:  # a template can raise anything
         return None
     if whole == alone:  # it has the last question and nothing else

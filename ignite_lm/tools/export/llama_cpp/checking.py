@@ -87,8 +87,6 @@ def check(subject: Subject, plan: Plan, file: Path) -> dict[str, Any]:
     # llama-perplexity needs two chunks.
     if (chunks := min(_CHUNKS, len(ids) // length)) < 2:
         return found
-    before, after = (
-        _perplexity(subject, ids, length, chunks, start),
-        runtime.perplexity(file, text, length, chunks),
-    )
+    before = _perplexity(subject, ids, length, chunks, start)
+    after = runtime.perplexity(file, text, length, chunks)
     return found | {"score": {"name": "perplexity", "before": before, "after": after}}
