@@ -11,6 +11,12 @@ from ignite_lm.errors import InputError
 
 ARCHS = ("nanochat", "lfm2", "gpt2", "llama", "modernbert", "bert", "electra", "t5", "bart")
 TRAINING = Need(lambda config: config.trains, "in a run that only evaluates")
+_COUNTS_EPOCHS = Need(
+    lambda config: (
+        config.epochs or (PretrainingOptions.of(config).budget_flops and "max_steps" not in config.chosen)
+    ),
+    "without --epochs",
+)
 _SCHEDULE = Need(lambda config: config.schedule != "none", "with --schedule none")
 
 
@@ -101,7 +107,7 @@ class TrainingOptions(Group):
     gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True, needs=(TRAINING,))
     epochs: int | None = option(None, "The run's length in passes over the data. 0 only evaluates.", low=0, also=("n_epochs",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,), elsewhere=("num_train_epochs", "num_epochs"))
     max_steps: int | None = option(None, "The run's length in updates.", low=0, also=("total_iteration",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,))
-    min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0, traits=Trait.LENGTH, needs=(TRAINING, Need(lambda config: config.epochs, "without --epochs")))
+    min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0, traits=Trait.LENGTH, needs=(TRAINING, _COUNTS_EPOCHS))
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"), needs=(TRAINING,), elsewhere=("optim",))
     lr: float = option(1e-3, "Peak learning rate.", low=0, needs=(TRAINING,), elsewhere=("learning_rate",))
     embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0, needs=(TRAINING,))

@@ -118,7 +118,15 @@ def _read_file(path: Path, source: Source, config: Config, reader: Reader, train
 
     contents = [source.cache.content(side) for side in (path, records.partner(path)) if side]
     settings = (given.reading, values_of(config, Trait.READING), config.reads_turns, config.trains)
-    key = (reader.name, contents, path.suffixes, settings, trained_on)
+    # How a test file with no labels is split into words follows the labels' names.
+    key = (
+        reader.name,
+        contents,
+        path.suffixes,
+        settings,
+        trained_on,
+        trained_on and values_of(config, Trait.INFERRED),
+    )
     try:
         return FileRows(path, Stored(source.cache, key, build, path))
     except InputError:

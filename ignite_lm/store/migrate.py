@@ -1,4 +1,4 @@
-"""What earlier releases stored, in today's form. No other module knows an old format."""
+"""What earlier releases stored, in today's form. No other module reads a record's version."""
 
 import json
 import re

@@ -59,9 +59,10 @@ def _other_data(workload: Workload, test: str, folder: RunFolder | None, with_ow
     only = replace(workload.config, data=None, train=None, valid=None, test=test, eval_only=True, pinned=())
     other, seen = find_splits(only, dict), trained_rows.after(folder)
     data = exported.read(str(folder.best) if folder else only.model).get("data", {})
-    if not len(seen) and set(exported.trained_files(data)) & set(
-        other.contents("test", workload.data_source.cache)
-    ):
+    cache = workload.data_source.cache
+    is_its_file = not set(exported.trained_files(data)).isdisjoint(other.contents("test", cache))
+    lacks_rows = trained_rows.lacks_rows_of(seen, workload.name, other, "test", cache)
+    if lacks_rows or (is_its_file and not trained_rows.has_rows(seen)):
         raise InputError(
             f"The model was trained on {test}, so a score would flatter it. Name other rows with --test."
         )

@@ -83,6 +83,22 @@ def test_a_size_that_is_named_keeps_the_recipe_and_the_amount_of_text(small_budg
     assert planned(min_steps=5000).plan.updates == 5000 and planned(num_heads=5).config.embed_dim % 10 == 0
 
 
+@pytest.mark.parametrize("heads", [3, 5, 7, 9, 11])
+def test_a_number_of_heads_keeps_about_the_presets_width(heads, small_budgets):
+    width, plain = planned(num_heads=heads).config.embed_dim, planned().config.embed_dim
+    assert width % (8 * heads) == 0 and width < plain + 8 * heads
+
+
+@pytest.mark.parametrize(("width", "heads"), [(100, 2), (200, 4), (300, 6)])
+def test_an_unusual_width_gets_heads_of_a_usual_size(width, heads, small_budgets):
+    assert planned(embed_dim=width, num_layers=2).config.num_heads == heads
+
+
+def test_the_recipe_is_for_as_many_updates_as_min_steps_asks(small_budgets, capsys):
+    assert planned(min_steps=5000).config.dropout > planned().config.dropout
+    assert "no effect" not in capsys.readouterr().err
+
+
 def test_a_presets_run_resumes_is_repeated_by_its_config_and_keeps_its_plan(cli, monkeypatch):
     given = {"data": tiny.DATA["text"], "max_steps": 4, "max_length": 32, "precision": "fp32", "log_every": 1}
     ignite_lm.build("wikitext", run_dir="whole", **given).fit()

@@ -99,6 +99,37 @@ def test_a_run_from_an_earlier_runs_model_scores_none_of_its_training_rows(cli):
     assert json.loads(cli("evaluate", "run", "--test", grown, "--json")[1])["test"]["examples"] == 7
 
 
+def test_an_earlier_runs_file_that_has_grown_in_place_gives_no_held_out_rows(cli):
+    restored("rules-4/summarize")
+    tiny.write_rows("data/rows.jsonl", [*tiny.lines("data/rows.jsonl"), {"source": "warm", "target": "sun"}])
+    with pytest.raises(ignite_lm.InputError, match="was trained on this data.*--valid"):
+        tiny.build("summarize", model="run/best", data="data/rows.jsonl")
+    assert "was trained on" in cli("evaluate", "run", "--test", "data/rows.jsonl")[2]
+    other = tiny.pairs("new.jsonl", ("cold moon", "moon"))
+    assert tiny.fit("summarize", model="run/best", data="data/rows.jsonl", valid=other, max_steps=1).dir
+
+
+@pytest.mark.parametrize("case", ["rules-4/wikitext", "rules-4/electra"])
+def test_a_resume_does_not_make_an_earlier_pretraining_run_forget_its_text(case):
+    restored(case)
+    resumed()
+    [text] = stored()["data"]["files"]["train"]
+    with pytest.raises(ignite_lm.InputError, match="was trained on this data"):
+        tiny.build(stored()["workload"], model="run/best", data=text, valid_size=0.4)
+
+
+def test_an_earlier_run_is_not_scored_on_the_rows_of_the_run_before_it(cli):
+    restored("rules-4/summarize")
+    shutil.copytree("run", "second")
+    record = stored()
+    record["settings"] |= {"model": "run/best", "data": "gone.jsonl"}
+    record["data"] |= {"files": {"train": ["gone.jsonl"]}, "contents": {}, "fingerprint": "gone"}
+    Path("second/config.json").write_text(json.dumps(record))
+    rows = tiny.write_rows("copy.jsonl", tiny.lines("data/rows.jsonl")[::-1])
+    held_out = len(tiny.lines("run/predictions/valid.jsonl"))
+    assert json.loads(cli("evaluate", "second", "--test", rows, "--json")[1])["test"]["examples"] == held_out
+
+
 def test_the_best_model_is_kept_where_its_score_cannot_be_compared():
     restored("rules-4/summarize")
     before = Path("run/best/model.safetensors").read_bytes()

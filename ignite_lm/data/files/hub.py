@@ -48,8 +48,10 @@ class HubFile(NamedTuple):
 
 
 def _refusal(name: str, error: Exception) -> InputError:
+    # Where `datasets` has looked for a local folder too, the hub's part comes last.
+    cause = first_line(error).rpartition("either: ")[2].split(". ")[0].rstrip(".")
     return HubUnavailable(
-        f"The hub does not give the data set {name}: {console.excerpt(first_line(error), 200)} "
+        f"The hub does not give the data set {name} ({console.excerpt(cause, 200)}). "
         "Check the name, the network and `hf auth login`, or give local files to --data."
     )
 
@@ -71,20 +73,25 @@ def _listing(
     kept = cache.root / "hub" / digest(name, config, revision)
     if spec in WIKITEXT and kept.is_file():
         return atomic.read_json(kept)
+    if Path(name).exists():  # `datasets` would read that in its place
+        raise InputError(
+            f"{spec} is also a folder here. Give --data {name} for that, or start from elsewhere."
+        )
     import datasets
 
     try:
         found = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
-    except ValueError as error:
-        raise InputError(
-            f"{spec}: {console.excerpt(str(error), 400)} Name one as hf:{name}:CONFIG."
-        ) from None
-    except Exception as error:
-        if not kept.is_file():
-            raise _refusal(name, error) from None
-        console.remark(f"The hub does not give {name}: {first_line(error)}. Using the copy in its cache.")
-    else:
+        if found is None:  # it has fallen back on tables of its own
+            raise ConnectionError("No answer")
         atomic.write_json(kept, {str(split): list(files) for split, files in found.items()})
+    except Exception as error:
+        if kept.is_file():
+            console.remark(f"The hub does not give {name} now. Using the copy in its cache.")
+        elif isinstance(error, ValueError):
+            said = console.excerpt(str(error), 400)
+            raise InputError(f"{spec}: {said} Name one as hf:{name}:CONFIG.") from None
+        else:
+            raise _refusal(name, error) from None
     return atomic.read_json(kept)
 
 

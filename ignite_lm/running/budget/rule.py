@@ -28,6 +28,12 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return min(max(2 ** round(math.log2(max(1, value))), least), max(least, most))
 
 
+def _heads(width: int, *sizes: int) -> int:
+    """Of the first of these sizes that divides the width, or else of the even one that is nearest to 48."""
+    others = sorted(range(2, 129, 2), key=lambda size: abs(size - 48))
+    return next(width // size for size in (*sizes, *others, width) if width % size == 0)
+
+
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
@@ -56,7 +62,7 @@ class Rule:
         return {
             "num_layers": max(2, round(width**0.5 / 2)),
             "hidden_dim": 32 * math.ceil(inner / 48) if self.arch in GATED else inner,
-            "num_heads": next(width // n for n in (64, 56, 48, 80, 32, 16, width) if width % n == 0),
+            "num_heads": _heads(width, 64, 56, 48, 80, 32, 16),
             "vocab_size": _power_of_two(vocabulary, 512, 32768),
             "max_length": _power_of_two(36 * width**0.5, 128, LONGEST_PLANNED),
         }
@@ -65,7 +71,7 @@ class Rule:
         return {
             "num_layers": max(2, round(0.1 * width**0.72)),
             "hidden_dim": width * (2 if width < 384 else 3 if width < 640 else 4),
-            "num_heads": next(width // n for n in (64 if width >= 256 else 32, 16, width) if width % n == 0),
+            "num_heads": _heads(width, 64 if width >= 256 else 32, 16),
             "vocab_size": _power_of_two(min(28 * width, self.text_bytes / 300), 512, 32768),
             "max_length": _power_of_two(0.6 * width, 128, 512),
         }
@@ -109,8 +115,8 @@ class Rule:
             (_CAUSAL_RATIOS, CAUSAL_WIDTHS) if self._causal else (_ENCODER_RATIOS, _ENCODER_WIDTHS)
         )
         ratio = np.exp(np.interp(math.log10(self.flops), list(ratios), np.log(list(ratios.values()))))
-        heads = self.fixed.get("num_heads", 1)
-        fitting = [width for width in widths if width % (2 * heads) == 0] or [64 * heads]
+        unit = 8 * self.fixed.get("num_heads", 1)
+        fitting = [unit * math.ceil(width / unit) for width in widths]
         shapes = map(self.shape_at, [self.fixed["embed_dim"]] if "embed_dim" in self.fixed else fitting)
         return min(
             shapes, key=lambda s: abs(math.log(self.tokens(s) / (tokens or ratio * self.parameters(s))))

@@ -115,6 +115,8 @@ def model_settings(
     if not config.budget:  # a preset's model stays the same for any length
         enough = max(_ENOUGH_EPOCHS * corpus, _ENOUGH_UPDATES * rule.batch_size(0, length) * length)
         tokens = min(asked or [tokens, enough])
+        if "max_steps" not in rule.fixed:
+            tokens = max(tokens, (rule.fixed.get("min_steps") or 0) * batch_size * length)
     elif asked:
         kept = {"max_length": length} | ({"batch_size": batch_size} if "max_steps" in rule.fixed else {})
         rule, tokens = dataclasses.replace(rule, fixed=rule.fixed | kept), min(asked)
@@ -141,7 +143,7 @@ def length_settings(workload: Any, datasets: Mapping[str, Dataset]) -> Values:
     if not config.budget and enough < updates:
         updates, amount = enough, cost.total(enough, examples, config)
     if "min_steps" in config.chosen:
-        updates = max(updates, config.min_steps)
+        updates = max(updates, config.min_steps or 0)
     whole = flops.Sizes.of_blocks(config.max_length, config.scored_fraction)  # no softmax is sampled there
     each = held_out * sum(flops.forward(model, whole) for model in workload.objective.parts().values())
     evaluations = min(max(int(_EVALUATING * amount / each), 1), 20)

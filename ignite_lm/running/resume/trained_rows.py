@@ -1,7 +1,12 @@
 """The keys of the rows that a run's model has been trained on, so that no later command scores them.
 
 They stay in the run's folder. An export has none, since they would let anyone test a guess at a text.
+Where the rows of a file are unknown, negative keys stand for the whole file, by its content and its path.
 """
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -11,6 +16,9 @@ from safetensors.numpy import save as as_bytes
 from ignite_lm import console, workloads
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.schema import Config
+from ignite_lm.data import held_out
+from ignite_lm.data.cache import Cache
+from ignite_lm.data.files.splits import Splits
 from ignite_lm.data.source import NO_ROWS, Source
 from ignite_lm.errors import InputError
 from ignite_lm.running.resume import identity
@@ -35,13 +43,42 @@ def parent_of(config: Config) -> RunFolder | None:
     return None if config.random_init else run_around(AdapterOptions.of(config).adapter or config.model)
 
 
+def _file_keys(workload: str, contents: Iterable[str], paths: Iterable[str | Path]) -> np.ndarray:
+    names = [*contents, *(str(Path(path).resolve()) for path in paths)]
+    return np.array([~held_out.key([workload, name]) for name in names], np.int64)
+
+
+def _whole_files(stored: Mapping[str, Any]) -> np.ndarray:
+    contents, files = (stored["data"].get(name, {}).get("train", ()) for name in ("contents", "files"))
+    return _file_keys(stored["workload"], contents, files)
+
+
+def lacks_rows_of(seen: np.ndarray, workload: str, splits: Splits, split: str, cache: Cache) -> bool:
+    """Whether the model was trained on one of the split's files, and it is unknown on which rows."""
+    files = _file_keys(workload, splits.contents(split, cache), splits.files[split])
+    return bool(np.isin(files, seen).any())
+
+
+def has_rows(seen: np.ndarray) -> bool:
+    return bool((seen >= 0).any())
+
+
+def _own(source: Source, stored: Mapping[str, Any]) -> np.ndarray:
+    if not source.config.trains:
+        return NO_ROWS
+    keys = np.unique(np.concatenate([part.trained_rows for part in source.parts.values() or [source]]))
+    # Text that is held out by position is cut into other passages than any later run's.
+    is_cut_otherwise = source.config.reads_running_text and source.config.hold_out == "position"
+    return np.concatenate([keys, _whole_files(stored)]) if is_cut_otherwise else keys
+
+
 def _read_again(folder: RunFolder) -> np.ndarray:
     """Of a run that kept no keys, from its data if that is still there."""
+    stored = folder.require()
+    if not (stored["built_in"] and "migrated" in stored):
+        return _whole_files(stored)
+    workload = workloads.find(stored["workload"])
     try:
-        stored = folder.require()
-        if not (stored["built_in"] and "migrated" in stored):
-            return NO_ROWS
-        workload = workloads.find(stored["workload"])
         config = as_stored(workload.schema, stored, {})
         with console.collected_remarks():
             source = Source.of(config, workload.find_data(config))
@@ -49,20 +86,22 @@ def _read_again(folder: RunFolder) -> np.ndarray:
             for part in source.parts.values() or [source]:
                 workload.divide(part)
     except InputError:
-        return NO_ROWS
-    return _own(source)
-
-
-def _own(source: Source) -> np.ndarray:
-    parts = (source.parts.values() or [source]) if source.config.trains else []
-    return np.unique(np.concatenate([NO_ROWS, *(part.trained_rows for part in parts)]))
+        return _whole_files(stored)
+    return _own(source, stored)
 
 
 def after(folder: RunFolder | None) -> np.ndarray:
     """All that the run's model was trained on, by this run and by those before it."""
-    if folder and not folder.trained_rows.is_file():
-        return _read_again(folder)
-    return np.concatenate([NO_ROWS, *_read(folder).values()])
+    found: dict[Path, np.ndarray] = {}
+    while folder and not folder.trained_rows.is_file() and folder.path.resolve() not in found:
+        found[folder.path.resolve()] = _read_again(folder)
+        settings = folder.require()["settings"]
+        folder = (
+            None
+            if settings.get("random_init")
+            else run_around(settings.get("adapter") or settings.get("model"))
+        )
+    return np.concatenate([NO_ROWS, *found.values(), *_read(folder).values()])
 
 
 def before(folder: RunFolder | None, config: Config) -> np.ndarray:
@@ -73,4 +112,4 @@ def before(folder: RunFolder | None, config: Config) -> np.ndarray:
 
 def save(folder: RunFolder, source: Source) -> None:
     with atomic.new_file(folder.trained_rows) as aside:
-        aside.write_bytes(as_bytes({"before": np.unique(source.seen), "own": _own(source)}))
+        aside.write_bytes(as_bytes({"before": np.unique(source.seen), "own": _own(source, folder.require())}))

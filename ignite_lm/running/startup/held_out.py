@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values
 from ignite_lm.config.schema import Config
@@ -11,7 +13,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.running.resume import exported, trained_rows
 
 
-def holding_out(workload: str, config: Config, splits: Splits) -> tuple[Splits, Values]:
+def holding_out(workload: str, config: Config, splits: Splits, seen: np.ndarray) -> tuple[Splits, Values]:
     """The splits and settings under which no row that --model was trained on is called held out."""
     adapter, cache = AdapterOptions.of(config).adapter, Cache(config.cache_dir)
     record = (adapter and exported.of_adapter(Path(adapter))) or exported.read(config.model)
@@ -23,7 +25,8 @@ def holding_out(workload: str, config: Config, splits: Splits) -> tuple[Splits, 
     contents, then = as_trained.contents("train", cache), record["data"]
     if "train" not in then and then["fingerprint"] == as_trained.fingerprint(cache):
         then = {"train": contents, "splits": list(as_trained.files)}
-    if set(contents).isdisjoint(exported.trained_files(then)):
+    lacks_rows = trained_rows.lacks_rows_of(seen, workload, as_trained, "train", cache)
+    if not lacks_rows and set(contents).isdisjoint(exported.trained_files(then)):
         return splits, {}
     own = exported.settings(record, config, Trait.SPLITTING)
     own_format = exported.settings(record, config, Trait.FORMAT)
@@ -41,9 +44,7 @@ def holding_out(workload: str, config: Config, splits: Splits) -> tuple[Splits, 
         if all(getattr(config, name) in (None, value) for name, value in cutting.items()):
             return as_trained, asked | cutting | {"hold_out": "position"}
     is_same_task = record["workload"].removeprefix("own ") == workload
-    if is_same_task and len(
-        trained_rows.after(trained_rows.parent_of(config))
-    ):  # they are left out one by one
+    if is_same_task and trained_rows.has_rows(seen) and not lacks_rows:  # they are left out one by one
         return as_trained, asked
     if config.trains and not is_same_task:  # it has seen the texts, as in pretraining, and not these answers
         return splits, {}

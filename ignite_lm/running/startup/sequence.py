@@ -201,10 +201,11 @@ def _find_data(
         config = replace(config, data=name)
     splits, held = found or workload_class.find_data(config), dict[str, Any]()
     with ranks.main_first():
+        seen = trained_rows.before(earlier and earlier.folder, config)
         if not (earlier and config.trains):
-            splits, held = holding_out(workload_class.name, config, splits)
+            splits, held = holding_out(workload_class.name, config, splits, seen)
         config = replace(config, **held)
-        source = Source.of(config, splits, trained_rows.before(earlier and earlier.folder, config))
+        source = Source.of(config, splits, seen)
         if earlier:
             identity.check_data(earlier.record, source, earlier.folder)
     return source

@@ -4,8 +4,9 @@ import hashlib
 import json
 import shutil
 import threading
+import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
 
 import datasets
@@ -271,3 +272,16 @@ def test_a_whole_download_serves_without_the_hub(hub):
     online = taken(data="hf:like/stories")
     hub.status = 401
     assert taken(data="hf:like/stories") == online
+
+
+def test_a_download_serves_where_datasets_falls_back_on_its_own_tables(hub, monkeypatch):
+    online = taken(data="hf:like/stories")
+    cached = types.SimpleNamespace(config=types.SimpleNamespace(data_files=None))
+    monkeypatch.setattr("datasets.load_dataset_builder", lambda *arguments, **options: cached)
+    assert taken(data="hf:like/stories") == online
+
+
+def test_a_folder_is_not_taken_for_the_data_set_of_its_name(hub):
+    Path("like/stories").mkdir(parents=True)
+    with pytest.raises(InputError, match="also a folder here"):
+        taken(data="hf:like/stories")
