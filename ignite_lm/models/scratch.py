@@ -61,6 +61,7 @@ def architecture(config: Config, lm_type: str, tokenizer: Any) -> Any:
     if arch not in ARCHS_OF[lm_type]:
         raise InputError(
             f"--arch {arch} is not a {lm_type} model. Choose from {', '.join(ARCHS_OF[lm_type])}."
+            + " An encoder is trained by `wikitext --mlm`." * (arch in ARCHS_OF["masked"])
         )
     start, end = boundary_ids(tokenizer)
     tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": tokenizer.pad_token_id}

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tiny
+from ignite_lm import InputError
 from sample_files import table, write
 
 CHOICES = ["red fox", "old man", "blue bird", "tall tree"]
@@ -67,3 +68,24 @@ def test_rarer_forms_of_preferences(rows, expected):
 def test_a_cell_that_is_nested_too_deeply_stays_text():
     file = write(table([("a", "[" * 150 + "]" * 150), ("b", "x")], ("text", "label")))
     assert "x" in tiny.workload("classify", data=None, train=file, valid=file).config.label_names
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "options", "question"),
+    [
+        ("summarize", ("Source", "Article"), {}, "Which is the source, and which the target"),
+        ("summarize", ("Head", "Body", "Gist"), {"target": "Gist"}, r"Which is the source\?"),
+        ("prefer", ("Question", "A", "B", "Winner"), {"target": "A", "rejected": "B"}, "Does Winner say"),
+    ],
+)
+def test_columns_whose_names_leave_a_doubt_are_asked_about(name, header, options, question):
+    rows = [[f"{cell} {number}" for cell in CHOICES[: len(header)]] for number in range(30)]
+    with pytest.raises(InputError, match=question):
+        tiny.workload(name, data=write(table(rows, header), "a.csv"), **options)
+
+
+def test_the_column_beside_a_named_text_holds_the_labels():
+    file = write(
+        table([(f"red fox {number}", "ab"[number % 2]) for number in range(30)], ("x", "y")), "a.csv"
+    )
+    assert tiny.workload("classify", data=file, source="x").config.label_names == ("a", "b")

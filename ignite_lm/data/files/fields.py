@@ -124,7 +124,10 @@ class Field:
                 self.columns = sorted(jinja2.meta.find_undeclared_variables(sandbox.parse(spec)))
                 self._template = sandbox.from_string(spec)
             except jinja2.TemplateError as error:
-                raise InputError(f"The {option} template is malformed: {first_line(error)}.") from None
+                raise InputError(
+                    f"The {option} template is malformed: {first_line(error)}. "
+                    "Write a space in a column's name as an underscore."
+                ) from None
 
     @property
     def is_template(self) -> bool:

@@ -101,11 +101,11 @@ def _vector(table: Table, field: Field) -> _Target | None:
     return _Target(field.spec, field.columns, read, tuple(map(str, range(size))))
 
 
-def _target_spec(table: Table) -> str:
+def _target_spec(table: Table, source: str | None) -> str:
     likely = [name for name in map(table.find, (*_LABELS, "cats")) if name]
     if table.find("prediction") and table.find("score"):  # as `predict` and `audit` write them
         likely = [name for name in (*likely, table.find("input_score")) if name and name != "score"]
-    if not likely and (text := table.find(*_TEXTS)) and len(others := table.others(text)) == 1:
+    if not likely and (text := table.find(source or "", *_TEXTS)) and len(others := table.others(text)) == 1:
         likely = others
     if len(likely) == 1:
         return likely[0]
@@ -116,7 +116,7 @@ def _target_spec(table: Table) -> str:
 
 
 def _target(given: Input, table: Table, config: ClassifyConfig) -> _Target:
-    field = Field(config.target or _target_spec(table), "--target")
+    field = Field(config.target or _target_spec(table, config.source), "--target")
     is_list = "," in field.spec and not (field.is_template or table.find(field.spec))
     specs = [name.strip() for name in field.spec.split(",")] if is_list else [field.spec]
     try:

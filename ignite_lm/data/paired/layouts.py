@@ -186,9 +186,14 @@ def _by_names(table: Table, source: str | None, target: str | None) -> tuple[lis
     free, named = table.others(source, target), table.find(source or target or "")
     if named and len(free) == 1:
         return ([named], free[0]) if source else (free, named)
-    are_two = len(free) == 2 and not (source or target)
-    if are_two and (normal(free[0]) in (*_SOURCES, "column1") or normal(free[1]) in _TARGETS):
-        return free[:1], free[1]
+    if source or target:
+        lacking = "target" if source else "source"
+        raise table.doubt(f"Which is the {lacking}?", f"Name it with --{lacking}.")
+    if len(free) == 2:
+        first, second = map(normal, free)
+        is_contrary = first in _TARGETS or second in _SOURCES
+        if (first in (*_SOURCES, "column1") or second in _TARGETS) and not is_contrary:
+            return free[:1], free[1]
     raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
 
 

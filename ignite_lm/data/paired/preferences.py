@@ -22,6 +22,7 @@ from ignite_lm.errors import InputError
 _PROMPTS = (("instruction", "input"), ("instruction", "context"), ("context", "question"))
 _PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "query", "input")
 _RATED = ("completion", "response", "reply", "answer", "output", "target", "messages", "conversations")
+_WINNER = ("winner", "preference", "better", "choice")
 NAMES = (*_PROMPT, *CHOSEN, *REJECTED, *_RATED, *RATINGS)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's transcripts
 _NAME_THEM = (
@@ -224,6 +225,11 @@ def _layout(given: Input, config: PreferConfig, trained_on: Columns) -> Layout:
         if not (reply and rating):
             raise table.doubt("Which reply is preferred?", _NAME_THEM)
         sides = [reply]
+    elif (winner := table.find(*_WINNER)) and not (sides[0].is_template or normal(sides[0].spec) in CHOSEN):
+        raise table.doubt(
+            f"Does {winner} say which reply is preferred?",
+            "If so, pick each side with a template, as docs/preferences.md shows. If not, remove that column.",
+        )
     prompt = _prompt(table, config, sides)
     used = [n for field in (*sides, rating) if field for n in field.columns]
     may_lack_it = not prompt and (rating or table.others(*used, *layouts.SYSTEM))

@@ -166,7 +166,8 @@ def describe(workload: Workload, plan: Plan, train: Dataset) -> dict[str, str]:
     if from_scratch(config):
         dropout = getattr(config, "residual_dropout", 0) or config.dropout or 0
         rows["Recipe"] = (
-            f"{config.num_layers} layers of width {config.embed_dim}, weight decay {config.weight_decay:g}, "
+            f"{config.num_layers} layer{'s' * (config.num_layers > 1)} of width {config.embed_dim}, "
+            f"weight decay {config.weight_decay:g}, "
             f"dropout {dropout:g}{', new blocks in each epoch' * config.recut}"
         )
         if sampled := getattr(config, "sampled_softmax", 0):
