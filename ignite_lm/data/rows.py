@@ -202,14 +202,6 @@ def divided(every: dict[str, Rows], division: held_out.Division) -> Divided:
 
 def _every(source: Source, reader: Reader) -> dict[str, Rows]:
     files = source.read(read_files, reader)
-    first, *others = (file for own in files.values() for file in own)
-    sides = [first.account["columns"].get(role) for role in ("source", "target")]
-    for file in others:
-        if [file.account["columns"].get(role) for role in ("target", "source")] == sides != sides[::-1]:
-            raise InputError(
-                f"{file.path} has {sides[0]} and {sides[1]} the other way round. "
-                "Say which is which with --source and --target."
-            )
     return {split: Rows(own, reader.kind) for split, own in files.items()}
 
 

@@ -228,7 +228,7 @@ def _layout(given: Input, config: PreferConfig, trained_on: Columns) -> Layout:
     elif (winner := table.find(*_WINNER)) and not (sides[0].is_template or normal(sides[0].spec) in CHOSEN):
         raise table.doubt(
             f"Does {winner} say which reply is preferred?",
-            "If so, pick each side with a template, as docs/preferences.md shows. If not, remove that column.",
+            "If so, pick each side with a template, as docs/preferences.md shows. If not, remove it.",
         )
     prompt = _prompt(table, config, sides)
     used = [n for field in (*sides, rating) if field for n in field.columns]

@@ -116,10 +116,10 @@ def test_two_stray_quotes_do_not_join_the_rows_between_them():
 
 def test_two_guessed_columns_must_keep_their_order():
     files = {
-        "train": [write("question,text\na,b\n", "train.csv")],
-        "valid": [write("text,question\nb,a\n", "valid.csv")],
+        "train": [write("question,reply\na,b\n", "train.csv")],
+        "valid": [write("reply,question\nb,a\n", "valid.csv")],
     }
-    with pytest.raises(InputError, match="the other way round"):
+    with pytest.raises(InputError, match="valid.csv has the columns reply, question. Which is the source"):
         read_splits(Source.of(DialogueConfig(), Splits("", files)))
 
 
