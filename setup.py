@@ -36,9 +36,9 @@ setup(
         "matplotlib>=3.8.0",
         "numpy>=1.26.4",
         "openpyxl>=3.1.0",
-        "pyarrow>=15.0.0",
+        "pyarrow>=21.0.0",
         "regex>=2025.10.22",
-        "tqdm>=4.66.1",
+        "tqdm>=4.66.3",
     ],
     extras_require={
         "lora": ["peft>=0.18.1"],
