@@ -281,11 +281,7 @@ def sweep(
     default="transformers",
     help="gguf is for llama.cpp and Ollama, and onnx for onnxruntime.",
 )
-@click.option(
-    "--quantize",
-    metavar="q8_0|q4_0|int8",
-    help="q8_0 or q4_0 for gguf, and int8 for onnx.",
-)
+@click.option("--quantize", metavar="q8_0|q4_0|int8", help="q8_0 or q4_0 for gguf, and int8 for onnx.")
 @moved_base
 @own_workload
 def export(

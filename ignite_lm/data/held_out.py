@@ -34,9 +34,8 @@ class Keys(NamedTuple):
     rows: np.ndarray
     groups: np.ndarray  # rows that share one, such as the replies to a prompt, are held out together
     classes: np.ndarray | None = None  # [pairs, 2]: a row's number, and a class that it has
-    units: Callable[[], Sequence[Any]] | None = (
-        None  # what a hold-out by position sorts, if not the rows' numbers
-    )
+    # What a hold-out by position sorts, if not the rows' numbers.
+    units: Callable[[], Sequence[Any]] | None = None
     answers: np.ndarray | None = None  # of each row with its labels, where `rows` has its text alone
 
     @property
@@ -117,9 +116,8 @@ def _drawn(
         if split == "valid" and not config.valid_size:
             most = min(most, _MOST)
         within = share < size
-        if not unseen.all() and 2 * within[order].sum() < min(
-            len(order), size * len(hashes)
-        ):  # --model left others unseen
+        are_few = 2 * within[order].sum() < min(len(order), size * len(hashes))
+        if are_few and not unseen.all():  # --model left others unseen
             within[order[: round(size * len(hashes))]] = True
         taken = _taken(order, within, most, classes, training)
         if not len(taken):

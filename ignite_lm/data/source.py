@@ -54,7 +54,7 @@ class Source:
 
     def mixed_with(self) -> list["Source"]:
         """All the parts of the mixture that it is a part of, or else itself."""
-        return list(self._mixture.parts.values()) if self._mixture else [self]
+        return self._mixture.each if self._mixture else [self]
 
     @cached_property
     def splits(self) -> Splits:
@@ -73,6 +73,11 @@ class Source:
             name: Source.of(self.config, splits, self.seen, self)
             for name, splits in zip(names, each, strict=True)
         }
+
+    @property
+    def each(self) -> list["Source"]:
+        """The parts of a mixture, or else itself."""
+        return list(self.parts.values()) or [self]
 
     def read(self, reader: Callable[..., T], *arguments: Any) -> T:
         """`reader(self, *arguments)`, which runs once."""

@@ -23,11 +23,7 @@ _AUTO = {
     "masked": "AutoModelForMaskedLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
 }
-_COMMANDS = {
-    "causal": "wikitext, summarize or dialogue",
-    "masked": "wikitext --mlm",
-    "seq2seq": "seq2seq",
-}
+_COMMANDS = {"causal": "wikitext, summarize or dialogue", "masked": "wikitext --mlm", "seq2seq": "seq2seq"}
 _NOTES = "no_weights.json"
 
 

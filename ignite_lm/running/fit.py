@@ -29,6 +29,10 @@ from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
 
 
+def _has_failed(metrics: Mapping[str, Any]) -> bool:
+    return metrics.get("earlier_status", metrics["status"]) == "failed"
+
+
 @dataclass(frozen=True)
 class Fitting:
     _setup: Setup
@@ -129,9 +133,7 @@ class Fitting:
             capacity.advise_on_small_steps(strategy.objective, train, config, ranks, self._precision.dtype)
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
-        elif (ended := ranks.broadcast(folder.result())).get("step") and ended.get(
-            "earlier_status", ended["status"]
-        ) != "failed":
+        elif (ended := ranks.broadcast(folder.result())).get("step") and not _has_failed(ended):
             raise InputError(
                 f"{folder.path} reached step {ended['step']}, but its checkpoints are gone. "
                 f"Restore them, or start a new run from --model {folder.best}."
@@ -180,9 +182,7 @@ class Fitting:
         if self._setup.config.trains and (self._trainer.update.completed or not stopping.early):
             if not stopping.ending or evaluation.last_step != self._trainer.update.completed:
                 raise Interrupted
-            if best.step is None and evaluation.latest == Result(
-                {}, []
-            ):  # best/ was lost after training ended
+            if best.step is None and evaluation.latest == Result({}, []):  # best/ was lost after training
                 best.consider(evaluation.last_step, evaluation.score("valid"))
             if best.step is None:
                 raise RunError("No evaluation gave a finite score. Lower --lr, or use --precision fp32.")

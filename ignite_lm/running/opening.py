@@ -32,9 +32,8 @@ from ignite_lm.store import checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
-Spec = (
-    str | type[Workload] | None
-)  # a user's own workload. A run's files never name one, so no code of theirs runs
+# A user's own workload. A run's files never name one, so no code of theirs runs.
+Spec = str | type[Workload] | None
 
 
 def run_of(path: Path) -> RunFolder | None:

@@ -88,7 +88,7 @@ class Audit:
 
     def _unspoilt_model(self) -> str | None:
         """What the folds start from. A model that has learnt some of these rows would repeat their labels."""
-        parts, model = self._source.parts.values() or [self._source], self._config.model
+        parts, model = self._source.each, self._config.model
         own = np.concatenate([part.trained_rows for part in parts])
         while (parent := run_around(model)) and np.isin(own, trained_rows.after(parent)).any():
             if not (model := parent.require()["settings"]["model"]):
@@ -99,10 +99,7 @@ class Audit:
         config = replace(self._config, model=self._start, teacher=None, shard=False, compile=False)
         config = replace(config, schedule="constant") if config.schedule == "none" else config
         workload: Any = assemble(type(self._best.workload), config, self._source, self._best.workload.codec)
-        parts = [
-            workload.prepare_source(source).examples["train"]
-            for source in self._source.parts.values() or [self._source]
-        ]
+        parts = [workload.prepare_source(source).examples["train"] for source in self._source.each]
         kept = [
             sampling.Subset(own, [at for at, hash_ in enumerate(own.hashes()) if hash_ % self._folds != fold])
             for own in parts

@@ -38,7 +38,7 @@ def _has_scores(source: Source) -> bool:
     """Whether the data is pairs with a similarity score."""
     kinds = {
         "score" in account["columns"]
-        for part in source.parts.values() or [source]
+        for part in source.each
         for account in part.read(read_splits, PASSAGES).accounts.values()
     }
     if len(kinds) > 1:
@@ -84,9 +84,7 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
             has_scores, asked = _has_scores(source), config.best_metric or ""
             if asked.startswith(retrieval.SCORES if has_scores else OF_PAIRS):
                 raise InputError(f"--best-metric {asked} is no score of this kind of data. Drop it.")
-            accounts = (
-                part.read(read_splits, PASSAGES).accounts for part in source.parts.values() or [source]
-            )
+            accounts = (part.read(read_splits, PASSAGES).accounts for part in source.each)
             if config.batch_size == 1 and not any(
                 {"negatives", "matches"} & own["train"]["columns"].keys() for own in accounts
             ):

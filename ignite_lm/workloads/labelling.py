@@ -155,7 +155,7 @@ class LabellingWorkload(Workload[L]):
 
     def labelled_rows(self) -> list[tuple[str, Rows]]:
         """Of each split of each source."""
-        sources = self.data_source.parts.values() or [self.data_source]
+        sources = self.data_source.each
         every = {
             (split, rows.identity): rows
             for source in sources

@@ -73,8 +73,6 @@ _MASKED: Values = {
     "local_window": 8,
     "max_length": 128,
     "batch_size": 16,
-}
-_MASKED |= {
     "lr": 0.0035,
     "embedding_lr_scale": 1.0,
     "weight_decay": 0.0,
@@ -177,25 +175,11 @@ _ELECTRA_REFERENCE = _ELECTRA_CLASSIC | {
     "keep_checkpoints": "all",
 }
 # From the paper: Clark, Luong, Le and Manning, 2020.
-_ELECTRA_SIZES = (
-    "embed_dim",
-    "num_layers",
-    "embedding_size",
-    "generator_size",
-    "max_length",
-    "batch_size",
-    "lr",
-    "max_steps",
-)
-_ELECTRA_SMALL = _ELECTRA_CLASSIC | dict(
-    zip(_ELECTRA_SIZES, (256, 12, 128, 1 / 4, 128, 128, 5e-4, 1_000_000), strict=True)
-)
-_ELECTRA_BASE = _ELECTRA_CLASSIC | dict(
-    zip(_ELECTRA_SIZES, (768, 12, 768, 1 / 3, 512, 256, 2e-4, 766_000), strict=True)
-)
-_ELECTRA_LARGE = _ELECTRA_CLASSIC | dict(
-    zip(_ELECTRA_SIZES, (1024, 24, 1024, 1 / 4, 512, 2048, 2e-4, 400_000), strict=True)
-)
+_SIZES = ("embed_dim", "num_layers", "embedding_size", "generator_size", "max_length", "batch_size")
+
+
+def _paper(*sizes: float, **schedule: float) -> Values:
+    return _ELECTRA_CLASSIC | dict(zip(_SIZES, sizes, strict=True)) | schedule
 
 
 class ElectraRecipe(_Pretraining):
@@ -203,9 +187,9 @@ class ElectraRecipe(_Pretraining):
     presets = {
         "quick": _ELECTRA_QUICK,
         "reference": _ELECTRA_REFERENCE,
-        "small": _ELECTRA_SMALL,
-        "base": _ELECTRA_BASE,
-        "large": _ELECTRA_LARGE | {"mlm_probability": 0.25},
+        "small": _paper(256, 12, 128, 1 / 4, 128, 128, lr=5e-4, max_steps=1_000_000),
+        "base": _paper(768, 12, 768, 1 / 3, 512, 256, lr=2e-4, max_steps=766_000),
+        "large": _paper(1024, 24, 1024, 1 / 4, 512, 2048, lr=2e-4, max_steps=400_000, mlm_probability=0.25),
     }
     budgets = {"quick": _QUICK_FLOPS}
 

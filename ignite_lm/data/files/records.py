@@ -168,10 +168,8 @@ def check_download(path: Path) -> None:
         head = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
     if re.match(rb"version https://git-lfs\S+\s+oid ", head):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
-    if re.match(rb"<!doctype html|<html[\s>]", head, re.I) and text_encoding.suffix(path) not in (
-        ".html",
-        ".htm",
-    ):
+    is_a_page = re.match(rb"<!doctype html|<html[\s>]", head, re.I)
+    if is_a_page and text_encoding.suffix(path) not in (".html", ".htm"):
         raise InputError(
             f"{path} is an HTML page, as a failed download is. Fetch the raw file, or if the page is the "
             "data, end its name in .html."

@@ -84,13 +84,7 @@ class ComparedReplies(Sequence[Example]):
     """With `borrows`, an example also holds its prompt with the replies of an earlier one, for KTO."""
 
     def __init__(
-        self,
-        rows: Rows,
-        limit: int | None,
-        format_: Format,
-        cache: Cache,
-        borrows: bool,
-        generates: bool,
+        self, rows: Rows, limit: int | None, format_: Format, cache: Cache, borrows: bool, generates: bool
     ) -> None:
         sample, self._format, self._borrows = sampling.limited(rows, limit), format_, borrows
         key = ("compared", rows.identity, limit, repr(format_), format_.codec.identity)

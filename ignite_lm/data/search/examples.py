@@ -59,13 +59,7 @@ def _joined(ids: list[list[int]], about: About) -> Example:
 
 class _Examples(Sequence[Example]):
     def __init__(
-        self,
-        rows: Rows,
-        limit: int | None,
-        encode: Encode,
-        key: Any,
-        cache: Cache,
-        threadsafe: bool,
+        self, rows: Rows, limit: int | None, encode: Encode, key: Any, cache: Cache, threadsafe: bool
     ) -> None:
         self.rows, self._cache, self._key = sampling.limited(rows, limit), cache, (rows.identity, limit, key)
         self._stored, self.counts = tokenized(

@@ -60,10 +60,7 @@ class Losses:
         for name in names:
             seen = [row[name] for row in applied if name in row]
             values[name] = statistics.fmean(seen) if seen else float("nan")
-        values |= {
-            "lr": self._optimizer.param_groups[0]["lr"],
-            "tokens_per_second": self._speed.lately(),
-        }
+        values |= {"lr": self._optimizer.param_groups[0]["lr"], "tokens_per_second": self._speed.lately()}
         if skipped:
             values["skipped"] = len(skipped)
             if not self._fp16:

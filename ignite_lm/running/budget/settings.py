@@ -86,7 +86,7 @@ def tokenizer_settings(config: PretrainingConfig, lm_type: str, source: Source) 
 
 def _corpus_tokens(source: Source, codec: Codec, length: int) -> int:
     most = (source.config.train_limit or math.inf) * length
-    streams = (part.read(load_streams, codec)[0] for part in source.parts.values() or [source])
+    streams = (part.read(load_streams, codec)[0] for part in source.each)
     return max(1, int(sum(min(most, len(own.get("train", ()))) for own in streams)))
 
 

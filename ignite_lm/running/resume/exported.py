@@ -80,9 +80,7 @@ def read(model: str | None) -> dict[str, Any]:
     if not (model and folder.is_dir()):
         return {}
     record = exports.format_record(folder)
-    if "reference" in record.get("settings", {}) and (
-        run := run_around(model)
-    ):  # which knows local names too
+    if "reference" in record.get("settings", {}) and (run := run_around(model)):  # it knows local names too
         stored = run.require()
         record["settings"]["reference"] = stored["settings"]["reference"]
         record["remembered"] = stored.get("remembered", "")

@@ -66,7 +66,7 @@ def has_rows(seen: np.ndarray) -> bool:
 def _own(source: Source, stored: Mapping[str, Any]) -> np.ndarray:
     if not source.config.trains:
         return NO_ROWS
-    keys = np.unique(np.concatenate([part.trained_rows for part in source.parts.values() or [source]]))
+    keys = np.unique(np.concatenate([part.trained_rows for part in source.each]))
     # Text that is held out by position is cut into other passages than any later run's.
     is_cut_otherwise = source.config.reads_running_text and source.config.hold_out == "position"
     return np.concatenate([keys, _whole_files(stored)]) if is_cut_otherwise else keys
@@ -83,7 +83,7 @@ def _read_again(folder: RunFolder) -> np.ndarray:
         with console.collected_remarks():
             source = Source.of(config, workload.find_data(config))
             identity.check_data(stored, source, folder)
-            for part in source.parts.values() or [source]:
+            for part in source.each:
                 workload.divide(part)
     except InputError:
         return _whole_files(stored)

@@ -23,13 +23,7 @@ _INHERITED = (
     "correction_weight",
 )
 _RULED_OUT_BY = {"system": ("separator",), "separator": ("system", "chat_template")}
-_OTHER_LORAS = (
-    "use_dora",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "target_parameters",
-)
+_OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
 
 
 def _adapter(given: Values, folder: Path) -> Values:

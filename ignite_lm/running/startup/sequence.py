@@ -240,9 +240,7 @@ def _with_model(
     codec, teacher = find_codec(workload_class, config, source, earlier and earlier.folder), None
     if not earlier:
         lm_type = workload_class.lm_type_for(config)
-        rows = [
-            row for part in source.parts.values() or [source] for row in workload_class.sample_texts(part)
-        ]
+        rows = [row for part in source.each for row in workload_class.sample_texts(part)]
         texts.check_script(rows, codec, lm_type)
         config = replace(config, **texts.lengths(config, rows, codec, lm_type))
     if (name := teaching.teacher_of(config)) and not (
@@ -288,6 +286,7 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
 
 def _ruled_out(source: Source) -> dict[str, str]:
     """The options to which this data leaves nothing to do."""
-    parts = source.parts.values() or [source]
-    present = (split for split in ("valid", "test") if all(split in part.splits.files for part in parts))
+    present = (
+        split for split in ("valid", "test") if all(split in part.splits.files for part in source.each)
+    )
     return {f"{split}_size": f"where the data has a {split} split" for split in present}

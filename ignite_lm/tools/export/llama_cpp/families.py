@@ -130,9 +130,7 @@ def _qwen(model: Any) -> Converted:
 def _lfm2(model: Any) -> Converted:
     config = model.config
     _require(
-        config,
-        "--budget gave them to the runs of earlier releases. A new run has none.",
-        conv_bias=(False,),
+        config, "--budget gave them to the runs of earlier releases. A new run has none.", conv_bias=(False,)
     )
     settings = _rotary_decoder(
         model, model.base_model.layers[0].feed_forward.w1.out_features, config.norm_eps
