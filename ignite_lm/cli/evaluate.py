@@ -31,7 +31,7 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
 
 def _report(scored: scoring.Scored, path: Path, test: str | None, as_json: bool) -> None:
     split = scored.split
-    (scores, predictions, thresholds) = scored.result
+    scores, predictions, thresholds = scored.result
     run = opening.run_of(path.expanduser())
     output = _new_folder(
         run.path if run else Path("runs"), Path(test or "").name.split(".")[0].strip("*?[] ") or split

@@ -144,8 +144,9 @@ class Audit:
 
     def _groups(self) -> Iterator[tuple[str, Sequence[Labelled], Stored]]:
         trains = self._config.trains
-        if trains and set(exported.trained_files(exported.read(self._start).get("data", {}))) & set(
-            self._source.splits.contents("train", self._source.cache)
+        started_from = exported.read(self._start).get("data", {})
+        if trains and exported.was_trained_on(
+            started_from, self._source.splits.contents("train", self._source.cache)
         ):
             raise InputError(
                 f"{self._start} was trained on these rows, so it may have memorised their wrong "

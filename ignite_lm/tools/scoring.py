@@ -60,7 +60,7 @@ def _other_data(workload: Workload, test: str, folder: RunFolder | None, with_ow
     other, seen = find_splits(only, dict), trained_rows.after(folder)
     data = exported.read(str(folder.best) if folder else only.model).get("data", {})
     cache = workload.data_source.cache
-    is_its_file = not set(exported.trained_files(data)).isdisjoint(other.contents("test", cache))
+    is_its_file = exported.was_trained_on(data, other.contents("test", cache))
     lacks_rows = trained_rows.lacks_rows_of(seen, workload.name, other, "test", cache)
     if lacks_rows or (is_its_file and not trained_rows.has_rows(seen)):
         raise InputError(

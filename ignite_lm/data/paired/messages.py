@@ -86,11 +86,8 @@ def _turn(message: Record, name: str) -> Turn:
         raise InputError(
             f"{message.place}: the role {role!r} is unknown. Use system, user, assistant or tool."
         )
-    if (weight := typed(message.get("weight" if message.has("weight") else "loss_weight"))) not in (
-        None,
-        0,
-        1,
-    ):
+    weight = typed(message.get("weight" if message.has("weight") else "loss_weight"))
+    if weight not in (None, 0, 1):
         raise InputError(f"{message.place}: a message has the weight {weight!r}. Use 0 or 1.")
     return Turn(ROLES[role], content, _as_json(fields), weight != 0 or ROLES[role] != "assistant")
 

@@ -1,6 +1,7 @@
 """What an export records of its run: the format of its inputs, and the data that it was trained on."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,14 @@ def _without_paths(workload: Workload) -> Values:
     return {"settings": settings, "remembered": remembered}
 
 
-def trained_files(data: dict[str, Any]) -> list[str]:
+def _trained_files(data: dict[str, Any]) -> list[str]:
     """From the `data` of an export's record, hashes of the files of its run and of the runs before that."""
     return [*data.get("train", ()), *data.get("before", ())]
+
+
+def was_trained_on(data: dict[str, Any], contents: Iterable[str]) -> bool:
+    """Whether a file with one of these hashes is among those."""
+    return not set(_trained_files(data)).isdisjoint(contents)
 
 
 def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
@@ -53,7 +59,7 @@ def write(folder: Path, workload: Workload, data: dict[str, Any]) -> None:
         "source_columns": source_columns(data),
         "data": {
             "train": data.get("contents", {}).get("train", []),
-            "before": trained_files(earlier),
+            "before": _trained_files(earlier),
             "splits": list(data.get("files", ())),
         },
     }

@@ -26,7 +26,7 @@ def holding_out(workload: str, config: Config, splits: Splits, seen: np.ndarray)
     if "train" not in then and then["fingerprint"] == as_trained.fingerprint(cache):
         then = {"train": contents, "splits": list(as_trained.files)}
     lacks_rows = trained_rows.lacks_rows_of(seen, workload, as_trained, "train", cache)
-    if not lacks_rows and set(contents).isdisjoint(exported.trained_files(then)):
+    if not (lacks_rows or exported.was_trained_on(then, contents)):
         return splits, {}
     own = exported.settings(record, config, Trait.SPLITTING)
     own_format = exported.settings(record, config, Trait.FORMAT)
