@@ -10,9 +10,8 @@ from ignite_lm.errors import InputError, RunError
 if TYPE_CHECKING:
     from ignite_lm.engine.events import RunEvents
     from ignite_lm.engine.metrics.sums import Sum
-    from ignite_lm.engine.objectives.base import Objective
+    from ignite_lm.engine.objectives.base import GlobalObjective, Objective
     from ignite_lm.engine.objectives.cross_entropy import chunked_cross_entropy
-    from ignite_lm.engine.objectives.global_batch import GlobalObjective
     from ignite_lm.running.build import build
     from ignite_lm.running.run import Run
     from ignite_lm.running.trained import load
@@ -45,7 +44,7 @@ _LAZY = {
     "RunEvents": "engine.events",
     "Sum": "engine.metrics.sums",
     "Objective": "engine.objectives.base",
-    "GlobalObjective": "engine.objectives.global_batch",
+    "GlobalObjective": "engine.objectives.base",
     "Workload": "workloads.base",
 }
 

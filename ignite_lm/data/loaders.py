@@ -25,6 +25,10 @@ class Dataset:
     pad_id: int
     corrupt: Callable[[Example, np.random.Generator], Example]
 
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.examples if isinstance(self.examples, Mixture) else None
+
     def _seen(self, example: Example, index: int, *stream: int) -> Example:
         return self.corrupt(example, sampling.generator(*stream, index)) | {"index": index}
 
@@ -66,8 +70,8 @@ class TrainingLoader:
 
     def _epoch(self, epoch: int, done: int) -> Generator[Batch, None, None]:
         dataset = self.dataset
-        if isinstance(dataset.examples, Mixture):
-            order, passes = dataset.examples.order(self._seed, epoch)
+        if dataset.mixture:
+            order, passes = dataset.mixture.order(self._seed, epoch)
         else:
             order = sampling.generator(sampling.ORDER, self._seed, epoch).permutation(len(dataset.examples))
             passes = np.broadcast_to(epoch, order.shape)
@@ -100,7 +104,7 @@ class EvaluationLoader:
     def __init__(self, dataset: Dataset, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
         self.dataset = dataset
         sizes = [len(example["input_ids"]) for example in dataset.examples]
-        parts = dataset.examples.ranges() if isinstance(dataset.examples, Mixture) else [range(len(sizes))]
+        parts = dataset.mixture.ranges() if dataset.mixture else [range(len(sizes))]
         orders = [sorted(part, key=lambda index: -sizes[index]) for part in parts]
         batches = [own[at : at + batch_size] for own in orders for at in range(0, len(own), batch_size)]
         self._batches = batches[rank::ranks]

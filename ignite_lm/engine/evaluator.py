@@ -69,10 +69,9 @@ class Evaluator(Engine):
                 raise missing_key(error.args[0], output) from None
             except InputError:
                 raise
-            except Exception as error:  # it may only need the evaluator's own state
-                wanted = getattr(metric, "required_output_keys", None)
-                if wanted and "is a mapping" in str(error):
-                    raise missing_key(wanted[0], output) from None
+            except Exception:  # it may only need the evaluator's own state
+                if lacking := [key for key in metric.required_output_keys or () if key not in output]:
+                    raise missing_key(lacking[0], output) from None
 
     def score(self, split: str, loader: EvaluationLoader) -> dict[str, Any]:
         """Users' handlers see validation alone, so that none can choose a model by its test score."""

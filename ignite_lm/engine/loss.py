@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ignite_lm.data.batches import Batch
 from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
 from ignite_lm.engine.objectives.mistakes import check_terms, encoded_rows, named_sums
 
 
@@ -41,7 +40,7 @@ class Loss(nn.Module):
         """`counts` are over the global batch, and `fraction` is this micro-batch's part of its examples."""
         output, encoded = named_sums(self.objective(inputs)), None
         sums = output
-        if isinstance(self.objective, GlobalObjective):  # its own terms come from `of_global_batch`
+        if self.objective.compares:  # its own terms come from `of_global_batch`
             encoded = encoded_rows(output)
             sums = dict.fromkeys(self.names(), encoded.new_zeros(()))
         check_terms(self.objective, sums, counts)
@@ -52,7 +51,6 @@ class Loss(nn.Module):
         return self._weighted(sums, extras, counts)._replace(encoded=encoded)
 
     def of_global_batch(self, encoded: Tensor, described: list[Any], counts: dict[str, int]) -> Part:
-        assert isinstance(self.objective, GlobalObjective)
         check_terms(self.objective, sums := named_sums(self.objective.compare(encoded, described)), counts)
         return self._weighted(sums, [encoded.new_zeros(())] * len(self.extras), counts)
 

@@ -7,16 +7,11 @@ import torch
 
 from ignite_lm.data.batches import Batch, micro_batches, pinned
 from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
 
 
 class MicroBatch(NamedTuple):
     batch: Batch
     inputs: Batch | None  # from `Objective.prepare`, pinned; None if that is still to do
-
-
-def _parts(batch: Batch, objective: Objective, size: int | None) -> list[Batch]:
-    return micro_batches(batch, size, even=isinstance(objective, GlobalObjective) and objective.even_parts)
 
 
 class PreparedBatch(dict):
@@ -29,7 +24,7 @@ class PreparedBatch(dict):
         with torch.cuda.device(device if device.type == "cuda" else -1):  # a new thread starts on GPU 0
             self._parts = [
                 MicroBatch(part, pinned(objective.prepare(part), device))
-                for part in _parts(batch, objective, size)
+                for part in micro_batches(batch, size, objective.even_parts)
             ]
 
     def parts(self, size: int | None) -> list[MicroBatch] | None:
@@ -42,4 +37,4 @@ class PreparedBatch(dict):
 
 def split(batch: Batch, objective: Objective, size: int | None) -> list[MicroBatch]:
     ready = batch.parts(size) if isinstance(batch, PreparedBatch) else None
-    return ready or [MicroBatch(part, None) for part in _parts(batch, objective, size)]
+    return ready or [MicroBatch(part, None) for part in micro_batches(batch, size, objective.even_parts)]

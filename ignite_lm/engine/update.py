@@ -17,7 +17,6 @@ from ignite_lm.engine import backward as schedules
 from ignite_lm.engine.acceleration import Acceleration
 from ignite_lm.engine.loss import Loss, Part
 from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
 from ignite_lm.engine.parallel.strategies import Strategy
 from ignite_lm.engine.precision import Precision
 from ignite_lm.engine.prefetch import PreparedBatch, split
@@ -97,7 +96,7 @@ class Update:
         parts = split(batch, objective, self._micro_batch_size)
         total, real = self.strategy.passes(len(parts)), 0 if filler else len(parts)
         # A compiled pass without gradients need not draw the dropout of the one that repeats it.
-        may_compile = total == 1 or not isinstance(objective, GlobalObjective)
+        may_compile = total == 1 or not objective.compares
 
         @contextlib.contextmanager
         def forward(number: int, syncs: bool, again: bool) -> Iterator[Part]:
@@ -122,7 +121,7 @@ class Update:
             self.precision.scaler.scale(loss * weight).backward()
 
         passes = schedules.Passes(total, real, forward, backward)
-        if not isinstance(objective, GlobalObjective):
+        if not objective.compares:
             return schedules.summed(passes)
         described = [item for part in parts[:real] for item in objective.describe(part.batch)]
         compare = partial(self.loss.of_global_batch, counts=counts)
@@ -137,7 +136,7 @@ class Update:
                 with self.precision.autocast():
                     output = objective(to_device(objective.prepare(part), self._ranks.device) | shared)
                 trained = [param for param in objective.parameters() if param.requires_grad]
-                names = ["encoded"] if isinstance(objective, GlobalObjective) else objective.terms
+                names = ["encoded"] if objective.compares else objective.terms
                 total = torch.stack([output[name].float().sum() for name in names]).sum()
                 torch.autograd.grad(total, trained, allow_unused=True)
 

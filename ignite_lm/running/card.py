@@ -12,7 +12,6 @@ from ignite_lm.config.option import Trait, flag, values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.data.files.hub import WIKITEXT
 from ignite_lm.engine.objectives.base import EXTRAS
-from ignite_lm.engine.objectives.pooling import Pooling
 from ignite_lm.models.loading import public_name
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import TOTALS
@@ -108,7 +107,7 @@ def write(
         step=step,
         lora=f" What trained were LoRA adapters of rank {rank}, which are merged in." if rank else "",
         extras=_EXTRAS * bool(workload.objective.extra_tensors())
-        + _POOLED * isinstance(workload.objective, Pooling),
+        + _POOLED * bool(workload.objective.sentence_modules),
         format=_format(config),
         scores=_scores(splits),
     )

@@ -23,11 +23,11 @@ from ignite_lm.errors import InputError
 from ignite_lm.models import loading, sentence_modules
 from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
+from ignite_lm.running.model import texts
+from ignite_lm.running.model.assembly import as_trained, assemble
+from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.resume import exported, origins, trained_rows
 from ignite_lm.running.resume.settings import as_stored
-from ignite_lm.running.startup import texts
-from ignite_lm.running.startup.model import as_trained, assemble
-from ignite_lm.running.startup.tokenizer import find_codec
 from ignite_lm.store import checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload

@@ -42,7 +42,9 @@ def _discriminator(name: str) -> tuple[Objective, Codec] | None:
     if architecture.architectures != ["ElectraForPreTraining"]:
         return None
     model = loading.load_pretrained(transformers.AutoModelForPreTraining, name, architecture)
-    return Objective(model), codec_of(load_tokenizer(loading.locate(name), "--model"))
+    objective = Objective(model)
+    objective.judges_by = "detection"
+    return objective, codec_of(load_tokenizer(loading.locate(name), "--model"))
 
 
 def score_choices(path: Path, spec: opening.Spec, changes: Values, ranks: Ranks) -> Scored:
@@ -56,9 +58,7 @@ def score_choices(path: Path, spec: opening.Spec, changes: Values, ranks: Ranks)
                 path, spec, {name: changes[name] for name in ("model",) if name in changes}
             )[0]
         objective, codec = alone or (workload.objective, workload.codec)
-        questions, _ = choices = choosing.prepare(
-            options, config, objective, codec, bool(alone), config.eval_limit
-        )
+        questions, _ = choices = choosing.prepare(options, config, objective, codec, config.eval_limit)
     own = (
         config
         if alone

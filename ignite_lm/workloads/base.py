@@ -1,13 +1,13 @@
-"""What every workload has, and what it may override. `running/startup/` shows when each is called."""
+"""What a workload says about its training. `running/startup/` shows when each method is called."""
 
 import copy
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from ignite.metrics import Metric, MetricsLambda
@@ -15,26 +15,21 @@ from ignite.metrics import Metric, MetricsLambda
 from ignite_lm.config.groups import AdapterOptions
 from ignite_lm.config.option import Trait, Values, flag, values_of
 from ignite_lm.config.recipes.base import Recipe
-from ignite_lm.config.schema import Config, PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
 from ignite_lm.data.cache import Cache
-from ignite_lm.data.files.columns import Account, Columns, Input
+from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
-from ignite_lm.data.paired.conversation import Conversation
-from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.data.source import Source, divide_rows, table_rows
-from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.engine.metrics.sums import Sum, count, mean
 from ignite_lm.engine.metrics.whole_split import whole_split_scores
 from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, loading, scratch
-from ignite_lm.models.generation import Decoding
-from ignite_lm.workloads.queries import Cut, Query, Texts, Wanted
+from ignite_lm.workloads.in_use import C, InUse
+from ignite_lm.workloads.queries import Texts
 
 _OF_A_FILE = (
     "source",
@@ -50,7 +45,6 @@ _OF_A_FILE = (
     "no_header",
     "encoding",
 )
-C = TypeVar("C", bound=Config)
 Examples = Mapping[str, Sequence[Example]]
 
 
@@ -61,26 +55,20 @@ class Prepared(NamedTuple):
     accounts: dict[str, Account]  # the columns that are used and unused, and the rows kept, cut and skipped
 
 
-class Workload(Recipe, ABC, Generic[C]):
+class Workload(Recipe, InUse[C], ABC):
     """What differs between workloads."""
 
-    name: ClassVar[str]
     best_metric = "loss"
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     scores_by_training_data = True  # such as its labels, so `evaluate --test` reads that too
-    marks_cuts = False  # an output that reaches --max-new-tokens comes as a `Cut`
-    continues_text = True  # an output starts with its input
     _sample: ClassVar[str | None] = None
 
-    # Start-up gives a workload these, and last of all its objective.
+    # Start-up gives a workload these and its tokenizer, and last of all its objective.
     data_source: Source
-    tokenizer: Any
-    codec: Codec
     in_bf16: bool  # whether the step will compute in bf16
     objective: Objective
-    source_columns: Columns = ()  # what the run read as its input, for a model in use
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -264,7 +252,7 @@ class Workload(Recipe, ABC, Generic[C]):
         """ignite metrics over the evaluator's output. By default, the mean of each term and logged sum."""
         objective = self.objective
         counts = {name: per for name, (_, per) in objective.terms.items()} | objective.logged
-        if isinstance(objective, GlobalObjective):
+        if objective.compares:
             sums = whole_split_scores(objective.compare, counts)
             return {name: MetricsLambda(float, sums[name]) / Sum(per) for name, per in counts.items()}
         return {name: mean(name, per) for name, per in counts.items() if name not in objective.training_only}
@@ -278,9 +266,7 @@ class Workload(Recipe, ABC, Generic[C]):
 
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
         """The same, for a workload that needs the objective's `output` for it."""
-        objective = self.objective
-        described = {"described": objective.describe(batch)} if isinstance(objective, GlobalObjective) else {}
-        return described | self.infer(batch)
+        return {"described": self.objective.describe(batch)} | self.infer(batch)
 
     def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:  # noqa: B027
         """Give notice of what a validation's scores show to be going wrong."""
@@ -288,79 +274,3 @@ class Workload(Recipe, ABC, Generic[C]):
     def scoring(self) -> dict[str, Any]:
         """The settings that the scores depend on, for metrics.json."""
         return {"max_length": self.max_length}
-
-    # Using the trained model.
-
-    def takes_decoding(self) -> bool:
-        return True
-
-    def to_query(self, value: str | Sequence[str]) -> Query:
-        """From a text, or from its parts."""
-        asked = Conversation.saying(value) if isinstance(value, str) else Conversation.of_parts(value)
-        return Query(asked.source, asked)
-
-    def next_query(self, asked: Query, reply: str, line: str) -> Query:
-        """On a terminal, the one that follows a query and its reply."""
-        return self.to_query(line)
-
-    def _pair_settings(self) -> PairedConfig:
-        return PairedConfig(source=self.config.source)
-
-    def file_queries(self, given: Input) -> Iterator[Query]:
-        """One for each row of a table, or for each line of a text file."""
-        if not given.has_columns(self.source_columns):
-            return map(self.to_query, given.lines())
-        if given.second_source:
-            raise InputError(
-                f"A {self.name} run has no --second-source. Join columns with a template in --source."
-            )
-        rows = read_inputs(given, self._pair_settings(), self.source_columns)
-        return (Query(row.source, row, row.fields) for row in rows)
-
-    def cuts(self, query: Query, decoding: Decoding) -> bool:
-        """Whether the model sees only a part of it."""
-        return False
-
-    def prediction_form(self, decoding: Decoding, wanted: Wanted) -> dict[str, Any]:
-        """A made-up prediction, for the types of its fields. It refuses options that do not apply."""
-        wanted.refuse_but(self.name)
-        form: dict[str, Any] = {"prediction": [""] if (decoding.num_return_sequences or 1) > 1 else ""}
-        return form | ({"cut": False} if self.marks_cuts else {})
-
-    def predict_queries(
-        self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
-    ) -> list[dict[str, Any]]:
-        """The fields of each one's prediction."""
-        texts = self.answer_queries(queries, decoding)
-        each = len(texts) // len(queries)
-        groups = (texts[at : at + each] for at in range(0, len(texts), each))
-        return [
-            {"prediction": list(map(str, own)) if each > 1 else str(own[0])}
-            | ({"cut": any(isinstance(text, Cut) for text in own)} if self.marks_cuts else {})
-            for own in groups
-        ]
-
-    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
-        """What these examples of the validation split were made from, for trying an export's tokenizer."""
-        return (self.codec.decode(example["input_ids"]) for example in examples)
-
-    def chat_format(self, literal: Callable[[str], str]) -> str | None:
-        """A Jinja template that writes messages as the run did. `literal` quotes a text for it."""
-        return self.tokenizer.chat_template and self.tokenizer.get_chat_template()
-
-    def prompt_ids(self, text: str) -> list[int]:
-        """What that template should give for one question."""
-        messages = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-
-    def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
-        """The outputs of each query, one after another."""
-        return self.respond([query.text for query in queries], decoding)
-
-    def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
-        """What the `generate` command answers to each text."""
-        raise InputError(self.generates_nothing())
-
-    @classmethod
-    def generates_nothing(cls) -> str:
-        return f"The {cls.name} workload generates nothing. Give it a respond() method."

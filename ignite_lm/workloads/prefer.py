@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from ignite.metrics import Metric, MetricsLambda
+from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_lm import console
@@ -20,9 +20,9 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization import languages
-from ignite_lm.engine.metrics.generated import Corpus, Generations
+from ignite_lm.engine.metrics.generated import predictions
 from ignite_lm.engine.metrics.preferences import SCORES, preference_scores
-from ignite_lm.engine.metrics.whole_split import whole_split_scores
+from ignite_lm.engine.metrics.whole_split import generated_scores, whole_split_scores
 from ignite_lm.engine.objectives.preference import KTO, Compared, Preference
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading, scratch, weights
@@ -151,8 +151,7 @@ class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
         return {"loss": float(sum(terms))} | preference_scores(objective.rewards(replies), *replies[:4])
 
     def build_metrics(self) -> dict[str, Metric]:
-        predictions = MetricsLambda(Corpus.predictions, Generations())
-        return whole_split_scores(self._scores, SCORES) | {"predictions": predictions}
+        return whole_split_scores(self._scores, SCORES) | generated_scores(predictions, ["predictions"])
 
     def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:
         if scores["loss"] > 1.01 * baseline.get("loss", math.inf):

@@ -96,6 +96,7 @@ print("generated", len(run.generate(["red", "fox"])))
 """
 
 
+@pytest.mark.slow
 def test_in_a_notebook_bars_are_drawn_runs_are_independent_and_a_folder_loads_back():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     options = {name: value for name, value in tiny.options("seq2seq", dropout=0.1).items() if name != "data"}

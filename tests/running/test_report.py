@@ -11,7 +11,7 @@ import pytest
 
 import tiny
 from ignite_lm.engine.metrics import labels as metrics
-from ignite_lm.engine.metrics.generated import Corpus
+from ignite_lm.engine.metrics.generated import text_scores
 from ignite_lm.running.reporting import comparison
 from ignite_lm.running.reporting.labels import Labels
 
@@ -165,7 +165,7 @@ def test_a_resampled_score_is_the_runs_own_score_of_those_rows(problem, name):
             problem, metrics.label_scores
         )(repeated)
     else:
-        found, expected = comparison.of_texts(rows, name), Corpus(repeated).scores
+        found, expected = comparison.of_texts(rows, name), text_scores(repeated)
     assert (found[0], found[1](drawn)) == (name, pytest.approx(expected[name]))
 
 

@@ -283,6 +283,7 @@ def test_a_second_ctrl_c_ends_at_once():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_short_soak():
     script = [
         sys.executable,

@@ -198,7 +198,7 @@ def test_scored_pairs_and_classes(st, cli):
     ("options", "packs"),
     [
         ({"pooling": "cls", "query_prompt": "old ", "passage_prompt": "sun "}, True),
-        ({"arch": "modernbert", "local_window": 4, "num_layers": 2}, False),
+        ({"arch": "modernbert", "local_window": 4, "num_layers": 2}, True),
         ({"arch": "gpt2"}, True),
         ({"arch": "lfm2", "num_layers": 2, "pooling": "mean"}, False),
         ({"arch": "t5"}, True),

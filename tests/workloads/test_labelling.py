@@ -229,8 +229,8 @@ def test_packed_rows_give_the_stock_models_logits_and_gradients(family, problem)
         for loss, model in ((found, objective.model), (expected, stock))
     ]
     torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-4)
-    assert objective.packs == (family != "modernbert")  # whose window is narrower than these rows
-    reads_first_token = problem == "single" and family in ("bert", "roberta", "distilbert", "electra")
+    assert objective.packs
+    reads_first_token = problem == "single" and family not in ("gpt2", "llama")
     assert (objective._first_only is not None) == reads_first_token
 
 

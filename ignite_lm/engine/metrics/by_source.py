@@ -12,15 +12,16 @@ from ignite_lm.engine.metrics.directions import SEPARATOR
 def _attach(metric: Metric, evaluator: Engine, name: str, source: str) -> None:
     """Its score is called `name/source`. A split that has nothing of that source has no such score."""
 
-    def examples(engine: Engine) -> Any:
-        return getattr(getattr(engine.state.dataloader, "dataset", None), "examples", None)
+    def mixture(engine: Engine) -> Any:
+        """None too where a handler runs the evaluator on data of its own."""
+        return getattr(getattr(engine.state.dataloader, "dataset", None), "mixture", None)
 
     def has_source(engine: Engine, _: int) -> bool:
-        return source in getattr(examples(engine), "names", ())
+        return bool(mixture(engine)) and source in mixture(engine).names
 
     def is_from_source(engine: Engine, _: int) -> bool:
         batch: Any = engine.state.batch
-        return has_source(engine, 0) and examples(engine).source_of(int(batch["index"][0])) == source
+        return has_source(engine, 0) and mixture(engine).source_of(int(batch["index"][0])) == source
 
     usage = MetricUsage(
         Events.EPOCH_STARTED,

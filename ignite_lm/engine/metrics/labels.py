@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from ignite.metrics import Metric, MetricsLambda
+from ignite.metrics import Metric
 
 from ignite_lm.data.labelled.tags import spans
-from ignite_lm.engine.metrics.generated import Generations
+from ignite_lm.engine.metrics.whole_split import generated_scores
 
 Row = dict[str, Any]
 _BY_WORD = ("predicted", "scores", "doubts", "actual")
@@ -104,18 +104,10 @@ def joined(parts: Iterable[Row]) -> list[Row]:
 def labelling_scores(scorer: Scorer, names: Sequence[str], shown: Callable[[Row], Row]) -> dict[str, Metric]:
     """The scores of these `names` over the rows that have labels, and every prediction as `shown`."""
 
-    def results(corpus: Any) -> dict[str, Any]:
-        if not hasattr(corpus, "labelled"):  # computed once for all the names
-            rows = joined(corpus.rows)
-            scored = [row for row in rows if row["labelled"]]
-            corpus.labelled = (scorer(scored) if scored else {}) | {
-                "predictions": list(map(shown, rows)),
-                "examples": len(scored),
-            }
-        return corpus.labelled
+    def results(parts: list[Row]) -> dict[str, Any]:
+        rows = joined(parts)
+        scored = [row for row in rows if row["labelled"]]
+        found = scorer(scored) if scored else {}
+        return found | {"predictions": list(map(shown, rows)), "examples": len(scored)}
 
-    def reader(name: str) -> Callable[[Any], Any]:
-        return lambda corpus: results(corpus).get(name)
-
-    gathered = Generations()
-    return {name: MetricsLambda(reader(name), gathered) for name in (*names, "predictions", "examples")}
+    return generated_scores(results, [*names, "predictions", "examples"])

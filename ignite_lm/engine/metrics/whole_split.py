@@ -1,4 +1,4 @@
-"""Scores that need all of a split's encoded rows at once, and so do not depend on its batches."""
+"""Scores that need all of a split's rows at once, from all ranks, and so do not depend on its batches."""
 
 import itertools
 import json
@@ -16,10 +16,10 @@ Scorer = Callable[[Tensor, list[Any]], dict[str, Any]]  # of the rows, and of wh
 
 
 class _WholeSplit(Metric):
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: Scorer, rows: str | None, described: str) -> None:
         self._scorer = scorer
         super().__init__(
-            output_transform=lambda output: (output["encoded"], output.get("described", [])),
+            output_transform=lambda output: (output[rows] if rows else torch.zeros(0, 0), output[described]),
             skip_unrolling=True,
         )
 
@@ -36,25 +36,36 @@ class _WholeSplit(Metric):
         own = torch.cat(self._rows) if self._rows else torch.zeros(0, 0)
         if idist.get_world_size() == 1:
             return own, self._described
-        # ignite would pickle a list, and gathers tensors of one shape alone.
+        # As ASCII JSON: ignite fails on other strings, and would pickle a list.
         texts: Any = idist.all_gather(json.dumps([*own.shape, self._described]))
         sizes, widths, described = zip(*map(json.loads, texts), strict=True)
-        if not (most := max(sizes)):
-            return own, []
-        every: Any = idist.all_gather(
-            functional.pad(own, (0, max(widths) - own.shape[1], 0, most - len(own)))
-        )
-        parts = (rows[:size] for rows, size in zip(every.cpu().split(most), sizes, strict=True))
-        return torch.cat(list(parts)), list(itertools.chain(*described))
+        if most := max(sizes):  # ignite gathers tensors of one shape alone
+            padded = functional.pad(own, (0, max(widths) - own.shape[1], 0, most - len(own)))
+            every: Any = idist.all_gather(padded)
+            own = torch.cat([rows[:size] for rows, size in zip(every.cpu().split(most), sizes, strict=True)])
+        return own, list(itertools.chain(*described))
 
     def compute(self) -> Any:
         if self._scores is None:
-            (encoded, described), self._rows = self._of_all_ranks(), []
-            self._scores = self._scorer(encoded, described) if len(encoded) else {}
+            (rows, described), self._rows = self._of_all_ranks(), []
+            self._scores = self._scorer(rows, described) if len(rows) or described else {}
         return self._scores
 
 
-def whole_split_scores(scorer: Scorer, names: Iterable[str]) -> dict[str, Metric]:
-    """From the evaluator's `encoded` and `described`. A score that `scorer` leaves out is None."""
-    gathered = _WholeSplit(scorer)
+def whole_split_scores(
+    scorer: Scorer, names: Iterable[str], rows: str | None = "encoded", described: str = "described"
+) -> dict[str, Metric]:
+    """From a tensor and a list in the evaluator's output. A score that `scorer` leaves out is None."""
+    gathered = _WholeSplit(scorer, rows, described)
     return {name: MetricsLambda(operator.methodcaller("get", name), gathered) for name in names}
+
+
+def generated_scores(
+    scorer: Callable[[list[Any]], dict[str, Any]], names: Iterable[str]
+) -> dict[str, Metric]:
+    """From the evaluator's `generated` rows, in the order of the examples."""
+
+    def in_order(_: Tensor, rows: list[Any]) -> dict[str, Any]:
+        return scorer(sorted(rows, key=operator.itemgetter("index")))
+
+    return whole_split_scores(in_order, names, None, "generated")

@@ -45,6 +45,12 @@ class Objective(nn.Module):
     saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
     whole: Callable[[torch.Tensor], torch.Tensor] | None = None  # in a sharded run, it fetches a parameter
     prepares_ahead = False  # `prepare` depends on its batch alone, and so may run early, on another thread
+    needs_extras = True  # false where the layers beside its models only serve the training
+    compares = False  # its examples with each other, as a GlobalObjective does
+    even_parts = False  # its micro-batches have no padding, so each can take a like share of the tokens
+    judges_by: str | None = None  # how it rates a text: by causal, masked or seq2seq prediction, or detection
+    sentence_modules: Any = None  # how it pools a text's tokens into one vector, if it does
+    reference: Any = None  # a frozen model's log-probabilities, if its loss needs them
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -96,6 +102,14 @@ class Objective(nn.Module):
     def prepare(self, batch: Batch) -> Batch:
         """The inputs of `forward`, from a micro-batch. Work done here, on the CPU, never stalls a GPU."""
         return batch
+
+    def describe(self, batch: Batch) -> list[Any]:
+        """What `compare` must know of a micro-batch beside `encoded`, as JSON has it."""
+        return []
+
+    def compare(self, encoded: torch.Tensor, described: list[Any]) -> dict[str, torch.Tensor]:
+        """The sums that `terms` and `logged` name. It uses no parameter, and takes the rows in any order."""
+        raise NotImplementedError
 
     def parts(self) -> dict[str, Any]:
         """The models to export, by their folder inside `best/`."""
@@ -157,3 +171,12 @@ class Objective(nn.Module):
         for name, model in self.parts().items():
             saved = type(model).from_pretrained(folder / name, dtype=torch.float32, use_kernels=False)
             model.load_state_dict(saved.state_dict())
+
+
+class GlobalObjective(Objective):
+    """Its loss is no sum over the examples, since it compares them with each other.
+
+    Its `forward` returns `encoded`, a tensor of [rows, width], and `compare` gets all of those at once.
+    """
+
+    compares = True

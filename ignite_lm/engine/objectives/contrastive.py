@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ignite_lm.data.batches import Batch, to_device
 from ignite_lm.data.search.examples import NONE, About
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
+from ignite_lm.engine.objectives.base import GlobalObjective
 from ignite_lm.engine.objectives.pooling import Pooling
 from ignite_lm.models.sentence_modules import Modules
 
@@ -71,7 +71,6 @@ class Contrastive(Pooling, GlobalObjective):
         super().__init__(model, modules, length)
         self.sizes = list(dict.fromkeys([self.width, *smaller]))
         self.scale = scale
-        self.even_parts = self.packs
 
     def prepare(self, batch: Batch) -> Batch:
         return self.rows(texts_of(batch))

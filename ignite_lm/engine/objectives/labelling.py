@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ignite_lm.data.batches import IGNORE, Batch, collate, to_device
-from ignite_lm.engine.objectives import packing
-from ignite_lm.engine.objectives.base import Objective, StepSettings
+from ignite_lm.data.batches import IGNORE, Batch, to_device
+from ignite_lm.engine.objectives.base import StepSettings
 from ignite_lm.engine.objectives.distillation import divergence
-from ignite_lm.engine.objectives.shapes import Shapes
+from ignite_lm.engine.objectives.encoder import Encoder
 from ignite_lm.engine.objectives.token_prediction import scored_positions
 from ignite_lm.models.patches import probe
 from ignite_lm.models.patches.attention import known_padding
@@ -25,26 +24,20 @@ _TEACHER = "teacher/"
 UNKNOWN = -1  # among `labels`: a word that is tagged, and has no right tag among the model's
 
 
-class Labelling(Objective):
+class Labelling(Encoder):
     """`problem` is single, multi, regression or tags. `weights` count in training alone."""
 
     training_only = ("kl",)
-    prepares_ahead = True
 
     def __init__(self, model: Any, problem: str, length: int, weights: Tensor | None = None) -> None:
         super().__init__(model)
         self.problem = problem
-        self._shapes: Shapes | None = None
-        self._token_multiple = 1
         self._first_only: ScoredOnly | None = None
         self.teacher: Labelling | None = None
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
         self.register_buffer("weights", weights, persistent=False)
         self._takes_types = getattr(model.config, "type_vocab_size", 0) > 1
-        self._first_position, self._causal, self.packs = packing.first_position(model), False, False
-        self._probe_texts = probe.texts(model, length)
-        if packing.may_pack(model, length):
-            self.packs = self._packs_exactly(causal=False) or self._packs_exactly(causal=True)
+        self._try_packing(length)
 
     def learn_from(self, teacher: Self, weight: float, temperature: float, order: list[int]) -> None:
         """`order` has the teacher's output for each of ours. One past its last stands for none."""
@@ -54,7 +47,7 @@ class Labelling(Objective):
         self.terms = {"loss": (1 - weight, per), "kl": (weight, per)}
 
     def configure_step(self, settings: StepSettings) -> None:
-        self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
+        super().configure_step(settings)
         if self.teacher:
             self.teacher.configure_step(settings)
         if self.packs and self.problem != "tags" and not (settings.shapes or settings.whole_layers):
@@ -62,8 +55,7 @@ class Labelling(Objective):
 
     def _try_first_only(self) -> None:
         """Most heads read a text's first token alone, and then the last layer can end there."""
-        inputs = self._probe_batch()
-        inputs = to_device(inputs | self._packed(inputs, None), self.model.device)
+        inputs = to_device(self._probe_batch | self._packed(self._probe_batch, None), self.model.device)
         candidate = ScoredOnly(self.model)
 
         def narrowed() -> Tensor:
@@ -96,40 +88,15 @@ class Labelling(Objective):
             inputs["targets"] = targets.float() if targets.is_floating_point() else targets
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
-    def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:
-        with_types = batch | {"labels": batch.get("token_type_ids", batch["input_ids"])}
-        packed = packing.pack_tightly(with_types, shapes, self._token_multiple)
-        segments, positions = packed["segments"].numpy(), packed["position_ids"].numpy()
-        places = np.zeros(batch["input_ids"].shape, np.int64)  # of each token in the flattened rows
-        places[segments[segments >= 0], positions[segments >= 0]] = np.flatnonzero(segments >= 0)
-        types = {"packed_types": packed["labels"].clamp(min=0)} if "token_type_ids" in batch else {}
-        named = {
-            "packed_ids": packed["input_ids"],
-            "segments": packed["segments"],
-            "places": torch.from_numpy(places),
-        }
-        return named | types | {"position_ids": packed["position_ids"] + self._first_position}
-
     def _on_packed_rows(self, forward: Callable[..., Any], inputs: Batch) -> Callable[..., Any]:
         """A stand-in for the body's forward, which gives the head what it would get from padded rows."""
 
         def run(*_: Any, **__: Any) -> Any:
-            more = {"token_type_ids": inputs["packed_types"]} if "packed_types" in inputs else {}
             places, first_only = inputs["places"], self._first_only
-            pays = first_only and not first_only.is_watched()
-            with (
-                first_only.at(places[:, 0])
-                if first_only and pays
-                else contextlib.nullcontext(False) as narrowed
-            ):
-                output = forward(
-                    input_ids=inputs["packed_ids"],
-                    attention_mask=packing.attention_mask(
-                        inputs["segments"], inputs["segments"], self._causal
-                    ),
-                    position_ids=inputs["position_ids"],
-                    **more | ({"use_cache": False} if self._causal else {}),
-                )
+            with contextlib.ExitStack() as stack:
+                pays = first_only and not first_only.is_watched()
+                narrowed = first_only and pays and stack.enter_context(first_only.at(places[:, 0]))
+                output = forward(**self._body_inputs(inputs))
             hidden = output.last_hidden_state.flatten(0, 1)
             hidden = hidden if narrowed else hidden.index_select(0, places.flatten())
             output["last_hidden_state"] = hidden.view(len(places), -1, hidden.shape[1]).expand(
@@ -195,18 +162,6 @@ class Labelling(Objective):
             return divergence(next(pairs), next(pairs), self._temperature) / logits.shape[1]
         return divergence(logits, theirs, self._temperature)
 
-    def _probe_batch(self) -> Batch:
-        pad = self.model.config.get_text_config().pad_token_id
-        return collate([{"input_ids": ids} for ids in self._probe_texts], pad or 0)
-
-    def _packs_exactly(self, causal: bool) -> bool:
-        self._causal, batch = causal, self._probe_batch()
-        if self.problem == "tags":
-            batch["positions"] = batch["attention_mask"].flatten().nonzero()[:, 0]
-        packed = batch | self._packed(batch, packing.one_row(self._probe_texts))
-        return probe.agrees(
-            self,
-            lambda: self.logits(batch),
-            lambda: self.logits(packed),
-            lambda: self.logits(packing.mixed(packed)),
-        )
+    def _probed(self, inputs: Batch) -> Tensor:
+        words = {"positions": inputs["attention_mask"].flatten().nonzero()[:, 0]}
+        return self.logits(inputs | words if self.problem == "tags" else inputs)

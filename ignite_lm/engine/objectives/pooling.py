@@ -11,13 +11,12 @@ from torch.nn import functional
 
 from ignite_lm.data.batches import Batch, collate, widened
 from ignite_lm.engine.objectives import packing
-from ignite_lm.engine.objectives.base import Objective, StepSettings
-from ignite_lm.engine.objectives.shapes import Shapes
+from ignite_lm.engine.objectives.encoder import Encoder
 from ignite_lm.models import sentence_modules
 from ignite_lm.models.patches import probe
 from ignite_lm.models.patches.attention import known_padding
 
-_HALVES = ("long/", "short/")
+_HALVES, _PADDED = ("long/", "short/"), ("input_ids", "attention_mask")
 
 
 def pooled(hidden: Tensor, mask: Tensor, modules: sentence_modules.Modules) -> Tensor:
@@ -29,82 +28,57 @@ def pooled(hidden: Tensor, mask: Tensor, modules: sentence_modules.Modules) -> T
     return functional.normalize(vectors) if modules.normalizes else vectors
 
 
-class Pooling(Objective):
-    prepares_ahead = True
-
+class Pooling(Encoder):
     def __init__(self, model: Any, modules: sentence_modules.Modules, length: int) -> None:
         super().__init__(model)
-        self.sentence_modules, self._first_position = modules, packing.first_position(model)
-        self._shapes: Shapes | None = None
-        self._token_multiple, self._causal, self.packs = 1, False, False
-        self._no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
-        if packing.may_pack(model, length):
-            texts = probe.texts(model, length)
-            self.packs = self._packs_exactly(texts, causal=False) or self._packs_exactly(texts, causal=True)
+        self.sentence_modules = modules
+        self._try_packing(length)
         with probe.probing(self):
             self.width = self.vectors(self.rows([[5]])).shape[1]
 
-    def configure_step(self, settings: StepSettings) -> None:
-        self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
-
     def rows(self, texts: Sequence[Any]) -> Batch:
-        """The inputs of `vectors`."""
+        """The inputs of `vectors`. `pooled` has the places of the tokens that count, text by text."""
         sizes = np.array(list(map(len, texts)))
-        inputs = self._packed(texts, self._shapes) if self.packs else self._padded(texts, sizes)
-        return inputs | self._pooled_tokens(inputs["owners"].numpy(), sizes)
+        if self.packs:
+            batch = collate([{"input_ids": ids} for ids in texts], 0)
+            inputs = self._packed(batch, self._shapes)
+            places = inputs.pop("places").numpy()[batch["attention_mask"].numpy() > 0]
+        else:
+            inputs, places = self._padded(texts, sizes)
+        if (pooling := self.sentence_modules.pooling) != "mean":
+            places, sizes = places[sizes.cumsum() - (sizes if pooling == "cls" else 1)], np.ones_like(sizes)
+        return inputs | {"pooled": torch.from_numpy(places), "sizes": torch.from_numpy(sizes)}
 
-    def _packed(self, texts: Sequence[Any], shapes: Shapes | None) -> Batch:
-        batch = collate([{"input_ids": ids, "labels": ids} for ids in texts], 0)
-        packed = packing.pack_tightly(batch, shapes, self._token_multiple)
-        packed["position_ids"] += self._first_position
-        return packed | {"owners": packed["segments"].flatten()}
-
-    def _padded(self, texts: Sequence[Any], sizes: np.ndarray) -> Batch:
+    def _padded(self, texts: Sequence[Any], sizes: np.ndarray) -> tuple[Batch, np.ndarray]:
         """The long texts apart from the short ones, or each query would be padded to a passage's length."""
         inputs, owners, pad = Batch(), [], getattr(self.model.config, "pad_token_id", None) or 0
         for name, half in zip(_HALVES, np.array_split(np.argsort(-sizes, kind="stable"), 2), strict=True):
             if len(half):
                 batch = collate([{"input_ids": texts[at], "labels": texts[at]} for at in half], pad)
                 batch = widened(batch, self._shapes.padded_width if self._shapes else int)
-                inputs |= {name + key: batch[key] for key in ("input_ids", "attention_mask")}
+                inputs |= {name + key: batch[key] for key in _PADDED}
                 owners.append(np.where(batch["attention_mask"].numpy(), half[:, None], -1).ravel())
-        return inputs | {"owners": torch.from_numpy(np.concatenate(owners))}
-
-    def _pooled_tokens(self, owners: np.ndarray, sizes: np.ndarray) -> Batch:
-        """The places of the tokens that count, text by text, and how many each text has."""
-        places, ends = np.argsort(owners, kind="stable")[-sizes.sum() :], sizes.cumsum()
-        if (pooling := self.sentence_modules.pooling) != "mean":
-            places, sizes = places[ends - (sizes if pooling == "cls" else 1)], np.ones_like(sizes)
-        return {"places": torch.from_numpy(places), "sizes": torch.from_numpy(sizes)}
+        return inputs, np.argsort(np.concatenate(owners), kind="stable")[-sizes.sum() :]
 
     def _hidden(self, inputs: Batch) -> Tensor:
-        if "segments" in inputs:
-            mask = packing.attention_mask(inputs["segments"], inputs["segments"], self._causal)
-            calls = [{key: inputs[key] for key in ("input_ids", "position_ids")} | {"attention_mask": mask}]
-        else:
-            halves = (name for name in _HALVES if name + "input_ids" in inputs)
-            calls = [{key: inputs[name + key] for key in ("input_ids", "attention_mask")} for name in halves]
+        """[places, width]."""
+        halves = (name for name in _HALVES if name + "input_ids" in inputs)
+        padded = [{key: inputs[name + key] for key in _PADDED} | self._no_cache for name in halves]
         with known_padding(True):
-            return torch.cat([self.model(**own, **self._no_cache)[0].flatten(0, 1) for own in calls])
+            return torch.cat(
+                [self.model(**own)[0].flatten(0, 1) for own in padded or [self._body_inputs(inputs)]]
+            )
 
     def vectors(self, inputs: Batch) -> Tensor:
         """[texts, width], before any normalising."""
-        tokens, sizes = self._hidden(inputs).index_select(0, inputs["places"]).float(), inputs["sizes"]
+        tokens, sizes = self._hidden(inputs).index_select(0, inputs["pooled"]).float(), inputs["sizes"]
         return packing.sums(tokens, sizes) / sizes[:, None]
 
-    def _packs_exactly(self, texts: list[list[int]], causal: bool) -> bool:
-        self._causal, sizes = causal, np.array(list(map(len, texts)))
-        packed = self._packed(texts, packing.one_row(texts))
-
-        def run(inputs: Batch) -> Tensor:
-            return self._hidden(inputs)[np.argsort(inputs["owners"].numpy(), kind="stable")[-sizes.sum() :]]
-
-        return probe.agrees(
-            self,
-            lambda: run(self._padded(texts, sizes)),
-            lambda: run(packed),
-            lambda: run(packing.mixed(packed)),
-        )
+    def _probed(self, inputs: Batch) -> Tensor:
+        real = inputs["attention_mask"] > 0
+        if "places" in inputs:
+            return self._hidden(inputs)[inputs["places"][real]]
+        return self._hidden({_HALVES[0] + key: inputs[key] for key in _PADDED})[real.flatten()]
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         super().export(folder, tokenizer)

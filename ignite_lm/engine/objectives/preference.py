@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.batches import Batch, collate
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
+from ignite_lm.engine.objectives.base import GlobalObjective
 from ignite_lm.engine.objectives.replies import Replies
 
 _BORROWED = "borrowed/"

@@ -54,6 +54,8 @@ class ReplacedTokenDetection(Objective):
     """
 
     prepares_ahead = True
+    judges_by = "detection"
+    needs_extras = False
 
     def __init__(self, discriminator: Any, generator: Any, weight: float, correction: float = 0.0) -> None:
         super().__init__(discriminator)

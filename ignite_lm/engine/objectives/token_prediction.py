@@ -46,6 +46,7 @@ class TokenPrediction(Objective):
         """`ragged_up_to` says that examples vary in length, up to that, and so are worth packing."""
         super().__init__(model)
         self.lm_type, self.output_layer = lm_type, OutputLayer(model)
+        self.judges_by = lm_type
         self.layout, self.attends_by_boundaries = "padded", False
         self._shapes: Shapes | None = None
         self._token_multiple = 1

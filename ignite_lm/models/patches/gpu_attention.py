@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ignite_lm import console
+from ignite_lm.errors import is_out_of_memory
 
 _tried: set[Any] = set()
 _reported: set[int] = set()  # widths of heads
@@ -43,8 +44,8 @@ def report_math_kernel(case: Any, query: Tensor, attend: Callable[[], object]) -
             warnings.catch_warnings(action="ignore"),
         ):
             attend()
-    except RuntimeError as error:
-        if "No available kernel" not in str(error):
+    except RuntimeError as error:  # any other fault comes again in the real call
+        if is_out_of_memory(error):
             raise
         if (width := query.shape[3]) not in _reported:
             _reported.add(width)

@@ -14,11 +14,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from ignite_lm.config.groups import TeacherOptions
-from ignite_lm.config.schema import Config, PretrainingConfig
+from ignite_lm.config.schema import Config
 from ignite_lm.data.batches import IGNORE, lengths, sides
 from ignite_lm.data.loaders import Dataset, TrainingLoader
 from ignite_lm.engine.muon import orthogonalizing_flops
-from ignite_lm.engine.objectives.pooling import Pooling
 from ignite_lm.models.patches.gpu_attention import head_size
 from ignite_lm.models.patches.model import layer_stacks
 from ignite_lm.workloads.base import Workload
@@ -110,12 +109,12 @@ def _backward(model: Any, sizes: Sizes) -> float:
 
 def cost(workload: Workload, train: Dataset) -> Cost:
     config, objective = workload.config, cast(Any, workload.objective)
-    if isinstance(config, PretrainingConfig):
+    if config.reads_running_text:
         sampled = getattr(config, "sampled_softmax", 0)
         share = min(1, sampled / objective.model.get_output_embeddings().out_features) if sampled else 1
         sizes = Sizes.of_blocks(config.max_length, share * config.scored_fraction)
     else:
-        sizes = Sizes.of_rows(train, isinstance(objective, Pooling))
+        sizes = Sizes.of_rows(train, bool(objective.sentence_modules))
     models = objective.parts().values()
     per_example = sum(forward(model, sizes) + _backward(model, sizes) for model in models)
     if TeacherOptions.of(config).teacher and objective.teacher:

@@ -26,7 +26,7 @@ def _without_paths(workload: Workload) -> Values:
     """Its settings, and what it remembers. Of these, `prefer` has its reference's name."""
     settings = values_of(workload.config, Trait.FORMAT | Trait.SPLITTING)
     remembered = workload.config.remembered
-    if workload.is_built_in() and "reference" in settings:
+    if workload.objective.reference is not None:
         start = json.loads(remembered or "{}").get("reference")
         if start and not settings["reference"]:
             remembered = json.dumps({"reference": start | {"name": public_name(start["name"])}})

@@ -14,9 +14,6 @@ from ignite_lm.data.choices import Question, read_questions
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.engine.metrics.choices import choice_scores
 from ignite_lm.engine.objectives import choices as scorers
-from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.replaced_token_detection import ReplacedTokenDetection
-from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.engine.parallel.strategies import Strategy
 from ignite_lm.engine.precision import Precision
 from ignite_lm.errors import InputError
@@ -52,23 +49,16 @@ class Choices(NamedTuple):
 
 
 def prepare(
-    options: ChoicesOptions,
-    config: Config,
-    objective: Objective,
-    codec: Codec,
-    detects: bool = False,
-    limit: int | None = None,
+    options: ChoicesOptions, config: Config, objective: Any, codec: Codec, limit: int | None = None
 ) -> Choices:
-    """`detects` says that the objective's model is a discriminator."""
-    detects |= isinstance(objective, ReplacedTokenDetection)
-    if not (detects or isinstance(objective, TokenPrediction)):
+    if not objective.judges_by:
         raise InputError("--choices is for language models, and this one predicts no tokens. Name another.")
     model, questions = objective.model, list(sampling.limited(read_questions(options, config), limit))
     given = (codec, usable_positions(model) or _RELATIVE_POSITIONS, questions)
     scorer: scorers.Scorer
-    if not isinstance(objective, TokenPrediction):
+    if objective.judges_by == "detection":
         scorer = scorers.ByDetection(model, *given)
-    elif objective.lm_type == "masked":
+    elif objective.judges_by == "masked":
         scorer = scorers.ByMasking(objective, *given)
     else:
         scorer = scorers.ByLikelihood(

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 from ignite_lm import console, shards
 from ignite_lm.data.batches import to_device
 from ignite_lm.data.loaders import Dataset, EvaluationLoader
-from ignite_lm.engine.objectives.preference import Preference, Reference
+from ignite_lm.engine.objectives.preference import Reference
 from ignite_lm.engine.parallel.single import SingleProcess
 from ignite_lm.engine.parallel.strategies import Strategy
 from ignite_lm.engine.precision import Precision
@@ -26,9 +26,9 @@ from ignite_lm.errors import InputError
 from ignite_lm.models.patches.model import apply_patches
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.models.weights import signature
+from ignite_lm.running.model.assembly import assemble
 from ignite_lm.running.resume import origins
 from ignite_lm.running.resume.settings import as_stored
-from ignite_lm.running.startup.model import assemble
 from ignite_lm.running.startup.teacher import open_other
 from ignite_lm.store import atomic, checkpoint
 from ignite_lm.store.folder import RunFolder
@@ -109,7 +109,8 @@ def provide(
     is_run: bool,
 ) -> None:
     """For an objective that has one. A run keeps the values, so that its resume needs no such model."""
-    if not isinstance(objective := workload.objective, Preference):
+    objective: Any = workload.objective
+    if objective.reference is None:
         return
     ranks, cache, size = strategy.ranks, workload.data_source.cache, workload.config.eval_batch_size
     # Until its first checkpoint, a run starts from --model as that is now.

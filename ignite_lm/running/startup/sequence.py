@@ -14,12 +14,10 @@ from ignite_lm.config.groups import ChoicesOptions
 from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.config.schema import Config, PretrainingConfig
 from ignite_lm.data.loaders import Dataset
-from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.source import Source
 from ignite_lm.engine import capacity
 from ignite_lm.engine.handlers import trackers
 from ignite_lm.engine.metrics.directions import check_metric
-from ignite_lm.engine.objectives.global_batch import GlobalObjective
 from ignite_lm.engine.parallel.ranks import Ranks, world_size
 from ignite_lm.engine.precision import has_native_bf16
 from ignite_lm.errors import InputError
@@ -27,19 +25,19 @@ from ignite_lm.models import scratch
 from ignite_lm.plugins import NO_HANDLER, Plugin, load_handler
 from ignite_lm.running.budget import settings as budget
 from ignite_lm.running.budget import timing
+from ignite_lm.running.model import texts
+from ignite_lm.running.model.assembly import assemble
+from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.reporting import summary
 from ignite_lm.running.resume import identity, origins, trained_rows
 from ignite_lm.running.resume.plan import Plan
 from ignite_lm.running.resume.settings import handlers, resumed
 from ignite_lm.running.startup import choices as choosing
 from ignite_lm.running.startup import teacher as teaching
-from ignite_lm.running.startup import texts
 from ignite_lm.running.startup.choices import Choices
 from ignite_lm.running.startup.datasets import Data, build_datasets, dataset
 from ignite_lm.running.startup.held_out import holding_out
-from ignite_lm.running.startup.model import assemble
 from ignite_lm.running.startup.model_settings import inherited_settings, settings_of_model
-from ignite_lm.running.startup.tokenizer import find_codec
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -93,19 +91,19 @@ class Setup:
 
     def describe(self) -> dict[str, str]:
         examples = {split: len(own.examples) for split, own in self.datasets.items()}
-        train = self.datasets["train"].examples if "train" in self.datasets else None
+        train = self.datasets.get("train")
         rows = summary.describe_data(
             self.workload.data_source.splits,
             examples,
             self.record["data"]["splits"],
-            train.describe() if isinstance(train, Mixture) else "",
+            train.mixture.describe() if train and train.mixture else "",
         )
         rows |= self.workload.opening_lines(self.record["data"]["splits"])
         rows |= summary.describe_training(self.workload, self.plan.updates, self.plan.updates_per_epoch)
-        if train is not None and budget.is_planned(self.config):
+        if train and budget.is_planned(self.config):
             if budget.budget_of(self.config):
                 del rows["Preset"]
-            rows |= budget.describe(self.workload, self.plan, self.datasets["train"])
+            rows |= budget.describe(self.workload, self.plan, train)
         return rows | ({"Notes": "\n".join(self.remarks)} if self.remarks else {})
 
 
@@ -273,7 +271,7 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
     if budget.is_planned(config):
         config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
         length = None
-    elif isinstance(workload.objective, GlobalObjective) and config.trains:  # whose batch should be large
+    elif workload.objective.compares and config.trains:  # whose batch should be large
         length = round(2 * capacity.mean_length(data.datasets["train"]))
     elif config.follows_data and config.trains and "max_length" not in config.chosen:
         length = max(1, config.max_length // 2)  # which has room to spare

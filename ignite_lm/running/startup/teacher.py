@@ -12,7 +12,7 @@ from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading
 from ignite_lm.models.patches.model import apply_patches
-from ignite_lm.running.startup.model import as_trained, assemble
+from ignite_lm.running.model.assembly import as_trained, assemble
 from ignite_lm.workloads.base import Workload
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ignite_lm.data.batches import Batch, collate
 from ignite_lm.engine.objectives.base import Objective
-from ignite_lm.engine.objectives.pooling import Pooling, pooled
+from ignite_lm.engine.objectives.pooling import pooled
 from ignite_lm.errors import InputError, RunError, first_line
 from ignite_lm.models.loading import lm_type_of
 from ignite_lm.tools.export.subject import Subject
@@ -30,7 +30,7 @@ class Outputs(nn.Module):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
         model = objective.model
-        self.modules_after = objective.sentence_modules if isinstance(objective, Pooling) else None
+        self.modules_after = objective.sentence_modules
         has_head = "Classification" in type(model).__name__
         self.model, self.name = (model, "logits") if has_head else (model.base_model, "last_hidden_state")
         self.output = "sentence_embedding" if self.modules_after else self.name

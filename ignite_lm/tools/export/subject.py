@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.config.schema import PretrainingConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.errors import InputError, first_line
@@ -60,7 +59,7 @@ class Subject:
     def checked_on(self) -> str:
         if not self.examples:
             return "built-in text"
-        is_running_text = isinstance(self.workload.config, PretrainingConfig)
+        is_running_text = self.workload.config.reads_running_text
         is_held_out = "valid" not in self.workload.data_source.splits.files
         return "training text" if is_running_text and is_held_out else "validation rows"
 
@@ -76,7 +75,7 @@ def opened(source: Path, spec: opening.Spec, base: str | None) -> Iterator[Subje
         else:
             workload = opening.open_any(source, spec, {"model": base} if base else {})[0]
         workload.objective.eval()
-        if not workload.is_built_in() and (extras := workload.objective.extra_tensors()):
+        if workload.objective.needs_extras and (extras := workload.objective.extra_tensors()):
             raise InputError(
                 f"The export would lose {console.some(extras)}, which the workload trains beside its model. "
                 "Drop --format, and convert that folder yourself."

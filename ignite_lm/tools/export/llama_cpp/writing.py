@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ignite_lm import console
 from ignite_lm.config.option import flag
-from ignite_lm.engine.objectives.pooling import Pooling
 from ignite_lm.errors import InputError
 from ignite_lm.models.generation import listed
 from ignite_lm.models.loading import lm_type_of
@@ -46,7 +45,7 @@ class Plan:
 
     def __init__(self, subject: Subject, quantize: str | None) -> None:
         model, workload = subject.model, subject.workload
-        self._pooling = workload.config.pooling if isinstance(workload.objective, Pooling) else None
+        self._pooling = workload.objective.sentence_modules and workload.config.pooling
         if self._pooling and lm_type_of(model.config) != "masked":
             raise InputError("Of embedding models, only encoders can be written as GGUF. Use --format onnx.")
         self._subject, self._quantize, self.converted = subject, quantize, families.convert(model)
