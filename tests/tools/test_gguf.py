@@ -180,7 +180,7 @@ def test_an_encoder_has_transformers_tokens_and_outputs(family, words, sizes, cl
 
 @pytest.mark.llama_cpp
 def test_an_embedding_model_keeps_its_pooling(cli):
-    saved("bert", "wordpiece", {}, transformers.AutoModelForMaskedLM)
+    saved("bert", "wordpiece", SIZE, transformers.AutoModelForMaskedLM)
     tiny.fit("embed", model="model", pooling="cls", max_steps=1, eval_limit=4, run_dir="run")
     assert exported(cli, "run")[0]["least_cosine"] > 0.9999
     with runtime.serving(Path("out/model.gguf"), 32, "--embedding") as server:
