@@ -16,8 +16,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ignite_lm.models.patches.allocator import TUNABLES
 from outcome.cells import CELLS, OUR_ENCODER, Cell, Splits
+from outcome.pairs import nearest, right_ones
 from outcome.scores import score, standard_error
 
 SIDES = ("ignite_lm", "simple", "frozen", "usual", "earlier")
@@ -47,9 +50,30 @@ def write(splits: Splits, folder: Path) -> None:
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def test_scores(run: Path) -> dict[str, Any]:
+    return json.loads((run / "metrics.json").read_text())["test"]
+
+
+def answers_of(workload: str, run: Path, rows: list[dict[str, Any]]) -> list[Any]:
+    """From the run's own predictions. Those that it does not make are not timed."""
+    import ignite_lm
+
+    if workload == "prefer":
+        return right_ones(test_scores(run)["accuracy"], len(rows))
+    if workload == "dialogue":
+        return ignite_lm.load(run).generate([row["prompt"] for row in rows])
+    if workload == "embed":
+        model = ignite_lm.load(run)
+        return nearest(rows, lambda texts: np.array([own["prediction"] for own in model.predict(texts)]))
+    found = map(json.loads, (run / "predictions/test.jsonl").read_text("utf-8").splitlines())
+    return [row.get("predicted_labels") or row["prediction"] for row in found]
+
+
 def by_command(cell: Cell, splits: Splits, folder: Path, package: Path, more: list[str]) -> tuple[list, dict]:
+    given = (split for split in splits if split != "valid" or cell.gives_valid)
+    # Classes are for scoring alone.
     write(
-        {split: rows for split, rows in splits.items() if split != "valid" or cell.gives_valid},
+        {split: [{k: v for k, v in row.items() if k != "class"} for row in splits[split]] for split in given},
         folder / "data",
     )
     command = ["-m", "ignite_lm.run", cell.workload, "--data", str(folder / "data")]
@@ -57,28 +81,26 @@ def by_command(cell: Cell, splits: Splits, folder: Path, package: Path, more: li
     command += ["--model", cell.model] if cell.model else []
     printed, cost = timed([*command, *more], folder.parent, package)
     (folder / "printed.txt").write_text(printed)
-    rows = map(json.loads, (folder / "run/predictions/test.jsonl").read_text("utf-8").splitlines())
-    test = json.loads((folder / "run/metrics.json").read_text())["test"]
+    answers = answers_of(cell.workload, folder / "run", splits["test"])
     shutil.rmtree(folder / "run/checkpoints", ignore_errors=True)
-    answers = [row.get("predicted_labels") or row["prediction"] for row in rows]
-    return answers, cost | {"calibration error": test.get("calibration_error")}
+    return answers, cost | {"calibration error": test_scores(folder / "run").get("calibration_error")}
 
 
 def by_peer(cell: Cell, splits: Splits, folder: Path, side: str) -> tuple[list, dict]:
     """With the settings that do best on the validation rows. The time is that one try's."""
     write(splits, folder)
     tried: list[dict[str, Any]] = cell.tried
-    if side != "usual":
-        tried = (
-            [{"model": cell.model or cell.frozen}]
-            if side == "frozen"
-            else [{"strength": s} for s in (0.1, 1)]
-        )
+    if side == "frozen":
+        tried = [{"model": cell.model or cell.frozen}]
+    elif side == "simple":
+        tried = [{"strength": own} for own in (0.1, 1)] if cell.workload in ("classify", "tag") else [{}]
     tries = []
     for settings in tried:
         command = ["-m", "outcome.peers", side, cell.workload, str(folder), json.dumps(settings)]
         printed, cost = timed(command, folder.parent, HERE)
-        tries.append((json.loads(printed.splitlines()[-1]), cost | {"settings": settings}))
+        answers = json.loads(printed.splitlines()[-1])
+        cost["seconds"] -= sum(answers.get("untimed", ()))
+        tries.append((answers, cost | {"settings": settings}))
     answers, cost = max(tries, key=lambda own: score(cell.workload, own[0]["valid"], splits["valid"]))
     return answers["test"], cost | {"valid": score(cell.workload, answers["valid"], splits["valid"])}
 
@@ -126,7 +148,8 @@ def main() -> None:
     for name in names:
         paths = {side: results / f"{name}-{side}.json" for side in SIDES}
         for side in arguments.sides:
-            if side == "ignite_lm" or not paths[side].is_file():
+            applies = side != "frozen" or CELLS[name].workload in ("classify", "tag", "embed")
+            if applies and (side == "ignite_lm" or not paths[side].is_file()):
                 paths[side].write_text(json.dumps(measure(name, side, arguments)))
         print(f"| {name} | {' | '.join(map(shown, paths.values()))} |", flush=True)
 

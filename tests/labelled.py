@@ -28,6 +28,11 @@ SMALL |= {
 COLOURS = ("red", "blue")
 
 
+def of_the_model(scores):
+    """Without what only a run that trains can know."""
+    return {name: value for name, value in scores.items() if not name.startswith(("simple_", "temperature"))}
+
+
 def rows_of(run):
     return run._workload._data(run._workload.data_source).rows
 

@@ -12,6 +12,7 @@ Row = dict[str, Any]
 Splits = dict[str, list[Row]]
 DISTILBERT, MINILM = "distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+T5, SMOLLM = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 OUR_ENCODER = "encoder/best"  # in the work folder
 
 
@@ -93,6 +94,71 @@ def _parts_of_speech(data: Path) -> Splits:
     return {"train": train, "valid": valid, "test": test}
 
 
+def _restaurants(size: int) -> Callable[[Path], Splits]:
+    def read(data: Path) -> Splits:
+        train, other = (
+            _table(data / f"e2e/{name}.csv", "mr", "ref") for name in ("devset", "testset_w_refs")
+        )
+        other = list({row["text"]: row for row in other}.values())
+        train, other = (
+            [{"prompt": r["text"], "response": r["label"]} for r in _shuffled(own)] for own in (train, other)
+        )
+        return {"train": train[:size], "valid": other[:100], "test": other[100:400]}
+
+    return read
+
+
+def _replies(size: int) -> Callable[[Path], Splits]:
+    def read(data: Path) -> Splits:
+        files = (data / f"sgd-dialogue/{name}.csv" for name in ("Train", "Val", "Test"))
+        each = (_shuffled(_table(path, "initiator_message", "reply_message")) for path in files)
+        train, valid, test = (
+            [{"prompt": row["text"], "response": row["label"]} for row in own] for own in each
+        )
+        return {"train": train[:size], "valid": valid[:100], "test": test[:300]}
+
+    return read
+
+
+def _ratings(data: Path) -> Splits:
+    train, test = (_shuffled(_json_lines(data / f"nlg-ratings/{name}.jsonl")) for name in ("train", "valid"))
+    prompts = list(dict.fromkeys(row["prompt"] for row in train))[:25]
+    valid = [row for row in train if row["prompt"] in prompts]
+    train = [row for row in train if row["prompt"] not in prompts]
+    return {"train": train[:200], "valid": valid[: len(valid) // 5 * 5], "test": test}
+
+
+def _fitting_replies(data: Path) -> Splits:
+    """The reply that was given is preferred to that of another row."""
+
+    def paired(rows: list[Row]) -> list[Row]:
+        each = zip(rows, [*rows[1:], rows[0]], strict=True)
+        return [
+            {"prompt": row["prompt"], "chosen": row["response"], "rejected": other["response"]}
+            for row, other in each
+        ]
+
+    return {split: paired(rows) for split, rows in _replies(1000)(data).items()}
+
+
+def _questions(data: Path) -> Splits:
+    train, test = (_json_lines(data / f"xquad/{name}.jsonl") for name in ("train", "valid"))
+    train, test = ([row | {"class": row["positive"]} for row in own] for own in (train, test))
+    passages = list(dict.fromkeys(row["positive"] for row in train))
+    valid, train = (
+        [row for row in train if row["positive"] in own] for own in (passages[:50], passages[50:])
+    )
+    return {"train": _shuffled(train)[:200], "valid": valid, "test": test}
+
+
+def _paraphrases(data: Path) -> Splits:
+    each = (_shuffled(_json_lines(data / f"banking77-pairs/{name}.jsonl")) for name in ("train", "test"))
+    train, test = (
+        [{"query": r["anchor"], "positive": r["positive"], "class": r["intent"]} for r in own] for own in each
+    )
+    return {"train": train[500:], "valid": train[:500], "test": test}
+
+
 def _tried(epochs: int, batch_size: int, *rates: float, model: str = DISTILBERT) -> list[dict[str, Any]]:
     return [{"model": model, "epochs": epochs, "batch_size": batch_size, "lr": rate} for rate in rates]
 
@@ -117,4 +183,12 @@ CELLS = {
     "ud-pud-own": Cell(
         "tag", _parts_of_speech, _tried(10, 16, 1e-3, 2e-3, 4e-3, 8e-3, model=OUR_ENCODER), model=OUR_ENCODER
     ),
+    "e2e-200": Cell("seq2seq", _restaurants(200), _tried(8, 16, 1e-3, model=T5), gives_valid=False),
+    "e2e-2000": Cell("seq2seq", _restaurants(2000), _tried(2, 16, 1e-3, model=T5), gives_valid=False),
+    "sgd-200": Cell("dialogue", _replies(200), _tried(2, 16, 2e-4, model=SMOLLM), gives_valid=False),
+    "sgd-1500": Cell("dialogue", _replies(1500), _tried(1, 16, 2e-4, model=SMOLLM), gives_valid=False),
+    "nlg-ratings-200": Cell("prefer", _ratings, _tried(1, 16, 5e-5, model=SMOLLM), gives_valid=False),
+    "sgd-pairs-1000": Cell("prefer", _fitting_replies, _tried(1, 16, 5e-5, model=SMOLLM), gives_valid=False),
+    "xquad-200": Cell("embed", _questions, _tried(2, 32, 5e-5, model=MINILM), gives_valid=False),
+    "banking77-pairs": Cell("embed", _paraphrases, _tried(1, 64, 2e-4, model=MINILM), gives_valid=False),
 }

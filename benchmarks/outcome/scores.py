@@ -8,10 +8,19 @@ _RESAMPLES = 500
 
 
 def _counts(workload: str, answers: list[Any], rows: list[dict[str, Any]]) -> np.ndarray:
-    """[rows, 2]. The score is the ratio of the columns' sums: accuracy, or the F1 of entities."""
+    """[rows, 2]. The score is the ratio of the columns' sums: accuracy, mean chrF or entities' F1."""
     pairs = list(zip(answers, rows, strict=True))
     if workload == "classify":
         return np.array([(answer == row["label"], 1) for answer, row in pairs])
+    if workload == "prefer":
+        return np.array([(answer, 1) for answer in answers])
+    if workload == "embed":  # any passage of the query's class is right
+        classes = {row["positive"]: row["class"] for row in rows}
+        return np.array([(classes[answer] == row["class"], 1) for answer, row in pairs])
+    if workload != "tag":
+        from sacrebleu import sentence_chrf
+
+        return np.array([(sentence_chrf(answer, [row["response"]]).score, 100) for answer, row in pairs])
     if not any(tag.startswith("B-") for row in rows for tag in row["tags"]):
         return np.array([(np.equal(answer, row["tags"]).sum(), len(answer)) for answer, row in pairs])
     from seqeval.metrics.sequence_labeling import get_entities

@@ -164,7 +164,7 @@ class SavingOptions(Group):
     run_dir: str | None = option(None, "The run's folder; one that holds a run resumes it. Default: a new one in runs/.", free=True, traits=Trait.NAME, elsewhere=("output_dir", "resume_from_checkpoint"))
     save_every: int | None = option(None, "Updates between checkpoints. Default: at each evaluation.", low=1, also=("save_period",), free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_steps", "save_strategy"))
     save_minutes: float = option(15.0, "Also save when the last checkpoint is this old; 0 never does.", low=0, free=True, traits=Trait.STICKY, needs=(TRAINING,))
-    keep_checkpoints: str = option("2", "How many checkpoints to keep, or `all`.", free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_total_limit",))
+    keep_checkpoints: str = option("2", "How many checkpoints to keep, or `all`. Unless it is given, a run that has ended keeps its last.", free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_total_limit",))
     max_time: str | None = option(None, "Save and exit within this time: 90, 45m, 2h or 1:30:00.", free=True)
     log_every: int = option(10, "Updates between lines of the history.", low=1, also=("verbose_period",), free=True, traits=Trait.STICKY, elsewhere=("logging_steps",))
     tracker: tuple[str, ...] = option((), "Also log to this experiment tracker. Repeatable.", choices=("wandb", "mlflow", "neptune"), free=True, elsewhere=("report_to",))

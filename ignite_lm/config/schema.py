@@ -220,6 +220,8 @@ class EmbedConfig(ModelConfig):
 class LabellingConfig(groups.TeacherOptions, ModelConfig):
     target: str | None = option(None, "The column with the labels, or A,B,C for a 0/1 column for each label. In a CoNLL file, its number from 1, or a CoNLL-U field.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING, elsewhere=("label_column_name",))
     label_names: tuple[str, ...] = option((), "The labels in the order of their numbers, as A,B,C. Default: from the file's metadata, the model or the rows.", traits=Trait.LIST | Trait.INFERRED)
+    fit_head: bool = option(False, "Before the first update, fit a pretrained model's new head to the frozen model's vectors.", needs=(TRAINING,))
+    calibrate: bool = option(False, "Scale the head of each model that is validated, so that its probabilities come true as often as they say.", needs=(TRAINING,))
     label_origin: str = decided("")  # where those came from
 
     follows_data = True

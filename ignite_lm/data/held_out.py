@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ignite_lm.data.source import Source
 
 _FRACTION, _MOST = 0.05, 1000  # of the validation split, where --valid-size is not given
+_TO_SPARE = 20  # groups that a class needs for one of them to be held out for certain
 _KEYS = 1 << 63
 
 
@@ -71,7 +72,7 @@ def _counts(config: Config, present: Iterable[str], groups: int, unit: str) -> d
 def _taken(
     order: np.ndarray, within: np.ndarray, most: int, classes: np.ndarray, training: np.ndarray
 ) -> np.ndarray:
-    """The first group of each class, and then those `within` the split's share, up to the `most`.
+    """The first group of each large class, and then those `within` the split's share, up to the `most`.
 
     `order` has the groups that may be taken, and `training` says of each group whether it is still trained
     on. Every class keeps one that is.
@@ -80,8 +81,9 @@ def _taken(
     place[order] = np.arange(len(order))
     classes = classes[training[classes[:, 0]]]
     groups, names = classes[np.argsort(place[classes[:, 0]], kind="stable")].T
-    order = order[~np.isin(order, groups[np.bincount(names)[names] == 1])]
-    is_free = np.isin(groups, order)
+    sizes = np.bincount(names)[names]
+    order = order[~np.isin(order, groups[sizes == 1])]
+    is_free = np.isin(groups, order) & (sizes >= _TO_SPARE)
     firsts = np.unique(groups[is_free][np.unique(names[is_free], return_index=True)[1]])
     rest = order[within[order] & ~np.isin(order, firsts)][: max(0, most - len(firsts))]
     taken = np.concatenate([firsts, rest]) if len(firsts) or len(rest) else order[:1]

@@ -18,6 +18,7 @@ from ignite_lm.engine.precision import Precision, choose_precision
 from ignite_lm.errors import InputError
 from ignite_lm.models.patches import compiling, gpu_attention
 from ignite_lm.models.patches.model import apply_patches, enable_activation_checkpointing
+from ignite_lm.models.patches.packed_weights import pack_weights
 
 _SAMPLE = 256  # examples that the shapes are chosen from
 
@@ -80,4 +81,5 @@ def set_to_work(
     name = choose_precision(config.precision, ranks.device, objective.model.config.model_type)
     strategy, precision = SingleProcess(objective.eval(), ranks), Precision(name, ranks.device)
     accelerate(objective, config, ranks, precision.dtype, like)
+    pack_weights(objective)
     return strategy, precision

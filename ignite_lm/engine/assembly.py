@@ -9,6 +9,7 @@ from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.engine.parallel.strategies import choose_strategy
 from ignite_lm.engine.precision import Precision, choose_precision
 from ignite_lm.engine.update import Update
+from ignite_lm.models.patches.packed_weights import pack_weights
 
 
 def build_update(
@@ -21,6 +22,8 @@ def build_update(
     precision = Precision(name, ranks.device)
     acceleration = accelerate(objective, config, ranks, precision.dtype, dataset)
     strategy.distribute(precision.dtype)
+    if not (objective.adapters or config.compile):  # an adapter's gradient passes through the frozen layers
+        pack_weights(objective, only_frozen=True)
     optimizer = build_optimizer(objective, config, precision.dtype)
     update = Update(strategy, optimizer, precision, acceleration, config)
     # On a CPU the threads would take their time from the step.

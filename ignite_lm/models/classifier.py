@@ -119,5 +119,6 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
     if not fresh and own != labels:
         _relabel(model, outputs)
     _name_outputs(model.config, labels)
+    model.has_new_head = fresh or set(outputs) == {None}
     model.config.problem_type = None if has_one_output else PROBLEM_TYPES[problem]
     return model

@@ -69,7 +69,7 @@ class Fitting:
             return None
         console.say(f"The run in {self._folder.path} is over, so there is nothing to do.")
         self._trainer.seek(metrics["step"])
-        if metrics["best_step"]:
+        if metrics["best_step"] is not None:
             if not self._handlers.best.mend(metrics["best_step"], metrics["valid"]):
                 raise InputError(
                     f"The best model of {self._folder.path} is lost. Restore it, or take the last one with "
@@ -218,7 +218,7 @@ class Fitting:
             for split, result in results.items():
                 self._folder.write_predictions(split, result.predictions)
             if status != "interrupted":
-                if (step := metrics["best_step"]) and metrics["test"]:
+                if (step := metrics["best_step"]) is not None and metrics["test"]:
                     card.write(
                         self._setup.workload,
                         self._folder.best,
@@ -227,6 +227,8 @@ class Fitting:
                         metrics,
                     )
                 self._handlers.best.keep_only(set())
+                if "keep_checkpoints" not in self._setup.config.chosen:  # the last one lets the run grow
+                    self._handlers.checkpoints.keep_newest(1)
                 atomic.write_text(self._folder.report, report.page([stored.read(self._folder, metrics)]))
             # Last, since this is what says that the run is over.
             atomic.write_json(self._folder.metrics, metrics)

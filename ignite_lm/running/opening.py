@@ -131,6 +131,8 @@ def open_checkpoint(
     origins.check_base(folder, workload)
     weights = checkpoint.read_weights(found, workload.objective.saved_tensors())
     SingleProcess(workload.objective, Ranks(torch.device("cpu"))).load_weights(weights)
+    row = next((row for row in folder.rows() if row["step"] == checkpoint.step_of(found)), {})
+    workload.objective.take_over({name.removeprefix("valid/"): value for name, value in row.items()})
     return workload, found
 
 

@@ -32,6 +32,7 @@ from ignite_lm.running.model_folder import write_folder
 from ignite_lm.running.resume.exported import source_columns
 from ignite_lm.running.startup import choices, reference
 from ignite_lm.running.startup.sequence import Setup
+from ignite_lm.store import checkpoint
 from ignite_lm.store.folder import RunFolder
 
 
@@ -83,6 +84,8 @@ class Run:
             workload.review_validation,
         )
         self._handlers.attach_first(loader)
+        if objective.fits_head and not checkpoint.listed(folder.checkpoints):
+            self._handlers.evaluation.head.fit(dataset)
         self._fitting: Fitting | None = Fitting(
             setup, self.trainer, loader, self._handlers, folder, ranks, precision
         )

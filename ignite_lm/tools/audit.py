@@ -25,6 +25,7 @@ from ignite_lm.data.stored import Stored, as_bytes
 from ignite_lm.engine.assembly import build_update
 from ignite_lm.engine.handlers import position
 from ignite_lm.engine.handlers.schedule import Schedule
+from ignite_lm.engine.head import Head
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device, world_size
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.errors import InputError, RunError
@@ -109,6 +110,9 @@ class Audit:
             raise InputError("The run has too few training rows for folds. Audit one that has more.")
         ranks = Ranks(choose_device(self._device))
         update, loader = build_update(workload.objective, config, dataset(workload, examples), ranks)
+        head = Head(update.strategy, update.precision, config.eval_batch_size)
+        if workload.objective.fits_head:
+            head.fit(loader.dataset)
         made = self._folder.result().get("step") or self._folder.require()["plan"]["updates"]
         trainer = Trainer(update, len(loader), math.ceil(made * len(examples) / sum(map(len, parts))))
         trainer.add_event_handler(Events.EPOCH_STARTED, position.seek_data, loader)

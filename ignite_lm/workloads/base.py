@@ -21,6 +21,7 @@ from ignite_lm.data.cache import Cache
 from ignite_lm.data.files.columns import Account
 from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
+from ignite_lm.data.rows import Reader, read_files
 from ignite_lm.data.source import Source, divide_rows, table_rows
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.engine.metrics.sums import Sum, count, mean
@@ -58,12 +59,13 @@ class Prepared(NamedTuple):
 class Workload(Recipe, InUse[C], ABC):
     """What differs between workloads."""
 
-    best_metric = "loss"
+    best_metric = loss_metric = "loss"  # the second takes its place where validation has few rows
     # For scores whose direction is not known from their name: "lower" or "higher".
     better: ClassVar[Mapping[str, str]] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     scores_by_training_data = True  # such as its labels, so `evaluate --test` reads that too
     _sample: ClassVar[str | None] = None
+    _reader: ClassVar[Reader]
 
     # Start-up gives a workload these and its tokenizer, and last of all its objective.
     data_source: Source
@@ -110,6 +112,11 @@ class Workload(Recipe, InUse[C], ABC):
     def sample_texts(cls, source: Source) -> Iterable[Texts]:
         """Of some rows of each split, for trying the tokenizer and for choosing the lengths."""
         return ()
+
+    @classmethod
+    def training_rows(cls, source: Source) -> int:
+        """For a workload whose settings follow its data. Those that will be held out may count."""
+        return sum(len(file.stored) for file in source.read(read_files, cls._reader)["train"])
 
     @classmethod
     def divide(cls, source: Source) -> None:  # noqa: B027
@@ -268,7 +275,7 @@ class Workload(Recipe, InUse[C], ABC):
         """The same, for a workload that needs the objective's `output` for it."""
         return {"described": self.objective.describe(batch)} | self.infer(batch)
 
-    def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:  # noqa: B027
+    def review_validation(self, scores: Mapping[str, Any]) -> None:  # noqa: B027
         """Give notice of what a validation's scores show to be going wrong."""
 
     def scoring(self) -> dict[str, Any]:

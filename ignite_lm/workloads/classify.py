@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.labelled.names import number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.data.source import Source
-from ignite_lm.engine.metrics import calibration
+from ignite_lm.engine.metrics import calibration, simple
 from ignite_lm.engine.metrics import labels as scores
 from ignite_lm.errors import InputError
 from ignite_lm.models import classifier, loading
@@ -52,7 +52,7 @@ _SCORES = {
         _of_one,
         ("accuracy", "macro_f1", "mcc", "majority_accuracy", "calibration_error", "thresholds"),
     ),
-    "multi": (_of_several, ("accuracy", "macro_f1", "micro_f1", "calibration_error", "thresholds")),
+    "multi": (_of_several, ("micro_f1", "accuracy", "macro_f1", "calibration_error", "thresholds")),
     "regression": (scores.number_scores, ("pearson", "spearman", "mse")),
 }
 
@@ -179,6 +179,25 @@ class Classify(ClassifyRecipe, LabellingWorkload[ClassifyConfig]):
 
     def _scores(self) -> tuple[scores.Scorer, Sequence[str]]:
         return _SCORES[self._problem]
+
+    def _simple_method(self, train: Sequence[Labelled]) -> Callable[[list[Labelled]], list[list[str]]]:
+        names, targets = self.config.label_names, -torch.ones(len(train), len(self.config.label_names))
+        for at, row in enumerate(train):
+            if self._problem == "regression":
+                targets[at] = number((row.labels or "0")[0]) or 0
+            else:
+                targets[at, [self._names.ids[label] for label in row.labels or ()]] = 1
+        method = simple.WordsAndLinearHead(
+            [" ".join(row.texts) for row in train], targets, self._problem != "regression"
+        )
+
+        def answer(outputs: np.ndarray) -> list[str]:
+            if self._problem == "regression":
+                return [str(outputs[0])]
+            chosen = np.flatnonzero(outputs > 0) if self._problem == "multi" else [outputs.argmax()]
+            return [names[at] for at in chosen]
+
+        return lambda rows: list(map(answer, method([" ".join(row.texts) for row in rows]).numpy()))
 
     def _joined(self, labels: list[str]) -> str:
         return (self.config.label_separator or ", ").join(labels)

@@ -31,7 +31,6 @@ from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.queries import Query, Texts, Wanted
 
 _QUERY, _NO_PROMPT = "query", "none"  # names of prompts
-_FEW = 40  # queries or passages
 
 
 def _has_scores(source: Source) -> bool:
@@ -53,7 +52,7 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
     objective: Contrastive
     best_metric = "ndcg_at_10"
     scores_by_training_data = continues_text = False
-    _sample, _has_warned = "search", False
+    _sample, _reader = "search", PASSAGES
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
@@ -150,21 +149,6 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
     def build_metrics(self) -> dict[str, Metric]:
         scorer = EmbeddingScores(self.objective)
         return whole_split_scores(scorer, scorer.names())
-
-    def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:
-        few = min(scores.get(name, scores["examples"]) for name in ("queries", "passages"))
-        if few < _FEW and not self._has_warned:
-            self._has_warned = True
-            console.notice(
-                f"Validation has only {few} different queries or passages, so its scores say little. "
-                "Raise --valid-size, or give a larger --valid file."
-            )
-        name = "spearman" if "spearman" in scores else "ndcg_at_10"
-        if scores[name] < baseline.get(name, 0) - 0.01:
-            console.notice(
-                f"{name} is {scores[name]:.3f}, and was {baseline[name]:.3f} before training. "
-                "If it stays lower, use the model that you started from, or lower --lr."
-            )
 
     # Using the trained model.
 

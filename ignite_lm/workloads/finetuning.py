@@ -16,7 +16,7 @@ from ignite_lm.data.paired import encoded
 from ignite_lm.data.paired.conversation import Conversation, by_source, trimmed
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PAIRS
-from ignite_lm.data.rows import Divided, Reader, read_splits
+from ignite_lm.data.rows import Divided, read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.engine.metrics.generated import generation_scores
 from ignite_lm.engine.metrics.sums import token_scores
@@ -34,11 +34,12 @@ P = TypeVar("P", bound=PairedConfig)
 
 
 class Finetuning(Workload[P]):
-    lm_type = "causal"
+    lm_type, loss_metric = "causal", "nll"
     scores_by_training_data = continues_text = False
     marks_cuts = True
     _sample = "summaries"
-    _reader: ClassVar[Reader] = PAIRS
+    _reader = PAIRS
+    _simple_score: ClassVar[str | None] = None
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
@@ -119,7 +120,7 @@ class Finetuning(Workload[P]):
         return Prepared(found, {split: data.accounts[split] | own for split, own in counts.items()})
 
     def build_metrics(self) -> dict[str, Metric]:
-        return (generation_scores() if self._generates else {}) | token_scores()
+        return (generation_scores(self._simple_score) if self._generates else {}) | token_scores()
 
     def infer(self, batch: Batch) -> dict[str, Any]:
         rows = [row for row, references in enumerate(batch.get("references", [])) if references]

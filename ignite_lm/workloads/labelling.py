@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from ignite_lm.data.labelled import deciding, names
 from ignite_lm.data.labelled.examples import Examples
 from ignite_lm.data.labelled.layout import Labelled, LabelledFile
 from ignite_lm.data.labelled.splits import LabelledData, named_rows, read_splits
-from ignite_lm.data.rows import Reader, Rows, read_files
+from ignite_lm.data.rows import Rows, read_files
 from ignite_lm.data.source import Source
 from ignite_lm.engine.metrics import labels as scores
+from ignite_lm.engine.metrics.directions import SIMPLE
 from ignite_lm.engine.metrics.sums import Sum
 from ignite_lm.engine.objectives.labelling import Labelling
 from ignite_lm.errors import InputError
@@ -33,6 +34,8 @@ from ignite_lm.workloads.queries import Texts
 
 # Of an example: the `predicted` labels, their `scores`, and `doubts` about the actual ones.
 Guess = dict[str, Any]
+_MOST_FITTED = 1000  # labels
+_MOST_SIMPLE = 20_000  # rows that the simple method learns from
 L = TypeVar("L", bound=LabellingConfig)
 
 
@@ -40,7 +43,6 @@ class LabellingWorkload(Workload[L]):
     objective: Labelling
     scores_by_training_data = continues_text = False
     _separator = "\n"  # between a row's texts
-    _reader: ClassVar[Reader]
 
     @staticmethod
     @abstractmethod
@@ -77,6 +79,10 @@ class LabellingWorkload(Workload[L]):
     @abstractmethod
     def _kept(self, guess: Guess, row: Labelled) -> dict[str, Any]:
         """The prediction as a run's folder keeps it."""
+
+    @abstractmethod
+    def _simple_method(self, train: Sequence[Labelled]) -> Callable[[list[Labelled]], list[list[str]]]:
+        """What it predicts for some rows, once it has learnt from these."""
 
     def _weights(self) -> Tensor | None:
         return None
@@ -135,7 +141,14 @@ class LabellingWorkload(Workload[L]):
     def build_objective(self) -> Labelling:
         config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
         model = classifier.load_classifier(config, self.tokenizer, self._problem, dtype)
-        return Labelling(model, self._problem, config.max_length, self._weights())
+        objective = Labelling(model, self._problem, config.max_length, self._weights())
+        is_pretrained = bool(config.model) and not (config.random_init or config.adapter)
+        can_fit = is_pretrained and model.has_new_head and len(config.label_names) <= _MOST_FITTED
+        self._trains = config.trains  # an opened run's own settings say that it does
+        objective.fits_head = config.trains and config.fit_head and can_fit
+        objective.calibrates = config.trains and config.calibrate and self._problem != "regression"
+        objective.background = self._names.ids.get("O") if self._names.mark_entities else None
+        return objective
 
     def teacher_classes(self, teacher: Any) -> list[int]:
         train = self._data(self.data_source).rows["train"]
@@ -205,7 +218,25 @@ class LabellingWorkload(Workload[L]):
 
         counted = Sum("loss"), Sum(self.objective.terms["loss"][1])
         loss = MetricsLambda(lambda total, count: total / count if count else None, *counted)
-        return scores.labelling_scores(*self._scores(), shown) | {"loss": loss}
+        scorer, names = self._scores()
+
+        def with_simple(guesses: list[Guess]) -> dict[str, Any]:
+            if not self._simple:
+                return scorer(guesses)
+            answers = zip(guesses, self._simple([Labelled(*guess["row"]) for guess in guesses]), strict=True)
+            simple = [guess | {"predicted": own, "scores": [1.0] * len(own)} for guess, own in answers]
+            return scorer(guesses) | {SIMPLE + names[0]: scorer(simple)[names[0]]}
+
+        return scores.labelling_scores(with_simple, [*names, SIMPLE + names[0]], shown) | {"loss": loss}
+
+    @cached_property
+    def _simple(self) -> Callable[[list[Labelled]], list[list[str]]] | None:
+        """A model that is only used has no training rows at hand."""
+        if not (self._trains and len(self.config.label_names) <= _MOST_FITTED):
+            return None
+        each = [self._data(source).rows["train"] for source in self.data_source.each]
+        most = min(self.config.train_limit or _MOST_SIMPLE, _MOST_SIMPLE // len(each))
+        return self._simple_method([row for rows in each for row in sampling.limited(rows, most)])
 
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
         guesses = self._guesses(output["logits"], batch, None, None)

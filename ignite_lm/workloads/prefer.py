@@ -1,6 +1,5 @@
 """A model learns to prefer the better of two replies, or replies that were rated good."""
 
-import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -37,7 +36,7 @@ _UNBALANCED = 2  # times as much weight on one kind of reply
 class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
     objective: Preference
     _sample, _reader = "preferences", preferences.PREFERENCES
-    _has_warned = False
+    _has_warned, loss_metric = False, "loss"
 
     @classmethod
     def lm_type_for(cls, config: PreferConfig) -> str:
@@ -153,9 +152,7 @@ class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
     def build_metrics(self) -> dict[str, Metric]:
         return whole_split_scores(self._scores, SCORES) | generated_scores(predictions, ["predictions"])
 
-    def review_validation(self, scores: Mapping[str, Any], baseline: Mapping[str, Any]) -> None:
-        if scores["loss"] > 1.01 * baseline.get("loss", math.inf):
-            console.notice("The validation loss is higher than before training. If it stays so, lower --lr.")
+    def review_validation(self, scores: Mapping[str, Any]) -> None:
         now, before = scores.get("chosen_nll", 0), scores.get("reference_nll", 0)
         if now > before + _LESS_LIKELY and not self._has_warned:
             self._has_warned = True

@@ -12,6 +12,7 @@ from ignite_lm.workloads import finetuning, framings
 class Seq2Seq(Seq2SeqRecipe, finetuning.Finetuning[Seq2SeqConfig]):
     best_metric = "chrf"  # BLEU is 0 for answers of under four words
     lm_type = "seq2seq"
+    _simple_score = "copying_chrf"
 
     @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: Seq2SeqConfig) -> None:

@@ -19,7 +19,7 @@ from ignite_lm.data.files.columns import Input
 from ignite_lm.data.labelled import conll, entities, sentences, tags, words
 from ignite_lm.data.labelled.layout import Labelled, reader
 from ignite_lm.data.source import Source
-from ignite_lm.engine.metrics import calibration
+from ignite_lm.engine.metrics import calibration, simple
 from ignite_lm.engine.metrics import labels as scores
 from ignite_lm.engine.objectives.labelling import UNKNOWN
 from ignite_lm.errors import InputError
@@ -175,6 +175,12 @@ class Tag(TagRecipe, LabellingWorkload[TagConfig]):
             return scores.tag_scores, _OF_WORDS
         scorer = functools.partial(_with_calibration, self._names.mark_entities)
         return scorer, ("f1", "precision", "recall", *_OF_WORDS, "calibration_error", "thresholds")
+
+    def _simple_method(self, train: Sequence[Labelled]) -> Callable[[list[Labelled]], list[list[str]]]:
+        tag_of = simple.commonest_tags(
+            pair for row in train for pair in zip(row.texts, row.labels or (), strict=True)
+        )
+        return lambda rows: [[self._standard(tag_of(word)) for word in row.texts] for row in rows]
 
     def _kept(self, guess: Guess, row: Labelled) -> dict[str, Any]:
         return {

@@ -33,7 +33,7 @@ def test_the_runs_own_test_file_gives_its_test_scores_and_nothing_of_the_run_cha
 
 
 def test_a_checkpoint_other_data_and_other_decoding(cli):
-    run = tiny.fit("seq2seq", eval_every=3)
+    run = tiny.fit("seq2seq", eval_every=3, keep_checkpoints=2)
     valid = tiny.DATA["pairs"] / "valid.jsonl"
     early = evaluated(cli, run.dir / "checkpoints/step-00000003", "--test", valid)["test"]
     assert early["nll"] == tiny.curve(run.dir, "valid/nll")[0]

@@ -138,5 +138,6 @@ def test_what_was_asked_stays_apart_from_what_was_decided(cli):
         "label_names": sorted(found["splits"]["train"]["labels"]),
         "max_length": 24,
         "problem": "single",
-        "best_metric": "accuracy",
+        "best_metric": "loss",
+        "freeze_embeddings": True,
     }

@@ -112,11 +112,12 @@ def test_a_rerankers_one_output_stays_the_score_of_the_positive_class(labels, cl
     pair = (rows[0]["text_a"], rows[0]["text_b"])
     inputs = folders.tokenizer("masked")(*pair, return_tensors="pt")
     saved = transformers.AutoModelForSequenceClassification.from_pretrained("exported")
-    torch.testing.assert_close(saved(**inputs).logits, model(**inputs).logits)
+    temperature = tiny.metrics(run.dir)["valid"]["temperature"]
+    torch.testing.assert_close(saved(**inputs).logits * temperature, model(**inputs).logits)
     for path in (run.dir, "exported"):
         top = ignite_lm.load(path, **ON_CPU).predict([pair], top_k=2)[0]["top"]
         scores = {each["label"]: each["score"] for each in top}
-        assert scores[str(labels[1])] == pytest.approx(model(**inputs).logits.sigmoid().item(), abs=1e-5)
+        assert scores[str(labels[1])] == pytest.approx(saved(**inputs).logits.sigmoid().item(), abs=1e-5)
 
 
 def test_a_reranker_asks_which_of_two_names_is_the_positive_one():

@@ -43,7 +43,7 @@ def test_short_answers_pick_a_trained_model():
     data = tiny.pairs("rows.jsonl", *((tiny.sentence(rng), "red fox") for _ in range(40)))
     run = tiny.fit("seq2seq", data=data, valid_size=4, max_steps=30, eval_every=2, lr=0.02)
     result = tiny.metrics(run.dir)
-    assert result["best_step"] > 2 and result["valid"][run.config.best_metric] == 100
+    assert result["best_step"] > 2 and result["valid"]["chrf"] == 100
 
 
 def test_the_loss_breaks_a_tie():

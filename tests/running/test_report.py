@@ -70,7 +70,7 @@ def test_the_page_leads_with_the_result_and_has_the_settings_as_they_came_to_be(
     result, text = tiny.metrics(run.dir), Page(run.dir / "report.html").text
     assert (
         f"|nll|{result['valid']['nll']:.4g}|{result['test']['nll']:.4g}|"
-        f"{result['baseline']['nll']:.4g} untrained|" in text
+        f"{result['baseline']['nll']:.4g} the start|" in text
     )
     order = [
         "untrained",

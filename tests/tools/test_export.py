@@ -14,7 +14,7 @@ from chats import base_model
 
 
 def test_a_checkpoint_means_its_step_and_best_the_best_model(cli):
-    run = tiny.build(eval_every=2, best_metric="score", run_dir="run")
+    run = tiny.build(eval_every=2, best_metric="score", keep_checkpoints=2, run_dir="run")
     tiny.scripted_scores(run, {2: 3, 4: 1, 6: 2})
     run.fit()
     _, output, errors = cli("export", "run/checkpoints/step-00000006", "newest")

@@ -351,10 +351,9 @@ def test_a_query_does_not_find_itself_and_other_data_needs_no_negatives(cli):
     assert status == 0 and "has no hard, and is scored without it" in errors
 
 
-def test_an_adapter_brings_its_pooling_and_prompts_and_a_tiny_split_is_named(capsys):
+def test_an_adapter_brings_its_pooling_and_prompts():
     pytest.importorskip("peft")
     base, own = tiny.fit("embed", run_dir="base").dir / "best", {"pooling": "cls", "query_prompt": "old "}
-    assert capsys.readouterr().err.count("only 6 different queries or passages") == 1
     tiny.fit("embed", model=base, lora_rank=2, run_dir="lora", **own)
     config = tiny.build("embed", model="lora/best/adapter").config
     assert {name: getattr(config, name) for name in own} == own

@@ -8,7 +8,7 @@ import ignite_lm
 import tiny
 from chats import base_model
 from ignite_lm import InputError
-from labelled import ROWS, build, set_up
+from labelled import ROWS, build, of_the_model, set_up
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -77,7 +77,7 @@ def test_a_hub_classifier_scores_numbered_rows_and_gives_the_pipelines_probabili
 @pytest.mark.parametrize("name", ROWS)
 def test_an_exported_adapter_scores_as_its_run(name, cli):
     run = build(name, ROWS[name], model=base_model("mlm"), lora_rank=2, max_steps=4, max_length=16)
-    valid = run.fit()["valid"]
+    valid = of_the_model(run.fit()["valid"])
     assert cli("export", run.dir, "adapter", "--adapter")[0] == 0
     exported = {"adapter": "adapter", "model": run.config.model}
     for adapter in (exported, {"model": run.dir / "best/adapter"}):

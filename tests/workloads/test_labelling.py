@@ -18,7 +18,7 @@ from ignite_lm.data.batches import collate
 from ignite_lm.engine.objectives.base import StepSettings
 from ignite_lm.engine.objectives.labelling import Labelling
 from ignite_lm.models.loading import with_dropout
-from labelled import COLOURS, ROWS, build, rows_of, sentences, texts
+from labelled import COLOURS, ROWS, build, of_the_model, rows_of, sentences, texts
 from sample_files import table, write
 
 
@@ -32,7 +32,7 @@ def test_a_classifier_learns_and_works_in_a_pipeline_with_its_labels_names(arch,
     assert [row["label"] for row in found] == cli("generate", run.dir, *asked)[1].split() == list(COLOURS)
     row = tiny.lines(run.dir / "predictions/test.jsonl")[0]
     assert [row["prediction"]] == row["references"] == row["source"].split()[:1]
-    assert json.loads(cli("evaluate", run.dir, "--json")[1])["test"] == result["test"]
+    assert json.loads(cli("evaluate", run.dir, "--json")[1])["test"] == of_the_model(result["test"])
     assert "Confusion matrix" in (run.dir / "report.html").read_text()
 
 
@@ -50,7 +50,7 @@ def test_several_labels_and_a_number():
     assert run.fit()["valid"]["pearson"] > 0.99 and float(run.generate("blue fox")[0]) == pytest.approx(
         2.25, abs=0.2
     )
-    assert ignite_lm.load(run.dir).config.best_metric == "pearson"
+    assert ignite_lm.load(run.dir).config.problem == "regression"
 
 
 def test_a_pair_is_encoded_as_its_tokenizer_does(cli):
@@ -104,8 +104,8 @@ def test_where_a_row_is_from_is_not_taken_for_its_text(header, options):
     )
 
 
-def test_held_out_parts_keep_every_class():
-    rows = [{"text": f"red {n}", "label": "common" if n >= 15 else f"rare {n % 5}"} for n in range(300)]
+def test_held_out_parts_keep_every_class_that_has_rows_to_spare():
+    rows = [{"text": f"red {n}", "label": "common" if n >= 125 else f"rare {n % 5}"} for n in range(300)]
     found = rows_of(build("classify", rows, valid_size=20, test_size=10))
     counts = {split: Counter(row.labels[0] for row in own) for split, own in found.items()}
     assert [len(own) for own in counts.values()] == [6] * 3 and [own.total() for own in counts.values()] == [
@@ -190,7 +190,9 @@ def test_a_pretrained_encoder_is_tuned_and_resumes_exactly(name, options, cli):
     tiny.interrupt(cut, cut.trainer, tiny.Events.ITERATION_COMPLETED(once=3))
     build(name, ROWS[name], run_dir="cut", **options).fit()
     tiny.assert_same_run(whole.dir, "cut")
-    assert json.loads(cli("evaluate", "cut", "--json")[1])["valid"] == pytest.approx(valid, abs=1e-5)
+    assert json.loads(cli("evaluate", "cut", "--json")[1])["valid"] == pytest.approx(
+        of_the_model(valid), abs=1e-5
+    )
     assert cli("export", "cut", "exported")[0] == cli("generate", "exported", "red fox")[0] == 0
 
 

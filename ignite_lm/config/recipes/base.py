@@ -1,7 +1,7 @@
 """How a preset gives the settings that lie under the user's."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from ignite_lm.config import schema as schemas
 from ignite_lm.config.option import Trait, Values, defaults_of
@@ -14,6 +14,14 @@ FROM_SCRATCH_LR = {"lr": 1e-3}
 class Recipe:
     schema: ClassVar[type[schemas.Config]] = schemas.Config
     presets: ClassVar[Mapping[str, Values]] = {"quick": {"epochs": 1}}
+
+    # Without --model: the models to try, from the quickest on. Of each group, the first that is at hand.
+    candidates: ClassVar[Mapping[str, Sequence[Sequence[str]]]] = {}
+
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        """What suits a pretrained model of this size and so many examples, where the user is silent."""
+        return {}
 
     @classmethod
     def defaults(cls, given: Values) -> Values:

@@ -1,5 +1,8 @@
 """The presets of the workloads that start from a pretrained model."""
 
+import math
+from typing import Any
+
 from ignite_lm.config import schema as schemas
 from ignite_lm.config.option import Values
 from ignite_lm.config.recipes.base import Recipe
@@ -8,9 +11,33 @@ _WARMING_UP = {"schedule": "linear", "max_warmup_share": 0.1}
 _FINETUNING = _WARMING_UP | {"batch_size": 16, "warmup_steps": 30, "patience": 2}
 _LABELLING = _WARMING_UP | {"model": "distilbert/distilbert-base-uncased", "max_length": 128, "lr": 1e-4}
 _LABELLING |= {"warmup_steps": 100, "weight_decay": 0.01, "eval_batch_size": 64}
+_LABELLING |= {"fit_head": True, "calibrate": True, "eval_first": True}
+_SENTENCE_ENCODERS = ("ibm-granite/granite-embedding-30m-english", "sentence-transformers/all-MiniLM-L6-v2")
+_ENCODERS = ("distilbert/distilroberta-base", "distilbert/distilbert-base-uncased")
+_MULTILINGUAL_SENTENCE_ENCODERS = (
+    "ibm-granite/granite-embedding-107m-multilingual",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+)
+_MULTILINGUAL_ENCODERS = ("distilbert/distilbert-base-multilingual-cased", "FacebookAI/xlm-roberta-base")
 
 
-class SummarizeRecipe(Recipe):
+def _epochs(examples: int) -> int:
+    """10 for 50 examples, 5 for 200, 2 for 1,000, and 1 from 2,300 on."""
+    return max(1, round(math.sqrt(5000 / examples)))
+
+
+def _rate(width: int, layers: int) -> float:
+    """1e-4 for DistilBERT and 5e-5 for BERT-base, as is usual, and 1e-3 for a small encoder of ours."""
+    return float(f"{min(2e-3, 0.46 / (width * layers)):.1g}")
+
+
+class _GeneratingRecipe(Recipe):
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        return {"epochs": max(config.epochs or 0, _epochs(examples))}
+
+
+class SummarizeRecipe(_GeneratingRecipe):
     schema = schemas.SummarizeConfig
     presets = {
         "quick": _FINETUNING
@@ -39,7 +66,7 @@ class SummarizeRecipe(Recipe):
     }
 
 
-class Seq2SeqRecipe(Recipe):
+class Seq2SeqRecipe(_GeneratingRecipe):
     schema = schemas.Seq2SeqConfig
     presets = {
         "quick": _FINETUNING
@@ -71,7 +98,7 @@ class Seq2SeqRecipe(Recipe):
     }
 
 
-class DialogueRecipe(Recipe):
+class DialogueRecipe(_GeneratingRecipe):
     schema = schemas.DialogueConfig
     presets = {
         "quick": _FINETUNING | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 3e-4},
@@ -111,14 +138,32 @@ class PreferRecipe(Recipe):
         return super().defaults(given) | own | ({"lr": 2e-4} if "lora_rank" in given else {})
 
 
-class ClassifyRecipe(Recipe):
+class _LabellingRecipe(Recipe):
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        """After the head's fit one pass over many rows is enough. The lowest layers need not change."""
+        epochs = _epochs(examples) * (2 if width < 256 else 1)
+        found: Values = {"epochs": epochs, "batch_size": min(config.batch_size, 16 if epochs > 1 else 32)}
+        if not config.lora_rank:
+            found |= {"lr": _rate(width, layers), "freeze_embeddings": True, "freeze_layers": layers // 3}
+        # A run that is made longer than this has time to overfit.
+        return found | ({} if config.chosen & {"epochs", "max_steps", "min_steps"} else {"dropout": 0.0})
+
+
+class ClassifyRecipe(_LabellingRecipe):
     schema = schemas.ClassifyConfig
     presets = {"quick": _LABELLING | {"batch_size": 32, "epochs": 5}}
+    candidates = {
+        "english": (_SENTENCE_ENCODERS, _ENCODERS),
+        "other": (_MULTILINGUAL_SENTENCE_ENCODERS, _MULTILINGUAL_ENCODERS),
+    }
 
 
-class TagRecipe(Recipe):
+class TagRecipe(_LabellingRecipe):
     schema = schemas.TagConfig
     presets = {"quick": _LABELLING | {"batch_size": 16, "epochs": 3}}
+    # A sentence encoder keeps too little of each word.
+    candidates = {"english": (_ENCODERS,), "other": (_MULTILINGUAL_ENCODERS,)}
 
 
 class EmbedRecipe(Recipe):

@@ -13,6 +13,7 @@ from ignite_lm.models.merging import ADAPTER
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 
+FEW = 100  # validation examples, which are too few to choose a model by counting its right answers
 _AHEAD = "best-of-step-"  # a best model from updates that a kill lost, until the run has made them again
 Export = Callable[[Path, int, dict[str, Any]], None]  # folder, step, scores
 
@@ -37,20 +38,23 @@ class BestModel:
         if self.step is None:
             return True
         gain = scores[self.metric] - self.result.scores[self.metric]
+        if self.step == 0 and self.metric == "loss" and self._strategy.objective.fits_head:
+            # Fine-tuning nearly always gains on a fitted head, so noise is not enough to prefer the start.
+            gain -= self.result.scores["loss"] / math.sqrt(scores["examples"]) * (scores["examples"] < FEW)
         if gain:
             return gain < 0 if self.lower_is_better else gain > 0
         loss = "loss" if "loss" in scores else "nll"  # it breaks a tie
         return scores.get(loss, 0) < (self.result.scores.get(loss) or 0)
 
     def consider(self, step: int, result: Result) -> None:
-        if step == 0:  # the baseline is no candidate
-            return
         if self._improves(result.scores):
             self._strategy.export(lambda: self._write(step, result))
             self.step, self.result, self.stale = step, result, 0
         else:
             self.stale += 1
-        for path in self._folder.path.glob(f"{_AHEAD}*") if self._ranks.is_main and self.step else ():
+        for path in (
+            self._folder.path.glob(f"{_AHEAD}*") if self._ranks.is_main and self.step is not None else ()
+        ):
             if exports.record(path).get("step", math.inf) <= step:
                 atomic.remove_folder(path)
 
@@ -74,7 +78,8 @@ class BestModel:
 
     def _referred_to(self) -> set[int]:
         recent = checkpoint.listed(self._folder.checkpoints)[-3:]
-        return {step for path in recent if (step := checkpoint.manifest(path).get("best_step"))}
+        steps = (checkpoint.manifest(path).get("best_step") for path in recent)
+        return {step for step in steps if step is not None}
 
     def prune(self) -> None:
         self.keep_only(self._referred_to() - {self.step})
@@ -99,6 +104,7 @@ class BestModel:
         console.notice(f"{damaged} is damaged or missing, and is made again from {source}.")
         now = {name: tensor.to("cpu", copy=True) for name, tensor in self._strategy.weights().items()}
         self._strategy.load_weights(checkpoint.read_weights(source, self._strategy.objective.saved_tensors()))
+        self._strategy.objective.take_over(scores)
         self._strategy.export(lambda: self._remake(step or 0, scores))
         self._strategy.load_weights(now)
         return True

@@ -165,11 +165,14 @@ class Checkpoints:
         saving, self._pending = self._pending, None
         assert saving
         saving.finish()
-        if self._ranks.is_main and self._config.keep_checkpoints != "all":
-            for old in checkpoint.listed(self._folder)[: -int(self._config.keep_checkpoints)]:
-                atomic.remove_folder(old)
+        if self._config.keep_checkpoints != "all":
+            self.keep_newest(int(self._config.keep_checkpoints))
         self._stopping.save_seconds = saving.seconds
         return saving.path
+
+    def keep_newest(self, count: int) -> None:
+        for old in checkpoint.listed(self._folder)[:-count] if self._ranks.is_main else ():
+            atomic.remove_folder(old)
 
     def finish(self) -> None:
         """Wait for the checkpoint that is being written, if there is one."""

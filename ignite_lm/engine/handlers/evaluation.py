@@ -12,6 +12,7 @@ from ignite_lm.engine.events import RunEvents
 from ignite_lm.engine.handlers.history import History
 from ignite_lm.engine.handlers.speed import Speed
 from ignite_lm.engine.handlers.stopping import Interrupted, Stopping
+from ignite_lm.engine.head import Head
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.engine.trainer import Trainer
 
@@ -51,6 +52,7 @@ class Evaluation:
     ) -> None:
         self._trainer, self._evaluator, self.loaders, self._stopping = trainer, evaluator, loaders, stopping
         self._history, self._speed, self._ranks, self._config = history, speed, ranks, config
+        self.head = Head(trainer.update.strategy, trainer.update.precision, config.eval_batch_size)
         self.last_step = -1
         self.latest = Result({}, [])
         self.baseline: dict[str, Any] = {}
@@ -66,6 +68,16 @@ class Evaluation:
         wanted = self._config.eval_first if step == 0 else step % every == 0 or self._stopping.ending
         return wanted and step != self.last_step
 
+    def _validate(self, more: dict[str, float]) -> None:
+        self.latest = scores, predictions, _ = self.score("valid")
+        scores |= more
+        self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
+        if predictions:
+            self._history.log({"valid/predictions": examples_of(predictions)})
+        if self._trainer.state.iteration == 0:
+            self.baseline = scores
+        self._trainer.fire_event(RunEvents.EVALUATED)
+
     def __call__(self, trainer: Trainer) -> None:
         if not self._due() or self._stopping.interrupted:
             return
@@ -75,13 +87,10 @@ class Evaluation:
             trainer.update.whole = False
             trainer.fire_event(RunEvents.EVALUATION_STARTED)
             try:
-                self.latest = scores, predictions, _ = self.score("valid")
-                self._history.log({f"valid/{n}": v for n, v in scores.items() if not isinstance(v, str)})
-                if predictions:
-                    self._history.log({"valid/predictions": examples_of(predictions)})
-                if trainer.state.iteration == 0:
-                    self.baseline = scores
-                trainer.fire_event(RunEvents.EVALUATED)
+                calibrates = trainer.update.strategy.objective.calibrates
+                plain = contextlib.nullcontext(dict[str, float]())
+                with self.head.calibrated(self.loaders["valid"].dataset) if calibrates else plain as found:
+                    self._validate(found)
             finally:
                 trainer.fire_event(RunEvents.EVALUATION_ENDED)
                 trainer.update.whole = True
@@ -91,7 +100,8 @@ class Evaluation:
         self.last_step = trainer.state.iteration
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_step": self.last_step, "baseline": self.baseline}
+        return {"last_step": self.last_step, "baseline": self.baseline, "spread": self.head.spread}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.last_step, self.baseline = state["last_step"], state["baseline"]
+        self.head.spread = state.get("spread", 0)

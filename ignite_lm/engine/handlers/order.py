@@ -47,7 +47,7 @@ class Handlers:
         ranks: Ranks,
         config: Config,
         deadline: float | None,
-        review: Callable[[Mapping[str, Any], Mapping[str, Any]], None],
+        review: Callable[[Mapping[str, Any]], None],
     ) -> None:
         self._trainer, self._evaluator, self._ranks, self._config = trainer, evaluator, ranks, config
         self.best, self._folder, self._review = best, folder, review
@@ -84,15 +84,12 @@ class Handlers:
                 (Events.ITERATION_COMPLETED, self.progress.trained),
                 (Events.COMPLETED, lambda: self.progress.close()),
                 (RunEvents.EVALUATION_STARTED, self.checkpoints.finish),
-                (RunEvents.EVALUATED, lambda: best.consider(trainer.state.iteration, self.evaluation.latest)),
+                (RunEvents.EVALUATED, self._consider),
                 (RunEvents.EVALUATED, self._keep_baseline),
                 (RunEvents.EVALUATED, self.evaluation.mark_done),
                 (RunEvents.EVALUATED, self._announce),
                 (RunEvents.EVALUATED, self._check_collapse),
-                (
-                    RunEvents.EVALUATED,
-                    lambda: self._review(self.evaluation.latest.scores, self.evaluation.baseline),
-                ),
+                (RunEvents.EVALUATED, lambda: self._review(self.evaluation.latest.scores)),
                 (RunEvents.EVALUATED, patience.halve_on_plateau, best, self.schedule, config),
                 (RunEvents.EVALUATED, patience.stop_early, best, config),
                 (RunEvents.LOGGED, self.trackers),
@@ -132,13 +129,17 @@ class Handlers:
         if not self.stopping.interrupted:
             self.history.write_row()
 
+    def _consider(self, trainer: Trainer) -> None:
+        if self._config.trains:
+            self.best.consider(trainer.state.iteration, self.evaluation.latest)
+
     def _keep_baseline(self, trainer: Trainer) -> None:
         if self._ranks.is_main and not trainer.state.iteration:
             self._folder.write_predictions("baseline", self.evaluation.latest.predictions)
 
     def _announce(self, trainer: Trainer) -> None:
         step = trainer.state.iteration
-        mark = "  (best)" if self.best.step == step else "" if step else "  (before training)"
+        mark = "  (before the first update)" if not step else "  (best)" if self.best.step == step else ""
         console.say(f"step {step}/{trainer.total}  valid  {show_scores(self.evaluation.latest.scores)}{mark}")
         if self.best.step == step:
             trainer.fire_event(RunEvents.NEW_BEST)

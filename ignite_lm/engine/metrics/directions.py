@@ -7,6 +7,7 @@ from typing import Any
 from ignite_lm.errors import InputError
 
 BM25 = "bm25_"  # before the name of a score that BM25 gets
+SIMPLE = "simple_"  # likewise, for the simplest method that learns labels
 SEPARATOR = "/"  # between a score's name and a source's
 DIRECTIONS = dict.fromkeys(
     ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
@@ -29,6 +30,22 @@ _DEFINED_BY = {
     "margin": {"loss", "beta"},
     "nll": _OF_TOKENS,
     "ppl": _OF_TOKENS,
+}
+
+
+# For a score: simple methods, the strongest first, with the names under which a split has theirs.
+SIMPLE_METHODS = {
+    **{name: {"words and a linear head": SIMPLE + name} for name in ("micro_f1", "pearson")},
+    "f1": {"each word's commonest tag": SIMPLE + "f1"},
+    "accuracy": {
+        "a method that counts words": SIMPLE + "accuracy",
+        "the commonest label": "majority_accuracy",
+        "the longer reply": "longer_accuracy",
+    },
+    **{name: {"BM25": BM25 + name} for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")},
+    "rouge1": {"the first sentence": "first_sentence_rouge1"},
+    "chrf": {"copying the source": "copying_chrf"},
+    "nll": {"token frequencies alone": "unigram_nll"},
 }
 
 

@@ -22,19 +22,21 @@ def predictions(rows: list[Row]) -> dict[str, Any]:
     return {"predictions": list(map(shown, rows))}
 
 
-def text_scores(rows: list[Row], first_sentence: bool = False) -> dict[str, Any]:
+def text_scores(rows: list[Row], simple: str | None = None) -> dict[str, Any]:
+    """`simple` names the score of a method that has no model: copying_chrf or first_sentence_rouge1."""
     sources, texts, references = (
         [row[key] for row in rows] for key in ("source", "prediction", "references")
     )
     found = overlap.rouge(texts, references) | overlap.bleu(texts, references)
     found["bleu_rouge"] = float(statistics.harmonic_mean([found["bleu"], found["rougeL"]]))
     found["at_limit"] = statistics.fmean(row["at_limit"] for row in rows)
-    if first_sentence:
+    if simple == "copying_chrf":
+        found[simple] = overlap.bleu(sources, references)["chrf"]
+    elif simple:
         leads = [overlap.sentences(source)[0] for source in sources]
-        found["first_sentence_rouge1"] = overlap.rouge(leads, references, ["rouge1"])["rouge1"]
+        found[simple] = overlap.rouge(leads, references, ["rouge1"])["rouge1"]
     return found | overlap.diversity(texts, sources) | predictions(rows)
 
 
-def generation_scores(first_sentence: bool = False) -> dict[str, Metric]:
-    names = [*_NAMES, "first_sentence_rouge1"] if first_sentence else _NAMES
-    return generated_scores(lambda rows: text_scores(rows, first_sentence), names)
+def generation_scores(simple: str | None = None) -> dict[str, Metric]:
+    return generated_scores(lambda rows: text_scores(rows, simple), [*_NAMES, simple] if simple else _NAMES)

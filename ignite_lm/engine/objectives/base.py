@@ -1,6 +1,6 @@
 """What the Engines ask of a workload's model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -45,6 +45,7 @@ class Objective(nn.Module):
     saves_frozen = True  # false where a resume takes the parameters that do not train from --model again
     whole: Callable[[torch.Tensor], torch.Tensor] | None = None  # in a sharded run, it fetches a parameter
     prepares_ahead = False  # `prepare` depends on its batch alone, and so may run early, on another thread
+    fits_head = calibrates = False  # a classifier's, before the first update and for each validation
     needs_extras = True  # false where the layers beside its models only serve the training
     compares = False  # its examples with each other, as a GlobalObjective does
     even_parts = False  # its micro-batches have no padding, so each can take a like share of the tokens
@@ -144,6 +145,9 @@ class Objective(nn.Module):
                 f"{folder} has no {console.some(lacking)} for this objective. "
                 "Name one of its run's checkpoints, or restore the workload that it was trained with."
             )
+
+    def take_over(self, scores: Mapping[str, Any]) -> None:
+        """Make a checkpoint's weights those that got these validation scores."""
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         for name, model in self.parts().items():

@@ -1,19 +1,21 @@
 """A stock classifier's loss, for texts or for tokens, with the model's body run on packed rows."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from ignite_lm import shards
 from ignite_lm.data.batches import IGNORE, Batch, to_device
 from ignite_lm.engine.objectives.base import StepSettings
 from ignite_lm.engine.objectives.distillation import divergence
 from ignite_lm.engine.objectives.encoder import Encoder
 from ignite_lm.engine.objectives.token_prediction import scored_positions
+from ignite_lm.models.adapting import is_head
 from ignite_lm.models.patches import probe
 from ignite_lm.models.patches.attention import known_padding
 from ignite_lm.models.patches.model import replaced_forward
@@ -28,10 +30,12 @@ class Labelling(Encoder):
     """`problem` is single, multi, regression or tags. `weights` count in training alone."""
 
     training_only = ("kl",)
+    background: int | None = None  # the tag of the words outside entities
 
     def __init__(self, model: Any, problem: str, length: int, weights: Tensor | None = None) -> None:
         super().__init__(model)
         self.problem = problem
+        self.classes = max(model.config.num_labels, 2 if problem == "single" else 1)
         self._first_only: ScoredOnly | None = None
         self.teacher: Labelling | None = None
         self.terms = {"loss": (1.0, "words" if problem == "tags" else "examples")}
@@ -67,10 +71,36 @@ class Labelling(Encoder):
 
     def count(self, batch: Batch) -> dict[str, int]:
         """What has no label, or one that the model lacks, is no part of the loss."""
+        return {self.terms["loss"][1]: int(self.is_known(self.targets_of(batch)[0]).numpy().sum())}
+
+    def targets_of(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For each row of the batch's logits, with the index of its example."""
+        index = batch.get("index", torch.arange(len(batch["input_ids"])))
         if self.problem == "tags":
-            return {"words": int((batch["labels"].numpy() >= 0).sum())}
-        targets = np.asarray(batch["target"]).reshape(len(batch["input_ids"]), -1)[:, 0]
-        return {"examples": int((targets >= 0 if self.problem == "single" else ~np.isnan(targets)).sum())}
+            rows, places = np.nonzero(batch["labels"].numpy() != IGNORE)
+            targets = batch["labels"].numpy()[rows, places]
+            return torch.from_numpy(np.where(targets == UNKNOWN, IGNORE, targets)), torch.from_numpy(
+                index.numpy()[rows]
+            )
+        targets = torch.as_tensor(np.asarray(batch["target"]))
+        return targets.float() if targets.is_floating_point() else targets, index
+
+    def is_known(self, targets: Tensor) -> Tensor:
+        """A row that has no label has IGNORE or NaN for a target."""
+        if self.problem in ("single", "tags"):
+            return targets >= 0
+        return ~targets.view(len(targets), -1)[:, 0].isnan()
+
+    def head_layers(self) -> list[Any]:
+        """The linear ones after the body. Under LoRA each has a frozen copy too."""
+        named = ((name, each) for name, each in self.model.named_modules() if isinstance(each, nn.Linear))
+        return [
+            each for name, each in named if is_head(self.model, f"{name}.") and ".original_module" not in name
+        ]
+
+    def take_over(self, scores: Mapping[str, Any]) -> None:
+        for param in self.head_layers()[-1].parameters():
+            shards.local(param.detach()).div_(scores.get("temperature", 1))
 
     def prepare(self, batch: Batch) -> Batch:
         theirs = self.teacher.prepare(batch) if self.teacher else {}  # it may number its positions otherwise
@@ -82,10 +112,7 @@ class Labelling(Encoder):
         inputs = {key: batch[key] for key in _INPUTS if key in batch}
         if self.problem == "tags":
             inputs |= scored_positions(batch["labels"])
-            inputs["targets"] = inputs["targets"].masked_fill(inputs["targets"] == UNKNOWN, IGNORE)
-        else:
-            targets = torch.as_tensor(np.asarray(batch["target"]))
-            inputs["targets"] = targets.float() if targets.is_floating_point() else targets
+        inputs["targets"] = self.targets_of(batch)[0]
         return inputs | (self._packed(batch, self._shapes) if self.packs else {})
 
     def _on_packed_rows(self, forward: Callable[..., Any], inputs: Batch) -> Callable[..., Any]:
@@ -127,24 +154,28 @@ class Labelling(Encoder):
         """A head of one output gives the log-odds of the second of two classes."""
         return functional.pad(logits, (1, 0)) if self.problem == "single" and logits.shape[1] == 1 else logits
 
+    def _loss(self, logits: Tensor, targets: Tensor, weights: Any) -> Tensor:
+        if self.problem in ("single", "tags"):
+            return functional.cross_entropy(logits, targets, weights, reduction="sum")
+        wanted = targets.to(logits.dtype).nan_to_num()
+        if self.problem == "regression":
+            losses = functional.mse_loss(logits[:, 0], wanted, reduction="none")
+        else:
+            each = functional.binary_cross_entropy_with_logits(
+                logits, wanted, None, reduction="none", pos_weight=weights
+            )
+            losses = each.mean(1)
+        return (losses * self.is_known(targets)).sum()
+
+    def loss_of_each_label(self, logits: Tensor, targets: Tensor, weighted: bool = False) -> Tensor:
+        """On the CPU, and summed over a text's several labels too."""
+        weights: Any = self.weights if weighted else None
+        loss = self._loss(logits, targets, None if weights is None else weights.to(logits))
+        return loss * logits.shape[1] if self.problem == "multi" else loss
+
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         logits, targets = self.logits(inputs), inputs["targets"]
-        weights: Any = self.weights if self.training else None
-        if self.problem in ("single", "tags"):
-            loss = functional.cross_entropy(logits, targets, weights, reduction="sum")
-        else:
-            if self.problem == "regression":
-                losses = functional.mse_loss(logits[:, 0], targets.float(), reduction="none")
-            else:
-                losses = functional.binary_cross_entropy_with_logits(
-                    logits, targets.float(), reduction="none", pos_weight=weights
-                ).mean(1)
-            # In evaluation, a row that has no label has NaN for a target.
-            loss = (
-                losses
-                if self.training
-                else losses.masked_fill(targets.view(len(losses), -1)[:, 0].isnan(), 0)
-            ).sum()
+        loss = self._loss(logits, targets, self.weights if self.training else None)
         taught = (
             {"kl": self._divergence(self.teacher, logits, inputs)} if self.teacher and self.training else {}
         )

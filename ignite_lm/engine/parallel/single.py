@@ -16,6 +16,7 @@ from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError
 from ignite_lm.models.loading import is_new
+from ignite_lm.models.patches.packed_weights import packed_weights
 from ignite_lm.store.checkpoint import FROZEN
 
 
@@ -76,7 +77,7 @@ class SingleProcess:
 
     def repeated_use(self) -> AbstractContextManager[Any]:
         """Around an evaluation or a generation. A rank may be alone in it."""
-        return contextlib.nullcontext()
+        return packed_weights(self.objective)
 
     def weights(self) -> dict[str, Tensor]:
         """What a checkpoint holds. For frozen weights that it leaves out, their checksum."""

@@ -1,22 +1,23 @@
-"""Products of a few rows with a large matrix, as each generated token makes them, on a CPU in fp32.
+"""Products with a matrix that does not change, on a CPU, from a copy in the type and layout that they need.
 
-A BLAS copies the matrix into its own layout for each product. Without this, distilgpt2 takes twice as long
-to generate.
+Otherwise each product casts the matrix, and copies it into the library's layout. That is over half the time
+of one text or one generated token, and a sixth of a batch's in bf16.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ignite_lm.models.patches.autocast import autocast_dtype
-from ignite_lm.models.patches.model import replaced_forward
+from ignite_lm.models.patches.autocast import product_dtype
 
-_FEW_ROWS, _USUAL_ROWS = 256, 64
-SMALLEST, _MOST = 1 << 17, 1 << 27  # values of a matrix, and of all that are copied
+_FEW_ROWS, _USUAL_ROWS = 256, 64  # in fp32, more rows gain nothing
+SMALLEST, _MOST = 1 << 17, 5 << 25  # values of a matrix, and of all that are copied
+_copies: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -28,37 +29,53 @@ def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @functools.cache
-def _works() -> bool:
-    x, weight = torch.arange(2.0 * 5 * 8).sin().view(2, 5, 8)
+def _works(dtype: torch.dtype) -> bool:
+    x, weight = torch.arange(2.0 * 5 * 8).sin().view(2, 5, 8).to(dtype)
     try:
-        return torch.allclose(_product(x, _pack(weight), x[:, 0].clone()), x @ weight.T + x[:, 0], atol=1e-5)
+        found, expected = (
+            _product(x, _pack(weight), x[:, 0].clone()),
+            x.float() @ weight.float().T + x[:, :1].T,
+        )
     except (AttributeError, TypeError, RuntimeError):
         return False
+    return dtype != torch.float16 and torch.allclose(found.float(), expected.float(), atol=0.05)
 
 
-def _forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    # Only when it is used, since an encoder's layers get many rows.
-    packed = functools.cache(lambda: _pack(layer.weight if isinstance(layer, nn.Linear) else layer.weight.T))
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    weight, dtype, rows = layer.weight, product_dtype(x), x.shape[:-1].numel()
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *layer.parameters()))
+    pays = x.is_cpu and rows and (rows <= _FEW_ROWS or dtype != torch.float32)
+    if learns or torch.compiler.is_compiling() or not (pays and _works(dtype)):
+        return type(layer).forward(layer, x)
+    key, (earlier, packed) = (weight.data_ptr(), weight._version, dtype), _copies.get(layer, (None, weight))
+    if key != earlier:
+        packed = _pack((weight if isinstance(layer, nn.Linear) else weight.T).to(dtype))
+        _copies[layer] = key, packed
+    return _product(x.to(dtype), packed, None if layer.bias is None else layer.bias.to(dtype))
 
-    def forward(x: Tensor) -> Tensor:
-        few = 0 < x.shape[:-1].numel() <= _FEW_ROWS
-        return _product(x, packed(), layer.bias) if few else type(layer).forward(layer, x)
 
-    return forward
+def pack_weights(model: nn.Module, only_frozen: bool = False) -> list[nn.Module]:
+    """The layers that it has changed. Their copies are made when they are first used."""
+    if not all(type(param) is nn.Parameter and param.is_cpu for param in model.parameters()):
+        return []
+    layers: list[Any] = [m for m in model.modules() if type(m) is nn.Linear or type(m).__name__ == "Conv1D"]
+    room, changed = _MOST, []
+    for layer in reversed(layers):  # the output layer gains most
+        if SMALLEST <= (size := layer.weight.numel()) <= room:
+            room -= size
+            if "forward" not in vars(layer) and not (only_frozen and layer.weight.requires_grad):
+                layer.forward = functools.partial(_forward, layer)
+                changed.append(layer)
+    return changed
 
 
 @contextlib.contextmanager
-def packed_weights(model: Any) -> Iterator[None]:
-    """Inside this the weights must not change, and no gradient is computed."""
-    plain = all(type(p) is nn.Parameter and p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
-    pays = plain and not autocast_dtype(model.device) and _works()
-    layers = (
-        [m for m in model.modules() if type(m) is nn.Linear or type(m).__name__ == "Conv1D"] if pays else []
-    )
-    room = _MOST
-    with contextlib.ExitStack() as stack:
-        for layer in reversed(layers):  # the output layer gains most
-            if SMALLEST <= (size := layer.weight.numel()) <= room and "forward" not in vars(layer):
-                room -= size
-                stack.enter_context(replaced_forward(layer, _forward(layer)))
+def packed_weights(model: nn.Module) -> Iterator[None]:
+    """For weights that train, and do not change inside this."""
+    layers = pack_weights(model)
+    try:
         yield
+    finally:
+        for layer in layers:
+            del layer.forward
+            _copies.pop(layer, None)

@@ -21,12 +21,14 @@ _SHORTEST, _LONGEST = 16, 1024  # tokens
 @contextlib.contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
     was_training = model.training
-    model.eval()
+    if changes := any(module.training for module in model.modules()):
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        if changes:
+            model.train(was_training)
 
 
 def _windows(settings: dict[str, Any]) -> Iterator[int]:

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS
+from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, SIMPLE
 from ignite_lm.running.reporting import comparison, ranking
 from ignite_lm.running.reporting.stored import Stored, differently_scored
 from ignite_lm.store.folder import TOTALS
@@ -21,7 +21,15 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("solid", "dashed", "dotted")
 # Counts, constants and rescalings of what is drawn already.
 _NOT_DRAWN = {*TOTALS, "majority_accuracy", "reference_nll", "longer_accuracy"}
-_NOT_DRAWN |= {"unigram_nll", "first_sentence_rouge1", "bits_per_byte", "pseudo_word_ppl", "rougeLsum"}
+_NOT_DRAWN |= {
+    "unigram_nll",
+    "first_sentence_rouge1",
+    "copying_chrf",
+    "temperature",
+    "bits_per_byte",
+    "pseudo_word_ppl",
+    "rougeLsum",
+}
 _NOT_DRAWN |= {"ppl", "word_ppl", "rouge2", "distinct_1"}
 _LOSS = "training and validation loss"
 
@@ -126,7 +134,7 @@ def page(runs: Sequence[Stored], ranked: ranking.Ranked | None = None) -> str:
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
     scored = {name: name.split("/")[1] for name in logged if name.startswith("valid/")}
     drawn = [n for n in logged if n not in ("step", "epoch") and scored.get(n, n) not in _NOT_DRAWN]
-    drawn = [name for name in drawn if not scored.get(name, "").startswith(BM25)]
+    drawn = [name for name in drawn if not scored.get(name, "").startswith((BM25, SIMPLE))]
     best = {run.settings.get("best_metric") for run in runs}  # the one that is drawn for each source too
     drawn = [
         n

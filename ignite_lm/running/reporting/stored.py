@@ -9,19 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from ignite_lm import console
-from ignite_lm.engine.metrics.directions import BM25
+from ignite_lm.engine.metrics.directions import SIMPLE_METHODS
 from ignite_lm.running.reporting import comparison
 from ignite_lm.running.reporting.labels import Labels
 from ignite_lm.store.folder import RunFolder
 
-_SPLITS = {"baseline": "untrained", "train": "train", "valid": "valid", "test": "test", "speed": "speed"}
-_BASELINES = {
-    "nll": {"token frequencies alone": "unigram_nll"},
-    "rouge1": {"the first sentence": "first_sentence_rouge1"},
-    "accuracy": {"the commonest label": "majority_accuracy", "the longer reply": "longer_accuracy"},
-    **{name: {"BM25": BM25 + name} for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")},
-    "chosen_nll": {"the reference": "reference_nll"},
-}
+_SPLITS = {"baseline": "start", "train": "train", "valid": "valid", "test": "test", "speed": "speed"}
+_BASELINES = SIMPLE_METHODS | {"chosen_nll": {"the reference": "reference_nll"}}
 _LABELLING = ("classify", "tag")
 _MOST_POINTS, _PREDICTIONS, _MOST_SCORED = 1000, 4, 20_000
 
@@ -101,9 +95,12 @@ class Stored:
         )
 
     def headline(self) -> dict[str, Any]:
-        """The score that picked the best model, and what it should be read against."""
+        """The run's main score, and what it should be read against."""
         name, valid = self.settings.get("best_metric"), self.metrics.get("valid", {})
-        against = {"untrained": self.metrics.get("baseline", {}).get(name)}
+        if name in ("loss", "nll") and "best_metric" not in self.chosen:  # as with few validation rows
+            compared = (own for own, methods in SIMPLE_METHODS.items() if valid.keys() & methods.values())
+            name = next(compared, name)
+        against = {"the start": self.metrics.get("baseline", {}).get(name)}
         against |= {label: valid.get(key) for label, key in _BASELINES.get(name or "", {}).items()}
         found = {"valid": valid.get(name), "test": self.metrics.get("test", {}).get(name)}
         return {"name": name, **found, "against": {label: v for label, v in against.items() if v is not None}}

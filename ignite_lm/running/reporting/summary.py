@@ -8,7 +8,7 @@ from ignite_lm.config.groups import TeacherOptions
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.engine.handlers.evaluation import examples_of
 from ignite_lm.engine.handlers.progress import show_scores
-from ignite_lm.engine.metrics.directions import BM25
+from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, SIMPLE_METHODS
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -105,17 +105,32 @@ def bm25_line(label: str, scores: Mapping[str, Any]) -> dict[str, str]:
     )
 
 
+def against_simple(scores: Mapping[str, Any], split: str) -> dict[str, str]:
+    """The strongest simple method that was scored on the same rows."""
+    for name, methods in SIMPLE_METHODS.items():
+        for method, key in methods.items():
+            if scores.get(name) is not None and scores.get(key) is not None:
+                wins = (
+                    scores[key] < scores[name] if DIRECTIONS[name] == "lower" else scores[key] > scores[name]
+                )
+                said = f"on the {split} rows, {method} has {show_scores({name: scores[key]})}"
+                return {"Simple": said + (", which is better than the model" if wins else "")}
+    return {}
+
+
 def summarize(
     metrics: Mapping[str, Any], folder: RunFolder, predictions: list[dict[str, Any]], caveat: str
 ) -> None:
     if predictions:
         console.say(f"\n{examples_of(predictions)}")
     show_thresholds(metrics)
-    best = f"; the best model is from step {metrics['best_step']}" if metrics["best_step"] else ""
+    best = {None: "", 0: "; no update did better than the start, which is the best model"}.get(
+        metrics["best_step"], f"; the best model is from step {metrics['best_step']}"
+    )
     rows = {"Status": f"{metrics['status'].replace('_', ' ')} at step {metrics['step']}{best}"}
     if caveat:
         rows["Data"] = caveat
-    labels = {"baseline": "Untrained", "train": "Train", "valid": "Valid", "test": "Test"}
+    labels = {"baseline": "Start", "train": "Train", "valid": "Valid", "test": "Test"}
     rows |= {
         label: show_scores(metrics[key]) or "no row has a label"
         for key, label in labels.items()
@@ -123,6 +138,8 @@ def summarize(
     }
     for split in ("valid", "test"):
         rows |= bm25_line(f"BM25, {split}", metrics.get(split, {}))
+    split = "test" if metrics.get("test", {}).get("examples") else "valid"
+    rows |= against_simple(metrics.get(split, {}), "test" if split == "test" else "validation")
     if (speed := metrics["speed"])["train_seconds"]:
         rows["Speed"] = (
             f"{speed['examples_per_second']:,.1f} examples/s, {speed['tokens_per_second']:,.0f} tokens/s, "
@@ -131,7 +148,7 @@ def summarize(
     if metrics["status"] == "interrupted":
         rows["Resume"] = f"the same command with --run-dir {folder.path}"
     else:
-        rows |= {"Model": str(folder.best)} if metrics["best_step"] else {}
+        rows |= {"Model": str(folder.best)} if best else {}
         rows["Report"] = str(folder.report)
     console.say("")
     console.table(rows)

@@ -33,6 +33,7 @@ from ignite_lm.running.resume import identity, origins, trained_rows
 from ignite_lm.running.resume.plan import Plan
 from ignite_lm.running.resume.settings import handlers, resumed
 from ignite_lm.running.startup import choices as choosing
+from ignite_lm.running.startup import model_choice, recipe
 from ignite_lm.running.startup import teacher as teaching
 from ignite_lm.running.startup.choices import Choices
 from ignite_lm.running.startup.datasets import Data, build_datasets, dataset
@@ -130,6 +131,10 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
     source = _find_data(workload_class, config, earlier, ranks)
     config = source.config
 
+    if not earlier:
+        own_model = ranks.is_main and model_choice.choose(workload_class, config, source, Ranks(ranks.device))
+        config = replace(config, **ranks.broadcast(own_model))
+
     # 3. A budget's FLOPs. For a time, the next steps are tried and timed first.
     if amount:
         config = replace(_pretraining(config), budget_flops=_flops(amount, workload_class, source, ranks))
@@ -144,6 +149,7 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
             check_metric(workload.config.best_metric, scores, workload.better)
         data = build_datasets(workload, source)
         config = _with_length(workload, data, earlier, ranks)
+        config = config if earlier else replace(config, **recipe.for_the_validation(workload, data))
     plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
     rescores = bool(earlier and identity.rows_differ(earlier.record, source, data.accounts, plan))
     if earlier:
@@ -241,6 +247,7 @@ def _with_model(
         rows = [row for part in source.each for row in workload_class.sample_texts(part)]
         texts.check_script(rows, codec, lm_type)
         config = replace(config, **texts.lengths(config, rows, codec, lm_type))
+        config = replace(config, **recipe.for_the_model(workload_class, config, source))
     if (name := teaching.teacher_of(config)) and not (
         earlier and identity.is_over(config, earlier.record, earlier.folder)
     ):

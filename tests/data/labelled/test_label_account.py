@@ -85,7 +85,8 @@ def test_rows_without_a_label_are_predicted_and_not_scored(labels):
     result = build(
         "classify", trained, test=tiny.write_rows("test.jsonl", [blank, *rows]), run_dir="a", **options
     ).fit()
-    assert result["test"] == pytest.approx(result["valid"], abs=1e-5) and result["test"]["examples"] == 8
+    valid_scores = {name: value for name, value in result["valid"].items() if name != "temperature"}
+    assert result["test"] == pytest.approx(valid_scores, abs=1e-5) and result["test"]["examples"] == 8
     assert [row["references"] == [] for row in tiny.lines("a/predictions/test.jsonl")] == [True] + [False] * 8
     result = build(
         "classify", trained, test=write("id,text\n7,old man\n", "test.csv"), run_dir="b", **options
@@ -134,7 +135,8 @@ def test_a_training_label_that_label_names_lacks_is_refused():
 
 def test_numbered_tags_claim_no_f1(opening):
     rows = [{"tokens": ["a", str(n)], "ner_tags": [0, n % 2]} for n in range(30)]
-    run = build("tag", rows, max_steps=1)
+    enough = [{"tokens": ["b", str(n)], "ner_tags": [0, n % 2]} for n in range(100)]
+    run = build("tag", rows, max_steps=1, valid=tiny.write_rows("valid.jsonl", enough), valid_size=None)
     assert "f1" not in run.fit()["valid"] and run.config.best_metric == "accuracy"
     assert "--label-names" in opening()
     assert "f1" in build("tag", rows, max_steps=1, label_names="O,B-x").fit()["valid"]

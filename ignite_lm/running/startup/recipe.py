@@ -1,0 +1,47 @@
+"""The settings of a new fine-tuning run that follow from its model's size and from how many rows it has."""
+
+import math
+
+from ignite_lm.config.option import Trait, Values, named
+from ignite_lm.config.schema import Config
+from ignite_lm.data.source import Source
+from ignite_lm.engine.handlers.best import FEW
+from ignite_lm.models import loading
+from ignite_lm.running.resume.plan import Plan
+from ignite_lm.running.startup.datasets import Data
+from ignite_lm.workloads.base import Workload
+
+_MOST_EVALUATIONS = 4  # of a run whose length was not asked for
+
+
+def _where_silent(config: Config, values: Values) -> Values:
+    has_length = not config.chosen.isdisjoint(lengths := named(config, Trait.LENGTH))
+    taken = config.chosen.union(lengths if has_length else ())
+    return {name: value for name, value in values.items() if name not in taken}
+
+
+def for_the_model(workload_class: type[Workload], config: Config, source: Source) -> Values:
+    """Other presets than `quick` are recipes that stand as they are."""
+    if not (config.follows_data and config.trains and config.model and config.preset == "quick"):
+        return {}
+    shape = loading.read_architecture(config.model).get_text_config()
+    width, layers = getattr(shape, "hidden_size", 0), getattr(shape, "num_hidden_layers", 0)
+    if config.random_init or not (width and layers):
+        return {}
+    rows = min(sum(map(workload_class.training_rows, source.each)), config.train_limit or math.inf)
+    return _where_silent(config, workload_class.for_pretrained(config, max(1, int(rows)), width, layers))
+
+
+def for_the_validation(workload: Workload, data: Data) -> Values:
+    """Few rows choose by their loss. Many short epochs are not each validated and saved."""
+    config = workload.config
+    if not (config.follows_data and config.trains and config.preset == "quick"):
+        return {}
+    plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
+    if len(data.datasets["valid"].examples) < FEW:
+        found["best_metric"] = workload.loss_metric
+    if config.chosen.isdisjoint(named(config, Trait.LENGTH)):
+        epochs = plan.updates // plan.updates_per_epoch
+        between = epochs if workload.objective.fits_head else math.ceil(epochs / _MOST_EVALUATIONS)
+        found |= {"eval_every": between * plan.updates_per_epoch} if between > 1 else {}
+    return _where_silent(config, found)
