@@ -66,3 +66,16 @@ def examples(lm_type):
         decoder = {"decoder_input_ids": torch.randint(0, 50, (written,))} if lm_type == "seq2seq" else {}
         found.append({"input_ids": torch.randint(2, 50, (length,)), "labels": labels} | decoder)
     return found
+
+
+def by_example(query, key, value, starts, _, longest, __, window_size):
+    """What torch's variable-length kernel is documented to compute. It takes one width for all three."""
+    assert value.shape == query.shape and starts.dtype == torch.int32 and starts.diff().max() <= longest
+    before, after = (longest if reach < 0 else reach for reach in window_size)
+    found = []
+    for first, last in zip(starts[:-1], starts[1:], strict=True):
+        distances = torch.arange(last - first) - torch.arange(last - first)[:, None]
+        own = (x[first:last].transpose(0, 1) for x in (query, key, value))
+        seen = (-before <= distances) & (distances <= after)
+        found.append(torch.nn.functional.scaled_dot_product_attention(*own, seen).transpose(0, 1))
+    return torch.cat(found)

@@ -23,6 +23,12 @@ from sample_files import table, write
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
 MODELS = {
     "distilbert/distilgpt2": "dialogue",
+    "HuggingFaceTB/SmolLM2-135M": "dialogue",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "dialogue",
+    "ibm-granite/granite-embedding-30m-english": "mlm",
+    "ibm-granite/granite-embedding-107m-multilingual": "mlm",
+    "distilbert/distilroberta-base": "mlm",
+    "distilbert/distilbert-base-multilingual-cased": "mlm",
     "openai-community/gpt2": "dialogue",
     "google-t5/t5-small": "seq2seq",
     "distilbert/distilbert-base-uncased": "mlm",

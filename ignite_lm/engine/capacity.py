@@ -20,6 +20,7 @@ _A_FEATURE = (
 )
 _EXPERTS = 8
 _ACTIVATIONS = 1 << 27  # without CUDA, the tokens x layers x width of a pass, which is some 10 GB
+_IN_FINE_TUNING = 1 << 24  # likewise, so that a default run stays under 3 GB
 _HOST_SECONDS = 2e-3  # to launch the kernels of a layer, forward and backward
 _TOO_SMALL = 0.25  # of that time in which the card has work
 _SAMPLE = 64  # examples
@@ -50,14 +51,15 @@ def micro_batch_size(
     length = length or config.max_length
     if ranks.device.type != "cuda":
         model = objective.model.config.get_text_config()
-        most = max(1, _ACTIVATIONS // (length * model.num_hidden_layers * model.hidden_size))
+        room = _IN_FINE_TUNING if config.follows_data else _ACTIVATIONS
+        most = max(1, room // (length * model.num_hidden_layers * model.hidden_size))
         return 1 << most.bit_length() - 1 if most < config.batch_size else None
     state = _A_PARAMETER * sum(param.numel() for param in objective.parameters())
     state //= min(ranks.size, torch.cuda.device_count()) if config.shard else 1
-    room = _USABLE * torch.cuda.get_device_properties(ranks.device).total_memory - _FOR_THE_LOSS - state
+    free = _USABLE * torch.cuda.get_device_properties(ranks.device).total_memory - _FOR_THE_LOSS - state
     token = _A_FEATURE * _features(objective) * (2 if config.precision == "fp32" else 1)
     own = _own_examples(config, ranks)
-    passes = math.ceil(own / max(1, room // max(1, token * length)))
+    passes = math.ceil(own / max(1, free // max(1, token * length)))
     return math.ceil(own / passes) if passes > 1 else None
 
 

@@ -186,7 +186,9 @@ class Fitting:
                 best.consider(evaluation.last_step, evaluation.score("valid"))
             if best.step is None:
                 raise RunError("No evaluation gave a finite score. Lower --lr, or use --precision fp32.")
-            self._handlers.best.load()
+            self._trainer.update.optimizer.zero_grad()
+            allocator.give_back()  # the best model is read beside the one that was trained
+            best.load()
             results["valid"] = best.result
         return results | {
             split: evaluation.score(split) for split in evaluation.loaders if split not in results

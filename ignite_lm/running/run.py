@@ -30,7 +30,7 @@ from ignite_lm.models.patches.probe import probing
 from ignite_lm.running.fit import Fitting
 from ignite_lm.running.model_folder import write_folder
 from ignite_lm.running.resume.exported import source_columns
-from ignite_lm.running.startup import choices, reference
+from ignite_lm.running.startup import choices, recipe, reference
 from ignite_lm.running.startup.sequence import Setup
 from ignite_lm.store import checkpoint
 from ignite_lm.store.folder import RunFolder
@@ -69,6 +69,8 @@ class Run:
             strategy,
             config.best_metric or "",
         )
+        by_loss = config.best_metric == workload.loss_metric
+        best.doubts_the_start = by_loss and recipe.has_few_rows(config, setup.datasets)
         deadline = started + seconds(config.max_time) if config.max_time else None
         self._handlers = Handlers(
             self.trainer,

@@ -13,6 +13,7 @@ import folders
 import ignite_lm
 import labelled
 import tiny
+from families import by_example
 from ignite_lm import InputError, console
 from ignite_lm.engine import acceleration
 from ignite_lm.models.patches import layers, varlen
@@ -51,18 +52,6 @@ def test_vectors_are_the_means_of_the_stock_outputs(family, length):
         assert row["prediction"] == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def by_example(query, key, value, starts, *_):
-    """What torch's variable-length kernel computes. Like it, this takes one width for all three."""
-    if value.shape != query.shape:
-        raise RuntimeError("The values must have the shape of the queries.")
-    parts = (
-        [x[first:last].transpose(0, 1) for x in (query, key, value)]
-        for first, last in zip(starts[:-1], starts[1:], strict=True)
-    )
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return torch.cat([attend(*each, is_causal=True).transpose(0, 1) for each in parts])
-
-
 def first_loss_and_the_stock_one(model):
     """Of one update on dialogues, with the paths that a GPU takes where the test has turned them on."""
     rows = [(text, folders.text_of(20, 5 + at)) for at, text in enumerate(TEXTS)]
@@ -83,7 +72,7 @@ def first_loss_and_the_stock_one(model):
 def test_a_decoders_loss_is_transformers_on_the_paths_of_a_gpu(family, monkeypatch):
     monkeypatch.setattr(acceleration, "rounds_shapes", lambda config, device: True)
     monkeypatch.setattr(varlen, "_kernel", by_example)
-    monkeypatch.setattr(varlen, "agrees", lambda device, dtype, head_size: True)
+    monkeypatch.setattr(varlen, "agrees", lambda *_: True)
     found, expected = first_loss_and_the_stock_one(folders.write(family, "ForCausalLM"))
     assert found == pytest.approx(expected, rel=1e-4)
 

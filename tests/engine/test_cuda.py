@@ -60,8 +60,9 @@ def test_compiling_changes_nothing():
 
 def test_packed_rows_reach_the_variable_length_kernel():
     if varlen._kernel is None or torch.cuda.get_device_capability()[0] < 8:
-        pytest.skip("needs torch 2.10 and a GPU with flash attention")
-    assert varlen.agrees(torch.device("cuda"), torch.bfloat16, 64)
+        pytest.skip("needs a recent torch and a GPU with flash attention")
+    for window in (varlen.CAUSAL, (-1, -1), (64, 64)):
+        assert varlen.agrees(torch.device("cuda"), torch.bfloat16, 64, window)
 
 
 @pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])

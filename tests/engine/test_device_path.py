@@ -10,14 +10,16 @@ import torch
 from ignite.engine import Events
 from torch._subclasses import FakeTensorMode
 
+import folders
 import tiny
-from families import MODELS, examples, stock
+from families import MODELS, by_example, examples, stock
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import collate, to_device
 from ignite_lm.engine import acceleration, precision
 from ignite_lm.engine.muon import Muon
 from ignite_lm.engine.objectives import cross_entropy
 from ignite_lm.engine.objectives.base import StepSettings
+from ignite_lm.engine.objectives.labelling import Labelling
 from ignite_lm.engine.objectives.shapes import Shapes
 from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.models.patches import attention, gpu_attention, varlen
@@ -135,23 +137,14 @@ def test_a_cpu_pads_nothing_for_the_sake_of_shapes():
     assert (inputs["segments"][:, -1] >= 0).any()
 
 
-def by_example(query, key, value, starts, _, longest, __, wrong=False):
-    """What torch's variable-length kernel is documented to compute."""
-    parts = [slice(first, last) for first, last in zip(starts[:-1], starts[1:], strict=True)]
-    assert max(part.stop - part.start for part in parts) <= longest and starts.dtype == torch.int32
-    attend = torch.nn.functional.scaled_dot_product_attention
-    heads_first = ([x[part].transpose(0, 1) for x in (query, key, value)] for part in parts)
-    return torch.cat([attend(*each, is_causal=not wrong).transpose(0, 1) for each in heads_first])
-
-
 @pytest.mark.parametrize("kernel", ["right", "wrong", "missing"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_packed_rows_use_the_variable_length_kernel_only_if_it_agrees(family, kernel, monkeypatch):
     calls = []
 
-    def stand_in(*arguments):
+    def stand_in(*arguments, window_size):
         calls.append(1)
-        return by_example(*arguments, wrong=kernel == "wrong")
+        return by_example(*arguments, window_size=(-1, -1) if kernel == "wrong" else window_size)
 
     monkeypatch.setattr(varlen, "_kernel", None if kernel == "missing" else stand_in)
     model, rows, losses = stock(family)[1], examples("causal"), []
@@ -163,6 +156,30 @@ def test_packed_rows_use_the_variable_length_kernel_only_if_it_agrees(family, ke
         losses.append(objective(objective.prepare(collate(rows, 0)))["nll"])
     assert len(calls) == (MODELS[family][1].get("n_layer", 2) if kernel == "right" else 0)
     torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert"])
+def test_an_encoder_uses_the_variable_length_kernel_with_its_windows(family, monkeypatch):
+    windows = set()
+
+    def stand_in(*arguments, window_size):
+        windows.add(window_size)
+        return by_example(*arguments, window_size=window_size)
+
+    monkeypatch.setattr(varlen, "_kernel", stand_in)
+    model = folders.write(
+        family, "ForTokenClassification", **{"local_attention": 4} if family == "modernbert" else {}
+    )
+    rows = [{"input_ids": torch.randint(3, 50, (n,)), "labels": torch.ones(n, dtype=int)} for n in (14, 3, 9)]
+    expected = torch.cat([model(row["input_ids"][None]).logits[0] for row in rows])
+    objective = Labelling(model, "tags", 16).eval()
+    apply_patches(model)
+    objective.configure_step(StepSettings(Shapes.of(rows, 16), torch.device("cpu"), torch.bfloat16, False))
+    windows.clear()
+    torch.testing.assert_close(
+        objective(objective.prepare(collate(rows, 2)))["logits"], expected, atol=1e-4, rtol=0
+    )
+    assert windows == ({(-1, -1), (2, 2)} if family == "modernbert" else {(-1, -1)})
 
 
 def test_no_attention_plans_are_built_and_the_setting_is_put_back():

@@ -73,7 +73,7 @@ def test_the_page_leads_with_the_result_and_has_the_settings_as_they_came_to_be(
         f"{result['baseline']['nll']:.4g} the start|" in text
     )
     order = [
-        "untrained",
+        "the start",
         "Loss|",
         "Best test predictions",
         "Worst test",

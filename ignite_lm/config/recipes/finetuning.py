@@ -12,6 +12,8 @@ _FINETUNING = _WARMING_UP | {"batch_size": 16, "warmup_steps": 30, "patience": 2
 _LABELLING = _WARMING_UP | {"model": "distilbert/distilbert-base-uncased", "max_length": 128, "lr": 1e-4}
 _LABELLING |= {"warmup_steps": 100, "weight_decay": 0.01, "eval_batch_size": 64}
 _LABELLING |= {"fit_head": True, "calibrate": True, "eval_first": True}
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENOUGH_FOR_ALL_LAYERS = 20_000  # examples, which may teach a generating model a new language
 _SENTENCE_ENCODERS = ("ibm-granite/granite-embedding-30m-english", "sentence-transformers/all-MiniLM-L6-v2")
 _ENCODERS = ("distilbert/distilroberta-base", "distilbert/distilbert-base-uncased")
 _MULTILINGUAL_SENTENCE_ENCODERS = (
@@ -31,18 +33,31 @@ def _rate(width: int, layers: int) -> float:
     return float(f"{min(2e-3, 0.46 / (width * layers)):.1g}")
 
 
-class _GeneratingRecipe(Recipe):
+def _rate_to_generate(width: int, layers: int) -> float:
+    """5e-4 for t5-small, 3e-4 for distilgpt2, 2e-4 for SmolLM2-135M, and 3e-5 for a model of 7B."""
+    return float(f"{min(1e-3, 0.6 / (width * math.sqrt(layers))):.1g}")
+
+
+def _upper_layers(config: Any, layers: int, rate: float) -> Values:
+    """The embeddings and the lowest third of the layers stay, which is sooner done and scores as well."""
+    return {} if config.lora_rank else {"lr": rate, "freeze_embeddings": True, "freeze_layers": layers // 3}
+
+
+class _ReplyingRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
-        return {"epochs": max(config.epochs or 0, _epochs(examples))}
+        found = _upper_layers(config, layers, _rate_to_generate(width, layers))
+        if examples > _ENOUGH_FOR_ALL_LAYERS:
+            found = {name: value for name, value in found.items() if name == "lr"}
+        return found | {"epochs": max(config.epochs or 0, _epochs(examples) // 2)}  # it overfits sooner
 
 
-class SummarizeRecipe(_GeneratingRecipe):
+class SummarizeRecipe(_ReplyingRecipe):
     schema = schemas.SummarizeConfig
     presets = {
         "quick": _FINETUNING
         | {
-            "model": "distilbert/distilgpt2",
+            "model": "HuggingFaceTB/SmolLM2-135M",
             "max_length": 384,
             "epochs": 2,
             "lr": 2e-4,
@@ -66,7 +81,7 @@ class SummarizeRecipe(_GeneratingRecipe):
     }
 
 
-class Seq2SeqRecipe(_GeneratingRecipe):
+class Seq2SeqRecipe(Recipe):
     schema = schemas.Seq2SeqConfig
     presets = {
         "quick": _FINETUNING
@@ -97,11 +112,17 @@ class Seq2SeqRecipe(_GeneratingRecipe):
         },
     }
 
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        rate = {} if config.lora_rank else {"lr": _rate_to_generate(width, layers)}
+        return rate | {"epochs": max(config.epochs or 0, _epochs(examples))}
 
-class DialogueRecipe(_GeneratingRecipe):
+
+class DialogueRecipe(_ReplyingRecipe):
     schema = schemas.DialogueConfig
     presets = {
-        "quick": _FINETUNING | {"model": "distilbert/distilgpt2", "max_length": 512, "epochs": 2, "lr": 3e-4},
+        "quick": _FINETUNING
+        | {"model": _CHAT_MODEL, "max_length": 512, "epochs": 2, "lr": 2e-4, "eval_first": True},
         "reference": {
             "model": "microsoft/DialoGPT-small",
             "freeze_embeddings": True,
@@ -120,16 +141,21 @@ class PreferRecipe(Recipe):
     presets = {
         "quick": _WARMING_UP
         | {
-            "model": "distilbert/distilgpt2",
+            "model": _CHAT_MODEL,
             "max_length": 512,
             "dropout": 0.0,  # its noise would drown the differences from the reference
             "batch_size": 16,
             "epochs": 1,
-            "lr": 2e-5,
+            "lr": 5e-5,
             "warmup_steps": 30,
             "eval_first": True,
         }
     }
+
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        found = _upper_layers(config, layers, _rate_to_generate(width, layers) / 4)
+        return found | {"epochs": math.ceil(_epochs(examples) / 3)}
 
     @classmethod
     def defaults(cls, given: Values) -> Values:
@@ -141,11 +167,10 @@ class PreferRecipe(Recipe):
 class _LabellingRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
-        """After the head's fit one pass over many rows is enough. The lowest layers need not change."""
+        """After the head's fit one pass over many rows is enough."""
         epochs = _epochs(examples) * (2 if width < 256 else 1)
         found: Values = {"epochs": epochs, "batch_size": min(config.batch_size, 16 if epochs > 1 else 32)}
-        if not config.lora_rank:
-            found |= {"lr": _rate(width, layers), "freeze_embeddings": True, "freeze_layers": layers // 3}
+        found |= _upper_layers(config, layers, _rate(width, layers))
         # A run that is made longer than this has time to overfit.
         return found | ({} if config.chosen & {"epochs", "max_steps", "min_steps"} else {"dropout": 0.0})
 
@@ -181,3 +206,10 @@ class EmbedRecipe(Recipe):
             "eval_first": True,
         }
     }
+
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        """A batch's other passages are a query's negatives, so it is large where the rows allow."""
+        size = min(config.batch_size, max(16, examples // 128 * 16))
+        found = {"epochs": math.ceil(_epochs(examples) / 2), "batch_size": size, "dropout": 0.0}
+        return found | _upper_layers(config, layers, _rate(width, layers) * size / 64)

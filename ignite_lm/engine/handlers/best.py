@@ -13,7 +13,6 @@ from ignite_lm.models.merging import ADAPTER
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 
-FEW = 100  # validation examples, which are too few to choose a model by counting its right answers
 _AHEAD = "best-of-step-"  # a best model from updates that a kill lost, until the run has made them again
 Export = Callable[[Path, int, dict[str, Any]], None]  # folder, step, scores
 
@@ -27,6 +26,7 @@ class BestModel:
     def __init__(self, folder: RunFolder, export: Export, strategy: Strategy, metric: str) -> None:
         self._folder, self._export, self._strategy, self._ranks = folder, export, strategy, strategy.ranks
         self.metric, self.lower_is_better = metric, True
+        self.doubts_the_start = False  # for a loss over few rows
         self.step: int | None = None
         self.result = Result({}, [])
         self.stale = 0  # evaluations since the best
@@ -38,9 +38,9 @@ class BestModel:
         if self.step is None:
             return True
         gain = scores[self.metric] - self.result.scores[self.metric]
-        if self.step == 0 and self.metric == "loss" and self._strategy.objective.fits_head:
-            # Fine-tuning nearly always gains on a fitted head, so noise is not enough to prefer the start.
-            gain -= self.result.scores["loss"] / math.sqrt(scores["examples"]) * (scores["examples"] < FEW)
+        if self.step == 0 and self.doubts_the_start:
+            # Training nearly always gains, so noise must not be enough to prefer the start.
+            gain -= self.result.scores[self.metric] / math.sqrt(scores.get("tokens") or scores["examples"])
         if gain:
             return gain < 0 if self.lower_is_better else gain > 0
         loss = "loss" if "loss" in scores else "nll"  # it breaks a tie

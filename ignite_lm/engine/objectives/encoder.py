@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_lm.data.batches import Batch, collate
+from ignite_lm.data.batches import Batch, collate, to_device
 from ignite_lm.engine.objectives import packing
 from ignite_lm.engine.objectives.base import Objective, StepSettings
 from ignite_lm.engine.objectives.shapes import Shapes
-from ignite_lm.models.patches import probe
+from ignite_lm.models.patches import probe, varlen
 
 
 class Encoder(Objective):
@@ -20,7 +20,7 @@ class Encoder(Objective):
         super().__init__(model)
         self._shapes: Shapes | None = None
         self._token_multiple, self._first_position = 1, packing.first_position(model)
-        self.packs = self._causal = False
+        self.packs = self.attends_by_boundaries = self._causal = False
         self._no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
     def _probed(self, inputs: Batch) -> Tensor:
@@ -34,7 +34,8 @@ class Encoder(Objective):
             getattr(self.model.config.get_text_config(), "pad_token_id", 0),
         )
         self._probe_batch = padded = collate([{"input_ids": ids} for ids in texts], pad or 0)
-        packed = padded | self._packed(padded, packing.one_row(texts))
+        self._probe_shapes = packing.one_row(texts)
+        packed = padded | self._packed(padded, self._probe_shapes)
         if not packing.may_pack(self.model, length):
             return
         for causal in (False, True):
@@ -50,6 +51,18 @@ class Encoder(Objective):
 
     def configure_step(self, settings: StepSettings) -> None:
         self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
+        if self.packs and settings.shapes:
+            self.attends_by_boundaries = True
+            self.attends_by_boundaries = varlen.suits(
+                self._keeps_to_boundaries, settings.device, settings.dtype
+            )
+
+    def _keeps_to_boundaries(self) -> bool:
+        padded, device = self._probe_batch, self.model.device
+        packed = to_device(padded | self._packed(padded, self._probe_shapes), device)
+        return probe.agrees(
+            self, lambda: self._probed(to_device(padded, device)), lambda: self._probed(packed)
+        )
 
     def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:
         """`places` [texts, length] says where each token of the batch lies in the flattened rows."""
@@ -59,12 +72,17 @@ class Encoder(Objective):
         places = np.zeros(batch["input_ids"].shape, np.int64)
         places[segments[segments >= 0], positions[segments >= 0]] = np.flatnonzero(segments >= 0)
         types = {"packed_types": packed["labels"].clamp(min=0)} if "token_type_ids" in batch else {}
-        return types | {
-            "packed_ids": packed["input_ids"],
-            "segments": packed["segments"],
-            "position_ids": packed["position_ids"] + self._first_position,
-            "places": torch.from_numpy(places),
-        }
+        bounds = {"boundaries": packing.boundaries(packed["segments"])} if self.attends_by_boundaries else {}
+        return (
+            types
+            | bounds
+            | {
+                "packed_ids": packed["input_ids"],
+                "segments": packed["segments"],
+                "position_ids": packed["position_ids"] + self._first_position,
+                "places": torch.from_numpy(places),
+            }
+        )
 
     def _masks(self, segments: Tensor) -> Any:
         """A model with windows takes a mask for each kind of layer."""
@@ -79,4 +97,5 @@ class Encoder(Objective):
         """The arguments of the body's forward, for the packed rows."""
         types = {"token_type_ids": inputs["packed_types"]} if "packed_types" in inputs else {}
         own = {"input_ids": inputs["packed_ids"], "position_ids": inputs["position_ids"]}
+        own |= {varlen.BOUNDARIES: inputs["boundaries"]} if "boundaries" in inputs else {}
         return own | types | self._no_cache | {"attention_mask": self._masks(inputs["segments"])}

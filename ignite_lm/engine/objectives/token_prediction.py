@@ -1,5 +1,6 @@
 """Token prediction: causal, masked, or by a decoder from an encoder."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -73,10 +74,8 @@ class TokenPrediction(Objective):
         self._shapes, self._token_multiple = settings.shapes, settings.token_multiple
         self.output_layer.configure_step(settings)
         if self.layout == "packed" and self.lm_type == "causal" and settings.shapes:
-            with varlen.by_masks() as widths:
-                is_exact = self._isolates("boundaries")
-            kernels = (varlen.agrees(settings.device, settings.dtype, width) for width in widths)
-            self.attends_by_boundaries = is_exact and bool(widths) and all(kernels)
+            is_exact = functools.partial(self._isolates, "boundaries")
+            self.attends_by_boundaries = varlen.suits(is_exact, settings.device, settings.dtype)
         if self.teacher:
             self.teacher.configure_step(settings)
             self.attends_by_boundaries &= self.teacher.attends_by_boundaries

@@ -42,12 +42,15 @@ def _attention(
     if not _understands(options):
         return _stock_attention(module, query, key, value, attention_mask, **options)
     dtype, p, bias = product_dtype(query), options.get("dropout", 0.0), options.get("position_bias")
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    causal = bool(causal and attention_mask is None and query.shape[2] > 1)
+    is_causal = (
+        getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    )
+    causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
     boundaries, scale = options.get(varlen.BOUNDARIES), options.get("scaling") or query.shape[3] ** -0.5
     if boundaries is not None and not p and bias is None and value.shape[3] == query.shape[3]:
         query, key, value = (x.to(dtype) for x in (query, *ungrouped(query, key, value)))
-        return varlen.attend(query, key, value, boundaries, scale), None
+        window = varlen.window_of(is_causal, options.get("sliding_window"))
+        return varlen.attend(query, key, value, boundaries, scale, window), None
     if query.is_cpu and dtype != torch.float16:
         output = cpu_attention.attend(query, key, value, attention_mask, bias, causal, scale, p, dtype)
         if output is not None:

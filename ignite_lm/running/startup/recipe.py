@@ -1,16 +1,18 @@
 """The settings of a new fine-tuning run that follow from its model's size and from how many rows it has."""
 
 import math
+from collections.abc import Mapping
 
 from ignite_lm.config.option import Trait, Values, named
 from ignite_lm.config.schema import Config
+from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
-from ignite_lm.engine.handlers.best import FEW
 from ignite_lm.models import loading
 from ignite_lm.running.resume.plan import Plan
 from ignite_lm.running.startup.datasets import Data
 from ignite_lm.workloads.base import Workload
 
+_FEW = 100  # validation examples, which are too few to choose a model by counting its right answers
 _MOST_EVALUATIONS = 4  # of a run whose length was not asked for
 
 
@@ -32,13 +34,19 @@ def for_the_model(workload_class: type[Workload], config: Config, source: Source
     return _where_silent(config, workload_class.for_pretrained(config, max(1, int(rows)), width, layers))
 
 
+def has_few_rows(config: Config, datasets: Mapping[str, Dataset]) -> bool:
+    """Whether the run's own choice of a score has little to go by."""
+    is_open = config.follows_data and config.trains and "best_metric" not in config.chosen
+    return is_open and len(datasets["valid"].examples) < _FEW
+
+
 def for_the_validation(workload: Workload, data: Data) -> Values:
     """Few rows choose by their loss. Many short epochs are not each validated and saved."""
     config = workload.config
     if not (config.follows_data and config.trains and config.preset == "quick"):
         return {}
     plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
-    if len(data.datasets["valid"].examples) < FEW:
+    if has_few_rows(config, data.datasets):
         found["best_metric"] = workload.loss_metric
     if config.chosen.isdisjoint(named(config, Trait.LENGTH)):
         epochs = plan.updates // plan.updates_per_epoch

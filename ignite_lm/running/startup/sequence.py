@@ -278,8 +278,12 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
     if budget.is_planned(config):
         config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
         length = None
-    elif workload.objective.compares and config.trains:  # whose batch should be large
-        length = round(2 * capacity.mean_length(data.datasets["train"]))
+    elif config.trains and (
+        workload.objective.compares or (config.follows_data and ranks.device.type != "cuda")
+    ):
+        length = round(
+            (2 if ranks.device.type == "cuda" else 1.25) * capacity.mean_length(data.datasets["train"])
+        )
     elif config.follows_data and config.trains and "max_length" not in config.chosen:
         length = max(1, config.max_length // 2)  # which has room to spare
     else:
