@@ -56,6 +56,8 @@ def attend(
         return _masked(query, key, value, boundaries, scale, window)
     if abs(scale * size**0.5 - 1) > 1e-6:  # not every version of the kernel takes a scale
         query = query * (scale * size**0.5)
+    if window == (-1, -1):  # for which torch may choose cuDNN, and that builds a plan for each shape
+        window = (width, width)
     flat = (x.transpose(1, 2).reshape(rows * width, heads, size) for x in (query, key, value))
     return _kernel(*flat, boundaries, boundaries, width, width, window_size=window).view(
         rows, width, heads, size
