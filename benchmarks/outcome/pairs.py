@@ -52,8 +52,8 @@ def _generated(model: Any, tokenizer: Any, rows: list[Row]) -> list[str]:
 
     texts, is_chat = [row["prompt"] for row in rows], not model.config.is_encoder_decoder
     if is_chat:
-        chats = [_as_chat("user", text) for text in texts]
-        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        asked = [_as_chat("user", text) for text in texts]
+        texts = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
     found, model = [], model.to(torch.bfloat16 if has_bf16() else torch.float32).eval()
     for start in range(0, len(texts), 32):
         side = "left" if is_chat else "right"
@@ -107,7 +107,7 @@ def _seq2seq(data: Splits, model: str, settings: dict[str, Any]) -> Answers:
     return {split: _generated(trainer.model, tokenizer, data[split]) for split in _SCORED}
 
 
-def _chats(rows: list[Row], **columns: str) -> Any:
+def chats(rows: list[Row], **columns: str) -> Any:
     import datasets
 
     def chat(row: Row) -> Row:
@@ -124,7 +124,7 @@ def _dialogue(data: Splits, model: str, settings: dict[str, Any]) -> Answers:
     arguments = trl.SFTConfig(
         **settings, gradient_checkpointing=False, train_sampling_strategy="group_by_length"
     )
-    trainer = trl.SFTTrainer(model, arguments, train_dataset=_chats(data["train"], completion="response"))
+    trainer = trl.SFTTrainer(model, arguments, train_dataset=chats(data["train"], completion="response"))
     trainer.train()
     trainer.save_model()
     started = time.process_time()
@@ -136,7 +136,7 @@ def _prefer(data: Splits, model: str, settings: dict[str, Any]) -> Answers:
     """TRL gives only the share of the pairs that it gets right, so the answers are in no order."""
     import trl
 
-    rows = {split: _chats(own, chosen="chosen", rejected="rejected") for split, own in data.items()}
+    rows = {split: chats(own, chosen="chosen", rejected="rejected") for split, own in data.items()}
     arguments = trl.DPOConfig(**settings, gradient_checkpointing=False, precompute_ref_log_probs=True)
     trainer = trl.DPOTrainer(
         model, args=arguments, train_dataset=rows["train"], eval_dataset={s: rows[s] for s in _SCORED}

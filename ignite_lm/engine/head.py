@@ -22,7 +22,7 @@ from ignite_lm.engine.precision import Precision
 from ignite_lm.models.patches.model import replaced_forward
 from ignite_lm.models.patches.probe import probing
 
-_A_LABEL, _FEWEST = 130, 1000  # examples that a head is fitted on. More add less than an update on them does
+_A_LABEL, _FEWEST = 130, 600  # examples that a head is fitted on. More add less than an update on them does
 _MOST_LOGITS = 1 << 24
 _FOR_THE_SPREAD, _FOR_A_TEMPERATURE = 64, 400  # examples
 # Training starts from the fitted head times this. At its whole size the loss is soon near zero, and the

@@ -260,7 +260,7 @@ def test_the_recipe_follows_the_rows_and_the_model_and_gives_way_to_options():
     few, many = (
         ignite_lm.build("classify", data=noisy(n), model="model", fit_head=False).config for n in (50, 3000)
     )
-    assert (few.epochs, few.best_metric, many.epochs, many.best_metric) == (10, "loss", 1, "accuracy")
+    assert (few.epochs, few.best_metric, many.epochs, many.best_metric) == (30, "loss", 4, "accuracy")
     assert (many.lr, many.freeze_layers, many.freeze_embeddings) == (6e-4, 1, True)
     asked = {"max_steps": 7, "lr": 1e-5, "freeze_layers": 0, "freeze_embeddings": False, "best_metric": "mcc"}
     own = ignite_lm.build("classify", data=noisy(50), model="model", **asked).config

@@ -23,9 +23,9 @@ _MULTILINGUAL_SENTENCE_ENCODERS = (
 _MULTILINGUAL_ENCODERS = ("distilbert/distilbert-base-multilingual-cased", "FacebookAI/xlm-roberta-base")
 
 
-def _epochs(examples: int) -> int:
-    """10 for 50 examples, 5 for 200, 2 for 1,000, and 1 from 2,300 on."""
-    return max(1, round(math.sqrt(5000 / examples)))
+def _epochs(examples: int, width: int = 768) -> int:
+    """10 for 50 examples, 5 for 200, and 1 from 2,300 on. A narrower model needs more, and is quicker."""
+    return max(1, round(math.sqrt(5000 / examples) * min(3, max(1, 768 / width))))
 
 
 def _rate(width: int, layers: int) -> float:
@@ -115,7 +115,7 @@ class Seq2SeqRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
         rate = {} if config.lora_rank else {"lr": _rate_to_generate(width, layers)}
-        return rate | {"epochs": max(config.epochs or 0, _epochs(examples))}
+        return rate | {"epochs": max(config.epochs or 0, _epochs(examples, width))}
 
 
 class DialogueRecipe(_ReplyingRecipe):
@@ -168,7 +168,7 @@ class _LabellingRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
         """After the head's fit one pass over many rows is enough."""
-        epochs = _epochs(examples) * (2 if width < 256 else 1)
+        epochs = _epochs(examples, width)
         found: Values = {"epochs": epochs, "batch_size": min(config.batch_size, 16 if epochs > 1 else 32)}
         found |= _upper_layers(config, layers, _rate(width, layers))
         # A run that is made longer than this has time to overfit.
