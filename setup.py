@@ -48,7 +48,7 @@ setup(
         "wandb": ["wandb>=0.32"],
         "mlflow": ["mlflow>=3.18"],
         "neptune": ["neptune"],
-        "bench": ["accelerate>=1.1", "trl", "sentence-transformers", "lm-eval"],
+        "bench": ["accelerate>=1.1", "trl", "sentence-transformers", "lm-eval", "scikit-learn", "seqeval"],
         "dev": [
             "pytest",
             "pytest-timeout",
