@@ -105,7 +105,7 @@ class TrainingOptions(Group):
     micro_batch_size: int | None = option(None, "Most examples per forward pass on a rank. Affects only memory and speed.", low=1, free=True, needs=(TRAINING,), elsewhere=("per_device_train_batch_size",))
     train_batch_size: int | None = option(None, "Per rank: sets the micro-batch and, in a new run, --batch-size.", low=1, free=True, needs=(TRAINING,))
     gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True, needs=(TRAINING,))
-    epochs: int | None = option(None, "The run's length in passes over the data. 0 only evaluates.", low=0, also=("n_epochs",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,), elsewhere=("num_train_epochs", "num_epochs"))
+    epochs: int | None = option(None, "The run's length in passes over the data. 0 only evaluates. In fine-tuning the default follows the number of rows.", low=0, also=("n_epochs",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,), elsewhere=("num_train_epochs", "num_epochs"))
     max_steps: int | None = option(None, "The run's length in updates.", low=0, also=("total_iteration",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,))
     min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0, traits=Trait.LENGTH, needs=(TRAINING, _COUNTS_EPOCHS))
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"), needs=(TRAINING,), elsewhere=("optim",))
@@ -164,14 +164,14 @@ class SavingOptions(Group):
     run_dir: str | None = option(None, "The run's folder; one that holds a run resumes it. Default: a new one in runs/.", free=True, traits=Trait.NAME, elsewhere=("output_dir", "resume_from_checkpoint"))
     save_every: int | None = option(None, "Updates between checkpoints. Default: at each evaluation.", low=1, also=("save_period",), free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_steps", "save_strategy"))
     save_minutes: float = option(15.0, "Also save when the last checkpoint is this old; 0 never does.", low=0, free=True, traits=Trait.STICKY, needs=(TRAINING,))
-    keep_checkpoints: str = option("2", "How many checkpoints to keep, or `all`. Unless it is given, a run that has ended keeps its last.", free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_total_limit",))
+    keep_checkpoints: str | None = option(None, "How many checkpoints to keep, or `all`. Default: 2, and 1 once the run has ended.", free=True, traits=Trait.STICKY, needs=(TRAINING,), elsewhere=("save_total_limit",))
     max_time: str | None = option(None, "Save and exit within this time: 90, 45m, 2h or 1:30:00.", free=True)
     log_every: int = option(10, "Updates between lines of the history.", low=1, also=("verbose_period",), free=True, traits=Trait.STICKY, elsewhere=("logging_steps",))
     tracker: tuple[str, ...] = option((), "Also log to this experiment tracker. Repeatable.", choices=("wandb", "mlflow", "neptune"), free=True, elsewhere=("report_to",))
     handler: tuple[str, ...] = option((), "file.py[:name] or package.module[:name], then any ,key=value. Repeatable. On a resume, `none` drops those of the run that are not named again.", free=True, traits=Trait.NAME)
 
     def _check(self) -> None:
-        if not re.fullmatch(r"all|[1-9]\d*", self.keep_checkpoints):
+        if self.keep_checkpoints is not None and not re.fullmatch(r"all|[1-9]\d*", self.keep_checkpoints):
             raise InputError(f"--keep-checkpoints takes a count from 1, or `all`, not {self.keep_checkpoints}.")
         if self.max_time is not None:
             seconds(self.max_time)

@@ -25,9 +25,9 @@ from ignite_lm.models.patches.probe import probing
 _A_LABEL, _FEWEST = 130, 600  # examples that a head is fitted on. More add less than an update on them does
 _MOST_LOGITS = 1 << 24
 _FOR_THE_SPREAD, _FOR_A_TEMPERATURE = 64, 400  # examples
-# Training starts from the fitted head times this. At its whole size the loss is soon near zero, and the
+# Training starts from the fitted head times its gain. At its whole size the loss is soon near zero, and the
 # layers learn little: on 150 sentences of WNUT-17 the validation F1 is then 0.27 in place of 0.45.
-_GAIN = 0.2
+_GAINS = {"single": 0.2, "tags": 0.2, "multi": 0.5}
 _DOUBT = 0.2  # of the logarithm of a temperature that is guessed from `spread`
 # The gain and the shift under which an activation is nearly linear: tanh's, and that of ReLU and its kin.
 _LINEAR_RANGES = ((0.4, 0.0), (1.0, 2.0))
@@ -91,8 +91,11 @@ class Head:
 
     def _set(self, layer: Any, weight: Tensor, bias: Tensor) -> None:
         names = {id(param): name for name, param in self.strategy.objective.named_parameters()}
-        values = zip((layer.weight, layer.bias), (weight, bias), strict=True)
-        self.strategy.load_weights({names[id(param)]: own for param, own in values if param is not None})
+        ranks = self.strategy.ranks
+        for param, own in ((layer.weight, weight), (layer.bias, bias)):
+            if param is not None:  # rank 0's, since another processor may round otherwise
+                shared = self.strategy.summed((own * ranks.is_main).contiguous().to(ranks.device))
+                self.strategy.load_weights({names[id(param)]: shared})
 
     def _open_up(self, dense: Any, last: Any, dataset: Dataset) -> None:
         """Let the layer before the last pass on what it reads, which its activation would distort."""
@@ -100,11 +103,12 @@ class Head:
         spread, centre = torch.std_mean(read, 0, correction=0)
         spread += 0.1 * spread.mean() + 1e-6
 
+        some = (self._vectors(dataset, _FOR_THE_SPREAD // 8, [dense, last]).values - centre) / spread
+
         def likeness(gain: float, shift: float) -> float:
             self._set(dense, torch.diag(gain / spread), shift - gain * centre / spread)
             passed = self._vectors(dataset, _FOR_THE_SPREAD // 8, [last]).values
-            some = self._vectors(dataset, _FOR_THE_SPREAD // 8, [dense, last]).values
-            return float(torch.cosine_similarity(passed - passed.mean(), (some - centre) / spread).mean())
+            return float(torch.cosine_similarity(passed - passed.mean(), some).mean())
 
         gain, shift = max(_LINEAR_RANGES, key=lambda own: likeness(*own))
         self._set(dense, torch.diag(gain / spread), shift - gain * centre / spread)
@@ -113,6 +117,8 @@ class Head:
         """It returns the share of the loss that the vectors explain."""
         objective: Any = self.strategy.objective
         *before, last = objective.head_layers()
+        if len(train.examples) < linear_fit.FOLDS:
+            return 0
         if len(before) == 1 and before[0].bias is not None and before[0].in_features == last.in_features:
             self._open_up(before[0], last, train)
         outputs, problem = last.out_features, objective.problem
@@ -130,19 +136,27 @@ class Head:
             last.bias is not None,
             softens=problem != "regression",
         )
-        self.spread, gain = _spread(found.held_out, problem), spread if problem == "regression" else _GAIN
+        self.spread = self.strategy.ranks.broadcast(_spread(found.held_out, problem))
+        gain = _GAINS.get(problem, spread)
         self._set(last, found.weight * gain, found.bias * gain + centre)
         return found.explained
 
-    @contextlib.contextmanager
-    def calibrated(self, valid: Dataset) -> Iterator[dict[str, float]]:
-        """With the last layer divided by the `temperature` that suits these examples."""
+    def temperature(self, valid: Dataset) -> dict[str, float]:
+        """The one that suits these examples, as a score."""
         objective: Any = self.strategy.objective
         logits, targets, _ = self._items(valid, _FOR_A_TEMPERATURE, objective.classes)
-        guess = (max(1e-3, _spread(logits, objective.problem) / self.spread), _DOUBT) if self.spread else ()
+        spread = _spread(logits, objective.problem)
+        guess = (spread / self.spread, _DOUBT) if self.spread and spread > 0 else ()
         if objective.background is not None:  # a user sees the probabilities of the entities alone
             logits, targets = (each[logits.argmax(1) != objective.background] for each in (logits, targets))
-        found = {"temperature": linear_fit.temperature(logits, targets, objective.loss_of_each_label, *guess)}
+        found = linear_fit.temperature(logits, targets, objective.loss_of_each_label, *guess)
+        return {"temperature": self.strategy.ranks.broadcast(found)}
+
+    @contextlib.contextmanager
+    def calibrated(self, valid: Dataset) -> Iterator[dict[str, float]]:
+        """With the last layer divided by their temperature."""
+        objective: Any = self.strategy.objective
+        found = self.temperature(valid)
         own = [shards.local(param.detach()) for param in objective.head_layers()[-1].parameters()]
         before = [tensor.clone() for tensor in own]
         objective.take_over(found)

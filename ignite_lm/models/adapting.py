@@ -111,15 +111,20 @@ def add_adapters(model: Any, config: AdapterOptions) -> Any:
     return wrapper
 
 
+def depth(model: Any) -> int:
+    return max(map(len, layer_stacks(model)), default=0)
+
+
 def _freeze(model: Any, config: AdapterOptions) -> None:
     if config.freeze_embeddings:
         for table in (model.get_input_embeddings(), *position_tables(model)):
             table.requires_grad_(False)
     if config.freeze_layers:
-        stacks = layer_stacks(model)
-        if config.freeze_layers > (depth := max(map(len, stacks), default=0)):
-            raise InputError(f"--freeze-layers {config.freeze_layers}: the model has only {depth}. Lower it.")
-        for layers in stacks:
+        if config.freeze_layers > depth(model):
+            raise InputError(
+                f"--freeze-layers {config.freeze_layers}: the model has only {depth(model)}. Lower it."
+            )
+        for layers in layer_stacks(model):
             layers[: config.freeze_layers].requires_grad_(False)
 
 

@@ -229,7 +229,7 @@ class Fitting:
                         metrics,
                     )
                 self._handlers.best.keep_only(set())
-                if "keep_checkpoints" not in self._setup.config.chosen:  # the last one lets the run grow
+                if not self._setup.config.keep_checkpoints:  # the last one lets the run grow
                     self._handlers.checkpoints.keep_newest(1)
                 atomic.write_text(self._folder.report, report.page([stored.read(self._folder, metrics)]))
             # Last, since this is what says that the run is over.

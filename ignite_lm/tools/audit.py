@@ -100,7 +100,8 @@ class Audit:
         config = replace(self._config, model=self._start, teacher=None, shard=False, compile=False)
         config = replace(config, schedule="constant") if config.schedule == "none" else config
         workload: Any = assemble(type(self._best.workload), config, self._source, self._best.workload.codec)
-        parts = [workload.prepare_source(source).examples["train"] for source in self._source.each]
+        prepared = [workload.prepare_source(source).examples for source in self._source.each]
+        parts = [own["train"] for own in prepared]
         kept = [
             sampling.Subset(own, [at for at, hash_ in enumerate(own.hashes()) if hash_ % self._folds != fold])
             for own in parts
@@ -114,6 +115,7 @@ class Audit:
         if workload.objective.fits_head:
             head.fit(loader.dataset)
         made = self._folder.result().get("step") or self._folder.require()["plan"]["updates"]
+        made *= self._folder.result().get("best_step") != 0  # where training only harmed the start
         trainer = Trainer(update, len(loader), math.ceil(made * len(examples) / sum(map(len, parts))))
         trainer.add_event_handler(Events.EPOCH_STARTED, position.seek_data, loader)
         trainer.add_event_handler(Events.ITERATION_STARTED, Schedule(update.optimizer, config))
@@ -125,8 +127,11 @@ class Audit:
             update.precision.backend_settings(),
         ):
             trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: bar.update())
-            trainer.train(loader)
+            if trainer.total:
+                trainer.train(loader)
         loader.close()
+        if workload.objective.calibrates:
+            workload.objective.take_over(head.temperature(dataset(workload, prepared[0]["valid"])))
         return Trained(workload, None, self._device, config.precision)
 
     def _of_fold(self, fold: int, rows: Sequence[Labelled], identities: list[str]) -> Stored:

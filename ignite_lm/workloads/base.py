@@ -166,6 +166,8 @@ class Workload(Recipe, InUse[C], ABC):
         found: Values = {"max_length": min(asked, usable or asked)}
         found["remembered"] = json.dumps(self._memory) if self._memory else ""
         found["best_metric"] = config.best_metric or self.best_metric
+        if "freeze_layers" not in config.chosen and adapters.freeze_layers >= max(1, adapting.depth(model)):
+            found["freeze_layers"] = 0  # as in ALBERT, whose layers are all one
         arch = model.config.model_type
         if config.loads_model and not (config.model or config.weights):
             found["arch"] = config.arch or arch

@@ -19,6 +19,7 @@ import tiny
 from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.engine import linear_fit
 from ignite_lm.engine.metrics import simple
+from ignite_lm.models.patches import packed_weights
 from labelled import ROWS
 
 ON_CPU = {"device": "cpu", "precision": "fp32"}
@@ -177,9 +178,12 @@ def test_a_run_that_only_gets_worse_ends_with_its_start(name, capsys):
 def test_the_last_lines_say_when_a_simple_method_wins(capsys):
     result = labelled.build("classify", ROWS["classify"], lr=0.0, max_steps=1).fit()
     assert result["valid"]["simple_accuracy"] == 1 > result["valid"]["accuracy"]
-    assert "accuracy 1.000, which is better than the model" in capsys.readouterr().out
+    assert (
+        "1.000 on the validation rows by counting words, which is better than the model"
+        in capsys.readouterr().out
+    )
     assert labelled.build("tag", ROWS["tag"]).fit()["valid"]["simple_f1"] == 1
-    assert "commonest tag has f1 1.000\n" in capsys.readouterr().out
+    assert "f1 1.000 on the validation rows by taking each word's commonest tag\n" in capsys.readouterr().out
 
 
 def test_words_and_a_linear_head_is_a_support_vector_machine():
@@ -265,3 +269,52 @@ def test_the_recipe_follows_the_rows_and_the_model_and_gives_way_to_options():
     asked = {"max_steps": 7, "lr": 1e-5, "freeze_layers": 0, "freeze_embeddings": False, "best_metric": "mcc"}
     own = ignite_lm.build("classify", data=noisy(50), model="model", **asked).config
     assert {name: getattr(own, name) for name in asked} == asked and own.epochs is None
+
+
+def test_a_batch_size_for_each_rank_is_not_overridden():
+    folders.write("bert", "")
+    options = {"train_batch_size": 8, "gradient_accumulation_steps": 8, "fit_head": False}
+    assert ignite_lm.build("classify", data=noisy(50), model="model", **options).config.batch_size == 64
+
+
+def test_a_model_whose_layers_are_all_one_trains_them():
+    folders.write("albert", "", num_hidden_layers=6)
+    assert labelled.build("classify", ROWS["classify"], model="model").config.freeze_layers == 0
+
+
+def test_layers_that_a_handler_unfreezes_are_validated_as_they_have_become(monkeypatch, cli):
+    monkeypatch.setattr(packed_weights, "SMALLEST", 1)
+    folders.write("bert", "", num_hidden_layers=3)
+    options = {"max_steps": 4, "lr": 1e-3, "eval_batch_size": 4, "keep_checkpoints": "all", "eval_every": 2}
+    run = labelled.build("classify", noisy(200), model="model", **options)
+    run.model.requires_grad_(True)
+    run.fit()
+    last = json.loads(cli("evaluate", run.dir / "checkpoints/step-00000004", "--json")[1])
+    assert last["valid"]["loss"] == pytest.approx(tiny.curve(run.dir, "valid/loss")[-1], abs=1e-5)
+
+
+def test_a_resume_keeps_the_checkpoints_that_its_run_was_asked_to():
+    options = {"run_dir": "run", "eval_every": 2}
+    tiny.fit("classify", max_steps=4, keep_checkpoints="all", **options)
+    tiny.fit("classify", max_steps=6, **options)
+    assert len(list(Path("run/checkpoints").iterdir())) == 3
+
+
+def test_large_numbers_are_told_apart_in_bf16():
+    rows = labelled.texts(lambda words: 2000.5 if words[0] == "red" else 2004.5)
+    assert started("classify", rows, precision="bf16").fit()["valid"]["pearson"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "label", [lambda words: words[:2], lambda words: len(words) / 2], ids=["several", "number"]
+)
+@pytest.mark.parametrize("limit", [1, 4])
+def test_next_to_no_rows_still_give_a_model(label, limit):
+    assert np.isfinite(started("classify", labelled.texts(label), train_limit=limit).fit()["valid"]["loss"])
+
+
+def test_a_candidate_whose_weights_are_not_at_hand_is_passed_over(candidates):
+    for name in ("en/quick", "en/large"):
+        candidates(name)
+    Path("en/quick/model.safetensors").unlink()
+    assert chosen(colours("bird", "tree", "cold", "rain", "warm", "sings", "walks")) == "en/large"

@@ -210,6 +210,7 @@ class EmbedRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
         """A batch's other passages are a query's negatives, so it is large where the rows allow."""
-        size = min(config.batch_size, max(16, examples // 128 * 16))
+        is_given = config.chosen & {"batch_size", "train_batch_size"}
+        size = config.batch_size if is_given else min(config.batch_size, max(16, examples // 128 * 16))
         found = {"epochs": math.ceil(_epochs(examples) / 2), "batch_size": size, "dropout": 0.0}
-        return found | _upper_layers(config, layers, _rate(width, layers) * size / 64)
+        return found | _upper_layers(config, layers, _rate(width, layers) * min(1, size / 64))

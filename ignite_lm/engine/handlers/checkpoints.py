@@ -166,7 +166,7 @@ class Checkpoints:
         assert saving
         saving.finish()
         if self._config.keep_checkpoints != "all":
-            self.keep_newest(int(self._config.keep_checkpoints))
+            self.keep_newest(int(self._config.keep_checkpoints or 2))
         self._stopping.save_seconds = saving.seconds
         return saving.path
 

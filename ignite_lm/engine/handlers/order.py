@@ -1,5 +1,6 @@
 """The built-in handlers, and the one place that says in which order they run."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -138,8 +139,14 @@ class Handlers:
             self._folder.write_predictions("baseline", self.evaluation.latest.predictions)
 
     def _announce(self, trainer: Trainer) -> None:
-        step = trainer.state.iteration
-        mark = "  (before the first update)" if not step else "  (best)" if self.best.step == step else ""
+        step, best, start = trainer.state.iteration, self.best, self.evaluation.baseline
+        mark = "  (before the first update)" if not step else "  (best)" if best.step == step else ""
+        if (
+            best.step == step
+            and best.doubts_the_start
+            and best.result.scores[best.metric] > start.get(best.metric, math.inf)
+        ):
+            mark = "  (taken, since so few rows cannot tell it from the start)"
         console.say(f"step {step}/{trainer.total}  valid  {show_scores(self.evaluation.latest.scores)}{mark}")
         if self.best.step == step:
             trainer.fire_event(RunEvents.NEW_BEST)

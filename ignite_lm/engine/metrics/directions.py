@@ -35,15 +35,15 @@ _DEFINED_BY = {
 
 # For a score: simple methods, the strongest first, with the names under which a split has theirs.
 SIMPLE_METHODS = {
-    **{name: {"words and a linear head": SIMPLE + name} for name in ("micro_f1", "pearson")},
-    "f1": {"each word's commonest tag": SIMPLE + "f1"},
+    **{name: {"counting words": SIMPLE + name} for name in ("micro_f1", "pearson")},
+    "f1": {"taking each word's commonest tag": SIMPLE + "f1"},
     "accuracy": {
-        "a method that counts words": SIMPLE + "accuracy",
-        "the commonest label": "majority_accuracy",
-        "the longer reply": "longer_accuracy",
+        "counting words": SIMPLE + "accuracy",
+        "taking the commonest label": "majority_accuracy",
+        "taking the longer reply": "longer_accuracy",
     },
     **{name: {"BM25": BM25 + name} for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")},
-    "rouge1": {"the first sentence": "first_sentence_rouge1"},
+    "rouge1": {"taking the first sentence": "first_sentence_rouge1"},
     "chrf": {"copying the source": "copying_chrf"},
     "nll": {"token frequencies alone": "unigram_nll"},
 }

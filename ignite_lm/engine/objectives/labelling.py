@@ -1,6 +1,7 @@
 """A stock classifier's loss, for texts or for tokens, with the model's body run on packed rows."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from ignite_lm.engine.objectives.token_prediction import scored_positions
 from ignite_lm.models.adapting import is_head
 from ignite_lm.models.patches import probe
 from ignite_lm.models.patches.attention import known_padding
+from ignite_lm.models.patches.autocast import in_fp32
 from ignite_lm.models.patches.model import replaced_forward
 from ignite_lm.models.patches.scored_only import ScoredOnly
 
@@ -52,6 +54,9 @@ class Labelling(Encoder):
 
     def configure_step(self, settings: StepSettings) -> None:
         super().configure_step(settings)
+        if self.problem == "regression":  # in bf16, 2000 and 2004 are one number
+            last = self.head_layers()[-1]
+            last.forward = functools.partial(in_fp32, last)
         if self.teacher:
             self.teacher.configure_step(settings)
         if self.packs and self.problem != "tags" and not (settings.shapes or settings.whole_layers):
@@ -89,7 +94,7 @@ class Labelling(Encoder):
         """A row that has no label has IGNORE or NaN for a target."""
         if self.problem in ("single", "tags"):
             return targets >= 0
-        return ~targets.view(len(targets), -1)[:, 0].isnan()
+        return ~(targets[:, 0] if self.problem == "multi" else targets).isnan()
 
     def head_layers(self) -> list[Any]:
         """The linear ones after the body. Under LoRA each has a frozen copy too."""

@@ -17,6 +17,12 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return autocast_dtype(x.device) or x.dtype
 
 
+def in_fp32(layer: Any, x: Tensor) -> Tensor:
+    """A linear layer's forward."""
+    with torch.autocast(x.device.type, enabled=False):
+        return nn.functional.linear(x.float(), *(param.float() for param in layer.parameters()))
+
+
 def _cast_for_adapter(layer: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if autocast_dtype(x.device) else type(layer)._cast_input_dtype(layer, x, dtype)
 

@@ -41,10 +41,13 @@ def _works(dtype: torch.dtype) -> bool:
     return dtype != torch.float16 and torch.allclose(found.float(), expected.float(), atol=0.05)
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
+def _forward(layer: Any, only_frozen: bool, x: Tensor) -> Tensor:
     weight, dtype, rows = layer.weight, product_dtype(x), x.shape[:-1].numel()
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *layer.parameters()))
     pays = x.is_cpu and rows and (rows <= _FEW_ROWS or dtype != torch.float32)
+    if weight.requires_grad and (learns or only_frozen):  # a fused step changes it, and not its version
+        _copies.pop(layer, None)
+        return type(layer).forward(layer, x)
     if learns or torch.compiler.is_compiling() or not (pays and _works(dtype)):
         return type(layer).forward(layer, x)
     key, (earlier, packed) = (weight.data_ptr(), weight._version, dtype), _copies.get(layer, (None, weight))
@@ -64,7 +67,7 @@ def pack_weights(model: nn.Module, only_frozen: bool = False) -> list[nn.Module]
         if SMALLEST <= (size := layer.weight.numel()) <= room:
             room -= size
             if "forward" not in vars(layer) and not (only_frozen and layer.weight.requires_grad):
-                layer.forward = functools.partial(_forward, layer)
+                layer.forward = functools.partial(_forward, layer, only_frozen)
                 changed.append(layer)
     return changed
 

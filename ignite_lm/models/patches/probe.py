@@ -63,7 +63,11 @@ def texts(model: Any, length: int) -> list[list[int]]:
 @contextlib.contextmanager
 def _no_zero_matrices(model: nn.Module) -> Iterator[None]:
     """A layer that starts at zero would hide what its attention sees."""
-    zeros = [param.data for param in model.parameters() if param.ndim == 2 and not (param[-1:].any() or param.any())]
+    zeros = [
+        param.data
+        for param in model.parameters()
+        if param.ndim == 2 and not (param[-1:].any() or param.any())
+    ]
     for zero in zeros:
         zero.copy_(torch.arange(zero.numel()).view(zero.shape).sin() / zero.shape[1] ** 0.5)
     try:

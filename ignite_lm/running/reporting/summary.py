@@ -12,6 +12,8 @@ from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, SIMPLE_METHODS
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
+ROUGH = 30  # validation examples. Fewer say next to nothing
+
 
 def _model(workload: Workload) -> str:
     config, params = workload.config, workload.objective.own_parameters()
@@ -82,7 +84,7 @@ def show_thresholds(metrics: Mapping[str, Any]) -> None:
         for row in metrics.get("thresholds", ())
         if best is None or row["threshold"] == best or round(row["threshold"] * 20) % 4 == 2
     ]
-    if rows:
+    if rows and metrics["valid"]["examples"] >= ROUGH:
         console.say(
             f"\nOn the {metrics['valid']['examples']:,} validation rows, `predict --threshold` gives:"
         )
@@ -113,8 +115,9 @@ def against_simple(scores: Mapping[str, Any], split: str) -> dict[str, str]:
                 wins = (
                     scores[key] < scores[name] if DIRECTIONS[name] == "lower" else scores[key] > scores[name]
                 )
-                said = f"on the {split} rows, {method} has {show_scores({name: scores[key]})}"
-                return {"Simple": said + (", which is better than the model" if wins else "")}
+                said = f"{show_scores({name: scores[key]})} on the {split} rows by {method}"
+                verdict = ", which is better than the model. More rows or --epochs may help" if wins else ""
+                return {"Simple": said + verdict}
     return {}
 
 
@@ -124,9 +127,9 @@ def summarize(
     if predictions:
         console.say(f"\n{examples_of(predictions)}")
     show_thresholds(metrics)
-    best = {None: "", 0: "; no update did better than the start, which is the best model"}.get(
-        metrics["best_step"], f"; the best model is from step {metrics['best_step']}"
-    )
+    best = "" if metrics["best_step"] is None else f"; the best model is from step {metrics['best_step']}"
+    if metrics["best_step"] == 0 and metrics["status"] != "interrupted":
+        best = "; no update did better than the start, which is the best model"
     rows = {"Status": f"{metrics['status'].replace('_', ' ')} at step {metrics['step']}{best}"}
     if caveat:
         rows["Data"] = caveat

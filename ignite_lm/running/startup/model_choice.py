@@ -1,11 +1,12 @@
 """Without --model: the encoder whose frozen vectors say the most about a sample of the labels."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from transformers.utils import cached_file
 
 from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, values_of
@@ -16,8 +17,6 @@ from ignite_lm.data.tokenization.tokenizer import load_tokenizer
 from ignite_lm.engine.acceleration import set_to_work
 from ignite_lm.engine.head import Head
 from ignite_lm.engine.parallel.ranks import Ranks
-from ignite_lm.errors import InputError
-from ignite_lm.models import loading
 from ignite_lm.running.model.assembly import assemble
 from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.startup.datasets import build_datasets
@@ -31,13 +30,16 @@ _MARGIN = 0.02  # by which a larger one must explain more
 _LETTERS = 3.2  # that an English tokenizer gets into a token of English at least. German and Spanish have 2.5
 
 
-def _at_hand(groups: Sequence[Sequence[str]]) -> Iterator[str]:
+def _at_hand(groups: Sequence[Sequence[str]], file: str = "model.safetensors") -> Iterator[str]:
+    """Of each group, the first whose `file` is in the cache or can be fetched."""
     for group in groups:
         for name in group:
-            with contextlib.suppress(InputError):
-                loading.read_architecture(name)
-                yield name
-                break
+            try:
+                cached_file(name, file)
+            except Exception:  # the hub's client lets its transport's errors through
+                continue
+            yield name
+            break
 
 
 def _is_english(texts: Sequence[str], model: str) -> bool:
@@ -48,14 +50,21 @@ def _is_english(texts: Sequence[str], model: str) -> bool:
 
 def _explained(workload_class: type[Workload], config: Config, source: Source, ranks: Ranks) -> float:
     def measure(folder: Path) -> None:
-        own = replace(config, train_limit=min(_TRIED, config.train_limit or _TRIED), eval_limit=1)
+        trial: Values = {"train_limit": min(_TRIED, config.train_limit or _TRIED), "eval_limit": _TRIED}
+        trial["fit_head"] = True
+        own = replace(config, **trial)
+        console.status(f"Trying {config.model} on a sample of the rows.")
         with console.collected_remarks():
             workload = assemble(workload_class, own, source, find_codec(workload_class, own, source, None))
             train = build_datasets(workload, source).datasets["train"]
         head = Head(*set_to_work(workload.objective, own, ranks), config.eval_batch_size)
-        (folder / "explained.json").write_text(json.dumps(head.fit(train)))
+        (folder / "explained.json").write_text(
+            json.dumps(head.fit(train) if workload.objective.fits_head else 1)
+        )
 
-    settings = values_of(config, Trait.READING | Trait.SPLITTING | Trait.FORMAT | Trait.INFERRED)
+    settings = values_of(
+        config, Trait.READING | Trait.SPLITTING | Trait.FORMAT | Trait.INFERRED | Trait.TUNING
+    )
     key = (
         workload_class.name,
         config.model,
@@ -73,7 +82,7 @@ def choose(workload_class: type[Workload], config: Config, source: Source, ranks
         return {}
     rows = [row for part in source.each for row in workload_class.sample_texts(part)]
     texts = [text for row in sampling.limited(rows, _TRIED) for text in row.inputs]
-    english = next(_at_hand(candidates["english"]), None)
+    english = next(_at_hand(candidates["english"], "tokenizer.json"), None)
     is_other = not (english and _is_english(texts, english)) and next(_at_hand(candidates["other"]), None)
     groups = candidates["other" if is_other else "english"]
     if len(groups) == 1:

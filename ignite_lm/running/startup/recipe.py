@@ -19,6 +19,7 @@ _MOST_EVALUATIONS = 4  # of a run whose length was not asked for
 def _where_silent(config: Config, values: Values) -> Values:
     has_length = not config.chosen.isdisjoint(lengths := named(config, Trait.LENGTH))
     taken = config.chosen.union(lengths if has_length else ())
+    taken |= {"batch_size"} if config.train_batch_size else set()
     return {name: value for name, value in values.items() if name not in taken}
 
 
@@ -35,9 +36,7 @@ def for_the_model(workload_class: type[Workload], config: Config, source: Source
 
 
 def has_few_rows(config: Config, datasets: Mapping[str, Dataset]) -> bool:
-    """Whether the run's own choice of a score has little to go by."""
-    is_open = config.follows_data and config.trains and "best_metric" not in config.chosen
-    return is_open and len(datasets["valid"].examples) < _FEW
+    return config.follows_data and config.trains and len(datasets["valid"].examples) < _FEW
 
 
 def for_the_validation(workload: Workload, data: Data) -> Values:
@@ -46,10 +45,12 @@ def for_the_validation(workload: Workload, data: Data) -> Values:
     if not (config.follows_data and config.trains and config.preset == "quick"):
         return {}
     plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
-    if has_few_rows(config, data.datasets):
+    if is_few := has_few_rows(config, data.datasets):
         found["best_metric"] = workload.loss_metric
     if config.chosen.isdisjoint(named(config, Trait.LENGTH)):
         epochs = plan.updates // plan.updates_per_epoch
-        between = epochs if workload.objective.fits_head else math.ceil(epochs / _MOST_EVALUATIONS)
+        # A classifier's loss on a few rows is too noisy to choose among its epochs.
+        is_once = is_few and workload.objective.fits_head and not (config.patience or config.plateau_patience)
+        between = epochs if is_once else math.ceil(epochs / _MOST_EVALUATIONS)
         found |= {"eval_every": between * plan.updates_per_epoch} if between > 1 else {}
     return _where_silent(config, found)

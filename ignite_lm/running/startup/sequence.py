@@ -77,6 +77,9 @@ class Setup:
             return "the built-in sample, which only shows that all works. Name your own with --data"
         if self.workload.data_source.splits.validates_on_training:
             return "--valid names the training rows, so its scores say nothing about new ones"
+        size = len(self.datasets["valid"].examples) if self.config.trains else 0
+        if self.config.follows_data and 0 < size < summary.ROUGH and "test" not in self.datasets:
+            return f"validation has only {size} examples, so its scores are rough. Name more rows with --test"
         return ""
 
     def decided(self) -> Values:

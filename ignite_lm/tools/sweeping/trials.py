@@ -120,8 +120,9 @@ class Trials:
             return trial | self._failure(folder, str(refusal))
         self._compare(setup)
         plan, every = setup.plan, setup.config.eval_every
+        is_asked = bool(setup.asked.eval_every)
         del setup  # with its model
-        seldom = not every and plan.updates < _EVALUATIONS * plan.updates_per_epoch
+        seldom = not is_asked and plan.updates < _EVALUATIONS * (every or plan.updates_per_epoch)
         trial["added"] = {"eval_every": math.ceil(plan.updates / _EVALUATIONS)} if seldom else {}
         return trial | self._outcome(folder, self._options(settings) | trial["added"], may_stop)
 
