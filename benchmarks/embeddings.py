@@ -32,6 +32,10 @@ def _ours(arguments: argparse.Namespace, rows: Rows, folder: str, times: list[fl
     own = {
         "warmup_steps": 10_000,
         "max_warmup_share": _WARM_UP_SHARE,
+        "epochs": 1,
+        "dropout": 0.1,
+        "freeze_layers": 0,
+        "freeze_embeddings": False,
         "eval_first": False,
         "precision": "fp32",
     }

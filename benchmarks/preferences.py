@@ -39,6 +39,9 @@ def _ours(arguments: argparse.Namespace, folder: str, times: list[float]) -> flo
     own = {
         "separator": "\n",
         "warmup_steps": 0,
+        "epochs": 1,
+        "freeze_layers": 0,
+        "freeze_embeddings": False,
         "eval_first": False,
         "max_new_tokens": 1,
         "precision": "fp32",

@@ -27,6 +27,8 @@ PAPER |= {"local_init": False, "embedding_scale": 1, "init_std": 0.02}
 BASE = {"embed_dim": 768, "hidden_dim": 3072, "num_layers": 12, "num_heads": 12, "optimizer": "adamw"}
 GPT2 = BASE | {"arch": "gpt2", "tokenizer": "{made}/gpt2", "dropout": 0.0}
 BERT = BASE | {"arch": "bert", "mlm": True, "tokenizer": "{made}/bert", "dropout": 0.1}
+EVERY_WEIGHT = {"freeze_layers": 0, "freeze_embeddings": False, "eval_first": False}
+DISTILBERT = EVERY_WEIGHT | {"model": "distilbert/distilbert-base-uncased", "fit_head": False}
 T5 = {"model": "google-t5/t5-small", "eval_first": False}
 # The workload, its data, and its settings. Names in braces are this script's options.
 SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
@@ -36,10 +38,10 @@ SUITES: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
         "causal-budget": ("wikitext", "{text}", {"budget": "1.3e14"}),
         "masked-quick": ("wikitext", "{text}", {"mlm": True}),
         "electra": ("electra", "{text}", SMALL | PAPER | {"generator_size": 0.25}),
-        "dialogue": ("dialogue", "{dialogues}", {"model": "distilbert/distilgpt2"}),
+        "dialogue": ("dialogue", "{dialogues}", EVERY_WEIGHT | {"model": "distilbert/distilgpt2"}),
         "seq2seq": ("seq2seq", "{pairs}", T5),
-        "classify": ("classify", "{labelled}", {"batch_size": 32}),
-        "tag": ("tag", "{tagged}", {}),
+        "classify": ("classify", "{labelled}", DISTILBERT | {"batch_size": 32}),
+        "tag": ("tag", "{tagged}", DISTILBERT),
         "generate": ("seq2seq", "{pairs}", T5 | {"valid_size": 96, "beam_size": 4}),
     },
     "gpu": {
