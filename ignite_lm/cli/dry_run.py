@@ -55,9 +55,8 @@ def _row(example: Example, workload: Workload) -> tuple[str, str]:
         marked = [(ids[0], False)]
         for label, following in itertools.zip_longest(labels.tolist(), ids[1:]):
             marked += [(label, True)] * (label != IGNORE)
-            marked += [(following, False)] * (
-                following not in (label, None)
-            )  # a stop, where the text goes on
+            # A stop, where the text goes on.
+            marked += [(following, False)] * (following not in (label, None))
         ids, scored = [id_ for id_, _ in marked], [counts for _, counts in marked]
     return codec.decode(ids, True), _marked(ids, scored, codec)
 

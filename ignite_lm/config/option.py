@@ -29,9 +29,8 @@ class Trait(enum.Flag):
     DECODING = enum.auto()
     PROMPT = enum.auto()  # text that is put into every input
     LIST = enum.auto()  # given once, it has commas between its values
-    INFERRED = (
-        enum.auto()
-    )  # unless it is given, the data decides it, and it does not carry over to other runs
+    # Unless it is given, the data decides it, and it does not carry over to other runs.
+    INFERRED = enum.auto()
 
 
 class Need(NamedTuple):

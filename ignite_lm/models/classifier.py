@@ -106,9 +106,8 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
     if fresh:
         _name_outputs(architecture, labels)
     architecture.problem_type = PROBLEM_TYPES[problem] if fresh else architecture.problem_type
-    architecture.get_text_config().pad_token_id = (
-        tokenizer.pad_token_id
-    )  # a decoder looks for the last other one
+    # A decoder looks for the last other one.
+    architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
     if (
         fresh
         and getattr(architecture, "classifier_pooling", None) == "cls"

@@ -14,6 +14,7 @@ from ignite_lm.store import atomic
 _POOLINGS = {"mean_tokens": "mean", "mean": "mean", "cls_token": "cls", "cls": "cls", "lasttoken": "last"}
 _PASSAGE_NAMES = ("document", "passage", "corpus")
 _KEPT = ("Transformer", "Pooling", "Normalize")
+# In a file's name.
 _FAMILIES = (
     "bert",
     "roberta",
@@ -22,7 +23,7 @@ _FAMILIES = (
     "albert",
     "xlm-roberta",
     "xlnet",
-)  # in a file's name
+)
 # Any other setting of the first module is refused, since it may change the vectors.
 _USUAL = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
 _HARMLESS = ("max_seq_length", "modality_config", "unpad_inputs")

@@ -73,17 +73,7 @@ class Run:
         best.doubts_the_start = by_loss and recipe.has_few_rows(config, setup.datasets)
         deadline = started + seconds(config.max_time) if config.max_time else None
         self._handlers = Handlers(
-            self.trainer,
-            self.evaluator,
-            self.optimizer,
-            precision,
-            loaders,
-            best,
-            folder,
-            ranks,
-            config,
-            deadline,
-            workload.review_validation,
+            self.trainer, self.evaluator, loaders, best, folder, config, deadline, workload.review_validation
         )
         self._handlers.attach_first(loader)
         if objective.fits_head and not checkpoint.listed(folder.checkpoints):

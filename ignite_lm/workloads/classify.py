@@ -218,10 +218,9 @@ class Classify(ClassifyRecipe, LabellingWorkload[ClassifyConfig]):
 
     def infer_from(self, batch: Batch, output: dict[str, Any]) -> dict[str, Any]:
         found = super().infer_from(batch, output)
-        for guess in found["generated"] if self._problem == "multi" else ():
-            guess[
-                "scores"
-            ] = []  # an untrained model gives a row thousands of labels, and `likely` has enough
+        if self._problem == "multi":  # an untrained model gives a row thousands, and `likely` has enough
+            for guess in found["generated"]:
+                guess["scores"] = []
         return found
 
     @property

@@ -19,7 +19,6 @@ from ignite_lm.engine.handlers.history import History
 from ignite_lm.engine.handlers.saving import Saving, can_overlap
 from ignite_lm.engine.handlers.speed import Speed
 from ignite_lm.engine.handlers.stopping import Stopping
-from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.engine.parallel.strategies import Strategy
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.errors import InputError
@@ -63,34 +62,27 @@ class PlateauState:
         vars(self.handler.scheduler).update(state["scheduler"])
 
 
+@dataclass(eq=False)
 class Checkpoints:
-    def __init__(
-        self,
-        trainer: Trainer,
-        folder: Path,
-        stopping: Stopping,
-        evaluation: Evaluation,
-        best: BestModel,
-        history: History,
-        speed: Speed,
-        ranks: Ranks,
-        config: Config,
-    ) -> None:
-        self._trainer, self._folder, self._stopping, self._evaluation = trainer, folder, stopping, evaluation
-        self._best = best
-        self._history = history
-        self._speed = speed
-        self._ranks = ranks
-        self._config = config
-        self._strategy = trainer.update.strategy
+    _trainer: Trainer
+    _folder: Path
+    _stopping: Stopping
+    _evaluation: Evaluation
+    _best: BestModel
+    _history: History
+    _speed: Speed
+    _config: Config
+
+    def __post_init__(self) -> None:
+        self._strategy = self._trainer.update.strategy
+        self._ranks = self._strategy.ranks
         self.tracked: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # of handlers that this start does not have
         self._saved = self._moment()
         self._saving = False
         self._pending: Saving | None = None
-        stopping.save_seconds = (
-            12 * sum(shards.local(p).numel() for p in self._strategy.objective.parameters()) / _DISK_SPEED
-        )
+        size = sum(shards.local(param).numel() for param in self._strategy.objective.parameters())
+        self._stopping.save_seconds = 12 * size / _DISK_SPEED
 
     def _moment(self) -> tuple[int, int, bool]:
         return self._trainer.update.completed, self._evaluation.last_step, self._stopping.early

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ignite_lm import console
@@ -13,7 +14,6 @@ from ignite_lm.engine.handlers.history import History
 from ignite_lm.engine.handlers.speed import Speed
 from ignite_lm.engine.handlers.stopping import Interrupted, Stopping
 from ignite_lm.engine.head import Head
-from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.engine.trainer import Trainer
 
 
@@ -38,21 +38,19 @@ def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
     )
 
 
+@dataclass(eq=False)
 class Evaluation:
-    def __init__(
-        self,
-        trainer: Trainer,
-        evaluator: Evaluator,
-        loaders: Mapping[str, EvaluationLoader],
-        stopping: Stopping,
-        history: History,
-        speed: Speed,
-        ranks: Ranks,
-        config: Config,
-    ) -> None:
-        self._trainer, self._evaluator, self.loaders, self._stopping = trainer, evaluator, loaders, stopping
-        self._history, self._speed, self._ranks, self._config = history, speed, ranks, config
-        self.head = Head(trainer.update.strategy, trainer.update.precision, config.eval_batch_size)
+    _trainer: Trainer
+    _evaluator: Evaluator
+    loaders: Mapping[str, EvaluationLoader]
+    _stopping: Stopping
+    _history: History
+    _speed: Speed
+    _config: Config
+
+    def __post_init__(self) -> None:
+        update = self._trainer.update
+        self.head = Head(update.strategy, update.precision, self._config.eval_batch_size)
         self.last_step = -1
         self.latest = Result({}, [])
         self.baseline: dict[str, Any] = {}
@@ -61,7 +59,7 @@ class Evaluation:
         self._stopping.check()
         result = result_of(self._evaluator.score(split, self.loaders[split]))
         # A user's metric may differ between ranks, and all must take the same decisions.
-        return result._replace(scores=self._ranks.broadcast(result.scores))
+        return result._replace(scores=self._trainer.update.strategy.ranks.broadcast(result.scores))
 
     def _due(self) -> bool:
         step, every = self._trainer.state.iteration, self._config.eval_every or self._trainer.epoch_length

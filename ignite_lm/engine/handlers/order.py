@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch.optim import Optimizer
 
 from ignite_lm import console
 from ignite_lm.config.schema import Config
@@ -24,8 +23,6 @@ from ignite_lm.engine.handlers.schedule import Schedule
 from ignite_lm.engine.handlers.speed import Speed
 from ignite_lm.engine.handlers.stopping import Stopping
 from ignite_lm.engine.handlers.trackers import Trackers
-from ignite_lm.engine.parallel.ranks import Ranks
-from ignite_lm.engine.precision import Precision
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.store.folder import RunFolder
 
@@ -40,16 +37,15 @@ class Handlers:
         self,
         trainer: Trainer,
         evaluator: Evaluator,
-        optimizer: Optimizer,
-        precision: Precision,
         loaders: Mapping[str, EvaluationLoader],
         best: BestModel,
         folder: RunFolder,
-        ranks: Ranks,
         config: Config,
         deadline: float | None,
         review: Callable[[Mapping[str, Any]], None],
     ) -> None:
+        optimizer, precision = trainer.update.optimizer, trainer.update.precision
+        ranks = trainer.update.strategy.ranks
         self._trainer, self._evaluator, self._ranks, self._config = trainer, evaluator, ranks, config
         self.best, self._folder, self._review = best, folder, review
         self.schedule = Schedule(optimizer, config)
@@ -59,9 +55,9 @@ class Handlers:
         self.losses = Losses(history, speed, optimizer, config, precision.name == "fp16")
         self.progress = Progress(speed, self.losses, optimizer)
         self.trackers = Trackers(folder, config)
-        self.evaluation = Evaluation(trainer, evaluator, loaders, stopping, history, speed, ranks, config)
+        self.evaluation = Evaluation(trainer, evaluator, loaders, stopping, history, speed, config)
         self.checkpoints = Checkpoints(
-            trainer, folder.checkpoints, stopping, self.evaluation, best, history, speed, ranks, config
+            trainer, folder.checkpoints, stopping, self.evaluation, best, history, speed, config
         )
         self.checkpoints.tracked |= {"optimizer": OptimizerState(trainer.update.strategy, optimizer)}
         self.checkpoints.tracked |= {"scaler": precision}

@@ -78,9 +78,8 @@ class Stopping:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         allowed = threading.current_thread() is threading.main_thread()
-        hang_up = (
-            [_HANG_UP] if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN else []
-        )  # not under nohup
+        # Not under nohup.
+        hang_up = [_HANG_UP] if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN else []
         before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS + hang_up if allowed}
         self._asked_at = time.monotonic()
         try:

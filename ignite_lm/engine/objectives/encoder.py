@@ -67,9 +67,8 @@ class Encoder(Objective):
     def _packed(self, batch: Batch, shapes: Shapes | None) -> Batch:
         """`places` [texts, length] says where each token of the batch lies in the flattened rows."""
         with_types = batch | {"labels": batch.get("token_type_ids", batch["input_ids"])}
-        is_short = (
-            batch["input_ids"].numel() < 2 * self._token_multiple
-        )  # as one text is, whose shapes are few
+        # As one text is, whose shapes are few.
+        is_short = batch["input_ids"].numel() < 2 * self._token_multiple
         packed = packing.pack_tightly(with_types, shapes, 1 if is_short else self._token_multiple)
         segments, positions = packed["segments"].numpy(), packed["position_ids"].numpy()
         places = np.zeros(batch["input_ids"].shape, np.int64)

@@ -141,9 +141,8 @@ class Plan:
                 from onnxruntime.quantization import quantize_dynamic
 
                 model = onnx.load(whole)
-                del model.graph.value_info[
-                    :
-                ]  # the quantizer transposes weights, and would trip on their old shapes
+                # The quantizer transposes weights, and would trip on their old shapes.
+                del model.graph.value_info[:]
                 # With seven bits, the sums cannot overflow on processors that lack VNNI.
                 quantize_dynamic(
                     model,

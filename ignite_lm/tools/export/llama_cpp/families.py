@@ -13,11 +13,12 @@ from ignite_lm.errors import InputError
 from ignite_lm.models.loading import usable_positions
 
 Tensors = Iterator[tuple[str, Tensor]]
+# llama.cpp has only the last, and they differ by under 1e-3.
 _GELUS = (
     "gelu",
     "gelu_new",
     "gelu_pytorch_tanh",
-)  # llama.cpp has only the last, and they differ by under 1e-3
+)
 
 
 class Converted(NamedTuple):

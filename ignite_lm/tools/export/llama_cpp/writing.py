@@ -33,11 +33,12 @@ _ENDS = (
     "</s>",
     "<eos>",
 )
+# As llama.cpp needs them.
 _KEPT_IN_F32 = (
     "position_embd.weight",
     "token_types.weight",
     "shortconv.conv.weight",
-)  # as llama.cpp needs them
+)
 
 
 class Plan:
@@ -153,9 +154,8 @@ class Plan:
 
     def _parameters(self) -> list[tuple[str, Any]]:
         workload = self._subject.workload
-        length = (
-            max(workload.max_length, 4096) if self._decoding else workload.max_length
-        )  # texts are cut there
+        # Texts are cut there.
+        length = max(workload.max_length, 4096) if self._decoding else workload.max_length
         found: list[tuple[str, Any]] = [("num_ctx", min(self.converted.settings["context_length"], length))]
         if self._decoding:
             found += [("temperature", 0), ("repeat_penalty", self._decoding.repetition_penalty or 1)]
