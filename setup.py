@@ -33,6 +33,7 @@ setup(
         "click>=8.1.7",
         "filelock>=3.13.1",
         "jinja2>=3.1.6",  # earlier ones let a template out of its sandbox
+        "llguidance>=1.9.0",
         "matplotlib>=3.8.0",
         "numpy>=1.26.4",
         "openpyxl>=3.1.0",
@@ -55,6 +56,7 @@ setup(
             "pytest-xdist",
             "hypothesis",
             "pyyaml",
+            "jsonschema",
             "peft>=0.18.1",
             "gguf>=0.19",
             "onnx>=1.18",

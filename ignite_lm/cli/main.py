@@ -164,6 +164,7 @@ def audit(run_dir: Path, output: Path | None, folds: int, **options: Any) -> Non
     "system",
     "prefix",
     "generate",
+    "metric",
     "stride",
     "max_length",
 )

@@ -102,7 +102,7 @@ def opened(
     import torch
 
     from ignite_lm.cli.files import Asked
-    from ignite_lm.models.generation import Decoding
+    from ignite_lm.models.decoding.settings import Decoding
     from ignite_lm.running.trained import load
 
     decoding = {

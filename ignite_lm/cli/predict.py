@@ -6,7 +6,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.cli.files import Asked
 from ignite_lm.data.files import writing
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.running.trained import Trained, row_of
 from ignite_lm.workloads.queries import Wanted
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.config import json_schema
 from ignite_lm.config.option import Setting, Trait, Values, declared, flag, named
 from ignite_lm.config.schema import Config
 from ignite_lm.errors import InputError, first_line
@@ -34,6 +35,8 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
         return sources if len(sources) > 1 else sources[0]
     if name in ("data_weights", "matryoshka_dims") and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
+    if name == "json_schema" and value != "":
+        return json_schema.checked(value)
     if value_type is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(name, Setting(str, None, rules), item) for item in items)
@@ -69,6 +72,8 @@ def hint(schema: type[Config], key: str) -> str:
     for group, reason in schema.lacks_because.items():
         if key in declared(group):
             return reason
+    if key == "metric" and key not in settings:
+        return "It scores generated text. Here, add a score in a --handler, with run.add_metric()."
     names = {other: name for name, own in settings.items() for other in (name, *own.rules.elsewhere)}
     names |= {name: name for name in ("config", "dry_run", "prepare_only")}
     if names.get(key, key) != key:

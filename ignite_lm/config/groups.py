@@ -266,4 +266,11 @@ class DecodingOptions(Group):
     length_penalty: float | None = option(None, "With beams, above 1 favours longer outputs and below 1 shorter ones.", traits=Trait.DECODING | Trait.FORMAT)
     repetition_penalty: float | None = option(None, "Above 1, tokens that have come before are less likely.", low=1e-9, traits=Trait.DECODING | Trait.FORMAT)
     no_repeat_ngram_size: int = option(0, "No run of this many tokens comes twice; 0 allows any.", low=0, traits=Trait.DECODING | Trait.FORMAT)
+    json_schema: str | None = option(None, "A file with a JSON schema that every output must fit, or `none`. Default: any object, where all training targets are JSON objects.", traits=Trait.DECODING | Trait.FORMAT | Trait.NAME | Trait.ONCE, elsewhere=("response_format", "guided_json"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricOptions(Group):
+    _heading = "Scores of your own"
+    metric: tuple[str, ...] = option((), "FILE.py:FUNCTION, which gives each generated output a number, the higher the better. Repeatable. The first picks the best model.", free=True, traits=Trait.NAME, elsewhere=("compute_metrics",))
 # fmt: on

@@ -116,7 +116,7 @@ class PairedConfig(groups.ChoicesOptions, groups.DecodingOptions, groups.PairOpt
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuningConfig(groups.TeacherOptions, PairedConfig):
+class FinetuningConfig(groups.TeacherOptions, groups.MetricOptions, PairedConfig):
     pass
 
 
@@ -146,7 +146,7 @@ class DialogueConfig(FinetuningConfig):
     system: str | None = option(None, "A system prompt for conversations that have none, and for `generate`.", traits=Trait.FORMAT | Trait.PROMPT)
     chat_template: str | None = option(None, "`chatml`, a Jinja file, or a model that has one. Default: the model's own.", traits=Trait.NAME | Trait.ORIGIN)
     eval_train: bool = option(False, "Score the training split too, at the end.", free=True)
-    generate: bool = option(False, "Generate replies in evaluation, and score them with ROUGE and BLEU.", traits=Trait.FORMAT, elsewhere=("predict_with_generate",))
+    generate: bool = option(False, "Generate replies in evaluation, and score them. Default: where all training targets are JSON objects, and with --json-schema or --metric.", traits=Trait.FORMAT, elsewhere=("predict_with_generate",))
     generate_on: str = option("last", "The replies that --generate generates: each conversation's last, or all.", choices=("last", "replies"), traits=Trait.FORMAT)
 
     reads_turns = True

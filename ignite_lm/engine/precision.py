@@ -23,6 +23,10 @@ def has_native_bf16(device: torch.device) -> bool:
     return cpu_has_bf16()
 
 
+def is_bf16(asked: str, device: torch.device) -> bool:
+    return asked == "bf16" or (asked == "auto" and has_native_bf16(device))
+
+
 def choose_precision(asked: str, device: torch.device, family: str) -> str:
     overflows = "t5" in family
     if asked != "auto":

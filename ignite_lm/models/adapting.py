@@ -26,15 +26,15 @@ def _is_linear(module: nn.Module) -> bool:
     return (isinstance(module, nn.Linear) or name == "Conv1D") and "Router" not in name
 
 
-def _keeps_base(config: Config) -> bool:
+def keeps_base(config: Config) -> bool:
     """Whether the weights that do not train stay as --model has them."""
     from_model = config.model and not (config.weights or config.random_init)
     return bool(AdapterOptions.of(config).lora_rank and from_model)
 
 
 def base_dtype(config: Config, in_bf16: bool) -> torch.dtype:
-    """Under LoRA a model that is stored in bf16 stays so, if the step is in bf16. That loses nothing."""
-    if not (in_bf16 and config.model and _keeps_base(config)):
+    """With `in_bf16`, a model that is stored in bf16 stays so."""
+    if not (in_bf16 and config.model):
         return torch.float32
     return torch.bfloat16 if read_architecture(config.model).dtype == torch.bfloat16 else torch.float32
 
@@ -159,4 +159,4 @@ def choose_what_trains(objective: Any, config: Config) -> None:
     for param in model.parameters():
         if param.requires_grad:  # what trains is fp32, in a base of any type
             param.data = param.data.float()
-    objective.saves_frozen = not _keeps_base(config)
+    objective.saves_frozen = not keeps_base(config)

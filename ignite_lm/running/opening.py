@@ -71,7 +71,7 @@ def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[typ
             f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
         )
     _refuse_unknown(workload_class, changes)
-    config = as_stored(workload_class.schema, stored, changes)
+    config = as_stored(workload_class.schema, stored, {"metric": None} | changes)
     # Names that are given now have to be matched to the model's.
     anew: Values = (
         {"label_origin": ""} if "label_names" in changes and "label_origin" in undecided(config) else {}
@@ -103,14 +103,18 @@ def _training_data(workload_class: type[Workload], config: Config, folder: RunFo
 
 
 def _opened(
-    workload_class: type[Workload], config: Config, folder: RunFolder | None, stand_in: Values
+    workload_class: type[Workload],
+    config: Config,
+    folder: RunFolder | None,
+    stand_in: Values,
+    in_bf16: bool = False,
 ) -> Workload:
     seen = trained_rows.before(folder, config) if folder and folder.trained_rows.is_file() else NO_ROWS
     source = Source(config, lambda: _training_data(workload_class, config, folder), seen)
     codec = find_codec(workload_class, config, source, folder)
     if not folder:
         config = replace(config, **texts.lengths(config, None, codec, workload_class.lm_type_for(config)))
-    workload = assemble(workload_class, config, source, codec, stand_in)
+    workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
     record = exported.read(config.model)
     workload.source_columns = (
         exported.source_columns(folder.require()["data"]) if folder else record.get("source_columns", [])
@@ -176,7 +180,7 @@ def _suited(name: str) -> tuple[str, Values]:
     return "wikitext", {"mlm": lm_type == "masked"}
 
 
-def _open_model(name: str, spec: Spec, changes: Values) -> Workload:
+def _open_model(name: str, spec: Spec, changes: Values, in_bf16: bool) -> Workload:
     """An export keeps its run's format. Any other model gets the workload that suits its kind."""
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint. Drop it.")
@@ -190,11 +194,13 @@ def _open_model(name: str, spec: Spec, changes: Values) -> Workload:
     given = gather(workload_class.schema, given | changes | {"model": name, "eval_only": True})
     config = resolve.resolve(workload_class, given)
     resolve.check(config)
-    return _opened(workload_class, config, None, {})
+    return _opened(workload_class, config, None, {}, in_bf16)
 
 
-def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, RunFolder | None]:
-    """With the run that it belongs to, if any."""
+def open_any(
+    path: str | Path, spec: Spec, changes: Values, in_bf16: bool = False
+) -> tuple[Workload, RunFolder | None]:
+    """With the run that it belongs to, if any. With `in_bf16`, a model that is stored in bf16 stays so."""
     place = Path(path).expanduser()
     if folder := run_of(place):
         if is_checkpoint(place):
@@ -214,4 +220,4 @@ def open_any(path: str | Path, spec: Spec, changes: Values) -> tuple[Workload, R
         raise InputError(
             f"{path} is not a run or a model. Give a run's folder, a model's folder or a hub name."
         )
-    return _open_model(str(place) if place.exists() else str(path), spec, changes), None
+    return _open_model(str(place) if place.exists() else str(path), spec, changes, in_bf16), None

@@ -24,7 +24,7 @@ from ignite_lm.engine.metrics.directions import SEPARATOR, check_metric
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.errors import InputError
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running.fit import Fitting

@@ -1,6 +1,7 @@
 """A trained model in use: queries in, and one prediction out for each."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import Counter
@@ -19,9 +20,9 @@ from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
 from ignite_lm.engine.acceleration import set_to_work
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device
-from ignite_lm.engine.precision import Precision
+from ignite_lm.engine.precision import Precision, is_bf16
 from ignite_lm.errors import InputError, RunError
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running import python_rows
@@ -31,17 +32,29 @@ from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.queries import Cut, Query, Wanted
 
 T = TypeVar("T")
+_Work = Callable[[list[Query], Decoding], list[T]]
 _SORTED_AT_ONCE = 1024  # queries
 
 
 class _NotFinite(Exception): ...
 
 
-def _check_finite(model: Any, inputs: Any, output: Any) -> None:
-    """A logit of minus infinity only rules its token out."""
-    values = output[0] if isinstance(output, tuple | dict) else output
-    if isinstance(values, torch.Tensor) and not (values < torch.inf).all():
-        raise _NotFinite
+@contextlib.contextmanager
+def _checking_finite(model: Any) -> Iterator[None]:
+    """A logit of minus infinity only rules its token out. Only the end waits for the device."""
+    largest: list[torch.Tensor] = []
+
+    def note(module: Any, inputs: Any, output: Any) -> None:
+        values = output[0] if isinstance(output, tuple | dict) else output
+        if isinstance(values, torch.Tensor) and values.numel():
+            largest.append(values.amax().float())
+
+    try:
+        with model.register_forward_hook(note):
+            yield
+    finally:  # the fault may have led to an error of another kind
+        if largest and not torch.stack(largest).amax() < torch.inf:
+            raise _NotFinite
 
 
 class Prediction(NamedTuple):
@@ -53,8 +66,16 @@ class Trained:
     """Made by `load`."""
 
     def __init__(
-        self, workload: Workload, folder: RunFolder | None, device: str, precision: str | None
+        self,
+        workload: Workload,
+        folder: RunFolder | None,
+        device: str,
+        precision: str | None,
+        batch_size: int | None = None,
     ) -> None:
+        self._batch_size = batch_size or (
+            _SORTED_AT_ONCE if workload.makes_its_batches() else workload.config.eval_batch_size
+        )
         self.workload, self.config, self._folder = workload, workload.config, folder
         self.dir = folder and folder.path
         self.model = workload.objective.model
@@ -121,7 +142,7 @@ class Trained:
         """An empty query gets empty outputs."""
         decoding = self._usable(decoding)
 
-        def work(batch: list[Query]) -> list[list[str]]:
+        def work(batch: list[Query], decoding: Decoding) -> list[list[str]]:
             texts = self.workload.answer_queries(batch, decoding)
             each = len(texts) // len(batch)
             return [texts[at : at + each] for at in range(0, len(texts), each)]
@@ -151,9 +172,8 @@ class Trained:
         """A row for each query. An empty one has null in the fields of its prediction."""
         empty, decoding = dict.fromkeys(self.form(decoding, wanted)), self._usable(decoding, but="top_k")
         unsure = cut = 0
-        for query, found in self._stream(
-            queries, lambda batch: self.workload.predict_queries(batch, decoding, wanted), decoding, total
-        ):
+        work = functools.partial(self.workload.predict_queries, wanted=wanted)
+        for query, found in self._stream(queries, work, decoding, total):
             unsure += bool(found and found["prediction"] is None)
             cut += bool(found and found.get("cut"))
             yield row_of(query, found or empty)
@@ -167,12 +187,13 @@ class Trained:
     def _stream(
         self,
         queries: Iterable[Query],
-        work: Callable[[list[Query]], list[T]],
+        work: _Work[T],
         decoding: Decoding,
         total: int | None,
     ) -> Iterator[tuple[Query, T | None]]:
         """In order, with only some batches in memory. Among those, queries of like length go together."""
-        size, counts = self.config.eval_batch_size, Counter[str]()
+        size, counts = self._batch_size, Counter[str]()
+        decoding = decoding.seeded() if self.workload.takes_decoding() else decoding
 
         def answered(chunk: list[Query]) -> Iterator[tuple[Query, T | None]]:
             filled = [at for at, query in enumerate(chunk) if query.text.strip()]
@@ -180,7 +201,8 @@ class Trained:
             found: dict[int, T] = {}
             for start in range(0, len(filled), size):
                 places = filled[start : start + size]
-                found.update(zip(places, self._finite(work, [chunk[at] for at in places]), strict=True))
+                own = replace(decoding, rows=[counts["done"] + at for at in places])
+                found.update(zip(places, self._finite(work, [chunk[at] for at in places], own), strict=True))
             with console.quiet_libraries():
                 counts["cut"] += sum(self.workload.cuts(chunk[at], decoding) for at in filled)
             counts.update(done=len(chunk), empty=len(chunk) - len(filled))
@@ -200,18 +222,18 @@ class Trained:
         if empty:
             console.status(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
 
-    def _finite(self, work: Callable[[list[Query]], list[T]], batch: list[Query]) -> list[T]:
+    def _finite(self, work: _Work[T], batch: list[Query], decoding: Decoding) -> list[T]:
         """A model that overflows in fp16 goes on in fp32."""
         try:
-            with self.in_use(), self.model.register_forward_hook(_check_finite):
-                return work(batch)
+            with self.in_use(), _checking_finite(self.model):
+                return work(batch, decoding)
         except _NotFinite:
             if (name := self._precision.name) != "fp16":
                 raise RunError(
                     f"The model's outputs are not finite in {name}. Has its training diverged?"
                 ) from None
         self._precision = Precision("fp32", self.model.device)
-        return self._finite(work, batch)
+        return self._finite(work, batch, decoding)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -223,14 +245,10 @@ class Trained:
         ):
             yield
 
-    def _usable(self, decoding: Decoding, but: str = "streamer") -> Decoding:
+    def _usable(self, decoding: Decoding, but: str | None = None) -> Decoding:
         if self.workload.takes_decoding():
             return decoding
-        if given := [
-            flag(name)
-            for name, v in vars(decoding).items()
-            if v is not None and name not in ("streamer", but)
-        ]:
+        if given := [flag(name) for name in decoding.given() if name != but]:
             verb = "has" if len(given) == 1 else "have"
             console.notice(f"{console.some(given, 12)} {verb} no effect on a model that generates no text.")
         return Decoding(top_k=decoding.top_k if but == "top_k" else None)
@@ -254,4 +272,7 @@ def load(
     """
     changes = {name: value for name, value in changes.items() if value is not None}
     with console.quiet_libraries(), global_state.preserved(torch.device("cpu")):
-        return Trained(*open_any(path, workload, changes), device, precision)
+        in_bf16 = is_bf16(precision or "auto", choose_device(device))
+        return Trained(
+            *open_any(path, workload, changes, in_bf16), device, precision, changes.get("eval_batch_size")
+        )

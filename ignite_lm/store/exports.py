@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from ignite_lm.store import atomic, migrate
 
-RECORD, FORMAT_RECORD = "training.json", "ignite_lm.json"
+RECORD, FORMAT_RECORD, SCHEMA = "training.json", "ignite_lm.json", "json_schema.json"
 
 
 def write_record(folder: Path, step: int, scores: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from ignite_lm.config.option import declared, values_of
 from ignite_lm.data.files.columns import Input
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.models.adapting import is_head
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.running.build import set_up_only
 from ignite_lm.running.run import Run
 from ignite_lm.running.trained import load

@@ -23,6 +23,7 @@ from ignite_lm.data.files.sample import sample_files
 from ignite_lm.data.files.splits import Splits, find_splits
 from ignite_lm.data.rows import Reader, read_files
 from ignite_lm.data.source import Source, divide_rows, table_rows
+from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
 from ignite_lm.engine.metrics.sums import Sum, count, mean
 from ignite_lm.engine.metrics.whole_split import whole_split_scores
@@ -61,7 +62,7 @@ class Workload(Recipe, InUse[C], ABC):
 
     best_metric = loss_metric = "loss"  # the second takes its place where validation has few rows
     # For scores whose direction is not known from their name: "lower" or "higher".
-    better: ClassVar[Mapping[str, str]] = {}
+    better: Mapping[str, str] = {}
     lm_type = "masked"  # causal, masked or seq2seq; it decides a trained tokenizer's special tokens
     scores_by_training_data = True  # such as its labels, so `evaluate --test` reads that too
     _sample: ClassVar[str | None] = None
@@ -69,7 +70,7 @@ class Workload(Recipe, InUse[C], ABC):
 
     # Start-up gives a workload these and its tokenizer, and last of all its objective.
     data_source: Source
-    in_bf16: bool  # whether the step will compute in bf16
+    in_bf16: bool  # whether the model computes in bf16, and its own weights do not change
     objective: Objective
 
     def __init_subclass__(cls) -> None:
@@ -132,6 +133,11 @@ class Workload(Recipe, InUse[C], ABC):
 
     @classmethod
     def settings_from_data(cls, config: C, source: Source) -> Values:
+        return {}
+
+    @classmethod
+    def settings_from_targets(cls, config: C, source: Source, codec: Codec) -> Values:
+        """Unlike those from the data, these are decided only for a new run."""
         return {}
 
     # The model.

@@ -26,7 +26,7 @@ from ignite_lm.engine.metrics import calibration, simple
 from ignite_lm.engine.metrics import labels as scores
 from ignite_lm.errors import InputError
 from ignite_lm.models import classifier, loading
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.store import exports
 from ignite_lm.workloads.labelling import Guess, LabellingWorkload
 from ignite_lm.workloads.queries import Query, Wanted

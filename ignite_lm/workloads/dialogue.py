@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from ignite_lm.config.json_schema import FREE
 from ignite_lm.config.recipes.finetuning import DialogueRecipe
 from ignite_lm.config.schema import DialogueConfig
 from ignite_lm.data import sampling
@@ -20,7 +21,9 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning[DialogueConfig]):
 
     @property
     def _generates(self) -> bool:
-        return self.config.generate
+        config = self.config
+        has_schema = config.json_schema not in (None, FREE) and "generate" not in config.chosen
+        return bool(config.generate or config.metric or has_schema)
 
     @classmethod
     def complete_tokenizer(cls, tokenizer: Any, config: DialogueConfig) -> None:
@@ -40,7 +43,7 @@ class Dialogue(DialogueRecipe, finetuning.Finetuning[DialogueConfig]):
         every, limit = list(conversations), self.config.eval_limit
         sampled = {each.context for each in sampling.limited(by_source(every), limit)}
         scored = [each for each in one_by_one(every) if each.context in sampled]
-        if not self.config.generate:
+        if not self._generates:
             return for_scoring(scored, format_, self.data_source.cache)
         unseen = {(each.context, each.variables): each.references for each in by_source(every)}
         rows, references = [], []

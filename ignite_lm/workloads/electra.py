@@ -16,8 +16,8 @@ from ignite_lm.engine.metrics.collapse import EffectiveRank
 from ignite_lm.engine.metrics.detection import detection_scores
 from ignite_lm.engine.metrics.sums import count, mean
 from ignite_lm.engine.objectives.replaced_token_detection import ReplacedTokenDetection
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.models.electra import load_pair
-from ignite_lm.models.generation import Decoding
 from ignite_lm.workloads.pretraining import Pretraining
 
 

@@ -26,7 +26,7 @@ from ignite_lm.engine.metrics.whole_split import whole_split_scores
 from ignite_lm.engine.objectives.contrastive import Contrastive
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, embedder
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.queries import Query, Texts, Wanted
 

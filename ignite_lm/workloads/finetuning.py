@@ -2,32 +2,43 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from ignite.metrics import Metric
 
-from ignite_lm.config.option import Trait, Values, values_of
+from ignite_lm.config.groups import MetricOptions
+from ignite_lm.config.option import Trait, Values, declared, values_of
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example
+from ignite_lm.data.files.columns import Account
 from ignite_lm.data.paired import encoded
 from ignite_lm.data.paired.conversation import Conversation, by_source, trimmed
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.reading import PAIRS
 from ignite_lm.data.rows import Divided, read_splits
 from ignite_lm.data.source import Source
-from ignite_lm.engine.metrics.generated import generation_scores
+from ignite_lm.data.tokenization.codec import Codec
+from ignite_lm.engine.metrics.functions import Function
+from ignite_lm.engine.metrics.generated import NAMES, generation_scores
 from ignite_lm.engine.metrics.sums import token_scores
 from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.errors import InputError
-from ignite_lm.models import adapting, generation, loading
+from ignite_lm.models import adapting, loading
+from ignite_lm.models.decoding.generation import Generated, generate
+from ignite_lm.models.decoding.settings import Decoding, prompt_room, set_decoding
+from ignite_lm.store.folder import TOTALS
+from ignite_lm.workloads import json_outputs
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.framings import Framing
 from ignite_lm.workloads.queries import Cut, Query, Texts
 
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
+_EVALUATED = 1 << 15  # tokens in a batch, if all its rows had the most
+_TRIED = 8  # rows that a user's function is tried on
 
 
 P = TypeVar("P", bound=PairedConfig)
@@ -57,6 +68,48 @@ class Finetuning(Workload[P]):
     def divide(cls, source: Source) -> None:
         source.read(read_splits, cls._reader)
 
+    @classmethod
+    def settings_from_targets(cls, config: P, source: Source, codec: Codec) -> Values:
+        splits = [part.read(read_splits, cls._reader).rows for part in source.each]
+        parts = [own["train"] if config.trains else [*own.values()][-1] for own in splits]
+        found = json_outputs.settings(config, parts, codec)
+        if "generate" in config.chosen and not values_of(config)["generate"]:
+            found.pop("best_metric", None)
+        if specs := MetricOptions.of(config).metric:
+            found |= {"generate": True, "best_metric": specs[0].rpartition(":")[2]}
+        open_ = {"remembered", *declared(config)} - config.chosen
+        return {name: value for name, value in found.items() if name in open_}
+
+    @cached_property
+    def _functions(self) -> list[Function]:
+        found = [Function.load("--metric", spec) for spec in MetricOptions.of(self.config).metric]
+        taken = {*NAMES, *TOTALS, *token_scores()}
+        for function in found:
+            if function.name in taken:
+                raise InputError(
+                    f"{function.label}: there is a score named {function.name} already. Rename it."
+                )
+            taken.add(function.name)
+        return found
+
+    @cached_property
+    def better(self) -> Mapping[str, str]:  # type: ignore[override]
+        return {function.name: "higher" for function in self._functions}
+
+    def output_schema(self, decoding: Decoding) -> str | None:
+        given, ends = (
+            decoding.json_schema or self.config.json_schema,
+            self.objective.model.generation_config.eos_token_id,
+        )
+        return json_outputs.schema_of(given, self._memory.get(json_outputs.KEYS), self.codec, ends)
+
+    def makes_its_batches(self) -> bool:
+        return True
+
+    def _generate(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Generated]:
+        decoding = dataclasses.replace(decoding, json_schema=self.output_schema(decoding))
+        return generate(self.objective.model, prompts, decoding, self.codec)
+
     @property
     @abstractmethod
     def _framing(self) -> Framing: ...
@@ -73,10 +126,8 @@ class Finetuning(Workload[P]):
         positions, new_tokens = loading.usable_positions(model), config.max_new_tokens
         if positions and new_tokens >= positions and "max_new_tokens" not in config.chosen:
             new_tokens = positions // 2
-        decoding = values_of(config, Trait.DECODING) | {"max_new_tokens": new_tokens}
-        generation.set_decoding(
-            model, self.codec, generation.Decoding(**decoding), **self._framing.generation_tokens(model)
-        )
+        decoding: Values = values_of(config, Trait.DECODING) | {"max_new_tokens": new_tokens}
+        set_decoding(model, self.codec, Decoding(**decoding), **self._framing.generation_tokens(model))
         return model
 
     def build_objective(self) -> TokenPrediction:
@@ -87,11 +138,17 @@ class Finetuning(Workload[P]):
 
     def settings_from_model(self) -> Values:
         new_tokens = self.objective.model.generation_config.max_new_tokens
-        return super().settings_from_model() | {"max_new_tokens": new_tokens}
+        found, config = super().settings_from_model() | {"max_new_tokens": new_tokens}, self.config
+        if self._generates and config.trains and "eval_batch_size" not in config.chosen:
+            # A step of decoding reads all the weights, however few its rows.
+            found["eval_batch_size"] = max(
+                config.eval_batch_size, min(128, _EVALUATED // found["max_length"])
+            )
+        return found
 
     def _format_for(self, new_tokens: int | None = None) -> Format:
         model, length = self.objective.model, self.max_length
-        return self._framing.format(model, length, generation.prompt_room(model, length, new_tokens))
+        return self._framing.format(model, length, prompt_room(model, length, new_tokens))
 
     @property
     def _data(self) -> Divided:
@@ -106,6 +163,8 @@ class Finetuning(Workload[P]):
             examples = encoded.for_training(rows, self.config.train_limit, format_, self.data_source.cache)
         else:
             examples = self._evaluated(rows, format_)
+            if self._functions:
+                self._try_functions(examples)
         self._check_fit(split, examples)
         return examples
 
@@ -120,28 +179,48 @@ class Finetuning(Workload[P]):
         return Prepared(found, {split: data.accounts[split] | own for split, own in counts.items()})
 
     def build_metrics(self) -> dict[str, Metric]:
-        return (generation_scores(self._simple_score) if self._generates else {}) | token_scores()
+        if not self._generates:
+            return token_scores()
+        in_json = json_outputs.KEYS in self._memory
+        return generation_scores(self._simple_score, in_json, self._functions) | token_scores()
 
     def infer(self, batch: Batch) -> dict[str, Any]:
         rows = [row for row, references in enumerate(batch.get("references", [])) if references]
-        generated = generation.generate(self.objective.model, [batch["prompt"][row] for row in rows])
-        return {
-            "generated": [
-                {
-                    "index": int(batch["index"][row]),
-                    "source": batch["source"][row],
-                    "prediction": trimmed(self.codec.decode(ids)),
-                    "references": list(batch["references"][row]),
-                    "fields": batch["fields"][row],
-                    "at_limit": at_limit,
-                }
-                for row, (ids, at_limit) in zip(rows, generated, strict=True)
-            ]
-        }
+        outputs = self._generate([batch["prompt"][row] for row in rows], Decoding())
+        generated = [
+            {key: batch[key][row] for key in ("source", "messages", "fields")}
+            | {"index": int(batch["index"][row]), "references": list(batch["references"][row])}
+            | {"prediction": self._text_of(output), "ids": output.ids, "at_limit": output.at_limit}
+            for row, output in zip(rows, outputs, strict=True)
+        ]
+        return {"generated": generated}
+
+    def _text_of(self, output: Generated) -> str:
+        return trimmed(self.codec.decode(output.ids))
+
+    def _try_functions(self, examples: Sequence[Example]) -> None:
+        """On right answers, so that a fault shows before training and not after it."""
+        rows = [row for row in sampling.limited(examples, _TRIED) if row["references"]]
+        answers = [
+            {"prediction": row["references"][0], "references": list(row["references"])} for row in rows
+        ]
+        tried = [
+            row | own | {"ids": self.codec.encode(own["prediction"])}
+            for row, own in zip(rows, answers, strict=True)
+        ]
+        for function in self._functions if tried else ():
+            function(tried)
 
     def scoring(self) -> dict[str, Any]:
-        decoding = {name: value for name, value in values_of(self.config, Trait.DECODING).items() if value}
+        every = values_of(self.config, Trait.DECODING) | {"json_schema": self.output_schema(Decoding())}
+        decoding = {name: value for name, value in every.items() if value}
         return super().scoring() | (decoding if self._generates else {})
+
+    def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
+        held_to = (
+            "the --json-schema" if self.config.json_schema else "any JSON object, as all the targets are"
+        )
+        return {"Outputs": f"held to {held_to}"} if self.output_schema(Decoding()) else {}
 
     def data_facts(self) -> dict[str, dict[str, Any]]:
         sources = {split: rows.keys()[1] for split, rows in self._data.rows.items()}
@@ -171,15 +250,16 @@ class Finetuning(Workload[P]):
         roomy = dataclasses.replace(self._format_for(), prompt_length=1 << 16)
         return roomy.prompt(self.to_query(text).content)
 
-    def cuts(self, query: Query, decoding: generation.Decoding) -> bool:
+    def cuts(self, query: Query, decoding: Decoding) -> bool:
         format_ = self._format_for(decoding.max_new_tokens)
         roomy = dataclasses.replace(
             format_, max_length=64 * self.max_length, prompt_length=64 * self.max_length
         )
         return len(roomy.prompt(query.content)) > len(format_.prompt(query.content))
 
-    def answer_queries(self, queries: Sequence[Query], decoding: generation.Decoding) -> list[str]:
+    def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
         format_ = self._format_for(decoding.max_new_tokens)
         prompts = [format_.prompt(query.content) for query in queries]
-        generated = generation.generate(self.objective.model, prompts, **decoding.overrides())
-        return [(Cut if at_limit else str)(trimmed(self.codec.decode(ids))) for ids, at_limit in generated]
+        return [
+            (Cut if each.at_limit else str)(self._text_of(each)) for each in self._generate(prompts, decoding)
+        ]

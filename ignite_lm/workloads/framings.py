@@ -15,7 +15,7 @@ from ignite_lm.data.paired.dialogue import PlainDialogue, TemplatedDialogue
 from ignite_lm.data.paired.formats import Format, Seq2SeqFormat, SummaryFormat
 from ignite_lm.data.tokenization import languages
 from ignite_lm.data.tokenization.codec import Codec
-from ignite_lm.models.generation import decoder_start
+from ignite_lm.models.decoding.settings import decoder_start
 from ignite_lm.models.patches.probe import probing
 
 _GREETING = (Turn("user", "Hello!"), Turn("assistant", "Hello! How can I help you today?"))

@@ -10,7 +10,7 @@ from ignite_lm.data.paired.conversation import Conversation
 from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
-from ignite_lm.models.generation import Decoding
+from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.workloads.queries import Cut, Query, Wanted
 
 C = TypeVar("C", bound=Config)
@@ -28,6 +28,10 @@ class InUse(Generic[C]):
 
     def takes_decoding(self) -> bool:
         return True
+
+    def makes_its_batches(self) -> bool:
+        """So that it is best given many queries at once."""
+        return False
 
     def to_query(self, value: str | Sequence[str]) -> Query:
         """From a text, or from its parts."""
@@ -51,6 +55,10 @@ class InUse(Generic[C]):
             )
         rows = read_inputs(given, self._pair_settings(), self.source_columns)
         return (Query(row.source, row, row.fields) for row in rows)
+
+    def output_schema(self, decoding: Decoding) -> str | None:
+        """The JSON schema that outputs are held to."""
+        return None
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
         """Whether the model sees only a part of it."""

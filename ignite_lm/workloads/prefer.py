@@ -19,6 +19,7 @@ from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization import languages
+from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.engine.metrics.generated import predictions
 from ignite_lm.engine.metrics.preferences import SCORES, preference_scores
 from ignite_lm.engine.metrics.whole_split import generated_scores, whole_split_scores
@@ -59,6 +60,10 @@ class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
             return {}
         accounts = source.read(read_splits, cls._reader).accounts.values()
         return {"loss": "kto"} if any("rating" in account["columns"] for account in accounts) else {}
+
+    @classmethod
+    def settings_from_targets(cls, config: PreferConfig, source: Source, codec: Codec) -> Values:
+        return {}  # its evaluation generates nothing
 
     @cached_property
     def _framing(self) -> framings.Framing:

@@ -20,7 +20,9 @@ from ignite_lm.engine.metrics.sums import mean, text_scores
 from ignite_lm.engine.objectives.sampled_softmax import Candidates
 from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.errors import InputError
-from ignite_lm.models import adapting, generation, loading
+from ignite_lm.models import adapting, loading
+from ignite_lm.models.decoding.generation import generate
+from ignite_lm.models.decoding.settings import Decoding, prompt_room, set_decoding
 from ignite_lm.models.residual_dropout import add_residual_dropout
 from ignite_lm.workloads.pretraining import Pretraining
 from ignite_lm.workloads.queries import Query
@@ -41,7 +43,7 @@ class Wikitext(WikitextRecipe, Pretraining[WikitextConfig]):
             add_residual_dropout(model, self.config.residual_dropout)
         if not self.config.mlm:
             positions = loading.usable_positions(model) or self.config.max_length
-            generation.set_decoding(model, self.codec, generation.Decoding(1, min(64, positions // 2)))
+            set_decoding(model, self.codec, Decoding(1, min(64, positions // 2)))
         objective = TokenPrediction(model, self.lm_type)
         if self.config.sampled_softmax and self.config.trains:
             if not objective.output_layer.can_sample:
@@ -82,19 +84,22 @@ class Wikitext(WikitextRecipe, Pretraining[WikitextConfig]):
     def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
         return self._masking(example, rng) if self.config.mlm else example
 
-    def cuts(self, query: Query, decoding: generation.Decoding) -> bool:
+    def makes_its_batches(self) -> bool:
+        return not self.config.mlm
+
+    def cuts(self, query: Query, decoding: Decoding) -> bool:
         if self.config.mlm:  # it refuses a text that is too long
             return False
-        room = generation.prompt_room(self.objective.model, self.max_length, decoding.max_new_tokens)
+        room = prompt_room(self.objective.model, self.max_length, decoding.max_new_tokens)
         return len(self.codec.prefix + self.codec.encode(query.text)) > room
 
-    def respond(self, texts: Sequence[str], decoding: generation.Decoding) -> list[str]:
+    def respond(self, texts: Sequence[str], decoding: Decoding) -> list[str]:
         if self.config.mlm:
             return [self._filled(text) for text in texts]
         model, codec = self.objective.model, self.codec
-        room = generation.prompt_room(model, self.max_length, decoding.max_new_tokens)
+        room = prompt_room(model, self.max_length, decoding.max_new_tokens)
         prompts = [(codec.prefix + codec.encode(text))[-room:] or [codec.start_id] for text in texts]
-        generated = generation.generate(model, prompts, **decoding.overrides())
+        generated = generate(model, prompts, decoding, codec)
         each = decoding.num_return_sequences or 1
         texts, prompts = [t for t in texts for _ in range(each)], [p for p in prompts for _ in range(each)]
         # Decoded with the prompt, since some tokenizers drop the space before a first word.

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import tiny
-from ignite_lm.models.generation import generate
+from ignite_lm.models.decoding.generation import generate
 
 
 def lively(name, **changes):
@@ -32,8 +32,8 @@ def test_batched_generation_equals_one_at_a_time(name, beams):
     alone = [
         ids[len(prompt) if name == "summarize" else 1 :] for prompt, ids in zip(prompts, outputs, strict=True)
     ]
-    assert [ids for ids, _ in generate(model, prompts)] == alone
-    assert [ids for ids, _ in generate(model, prompts[::-1])] == alone[::-1]
+    assert [each.ids for each in generate(model, prompts)] == alone
+    assert [each.ids for each in generate(model, prompts[::-1])] == alone[::-1]
     assert len(set(map(tuple, alone))) > 1
 
 

@@ -15,6 +15,8 @@ import tiny
 from chats import base_model
 from ignite_lm import InputError
 from ignite_lm.models import merging
+from ignite_lm.models.patches.attention import ATTENTION
+from ignite_lm.models.patches.model import apply_patches
 
 peft = pytest.importorskip("peft")
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -175,3 +177,14 @@ def test_a_cut_adapter_is_named_and_costs_nothing_that_is_whole(cli):
     run = tiny.build("dialogue", model="base", run_dir="run", max_steps=10, **options)
     tiny.scripted_scores(run, {10: 5})
     assert run.fit()["best_step"] == 10 and Path("run/best-damaged-2/config.json").read_bytes() == left
+
+
+def test_rounding_in_bf16_does_not_cost_a_deep_model_its_fast_paths():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 12}
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, **sizes)
+    model, ids = transformers.LlamaForCausalLM(config).eval().bfloat16(), torch.arange(4, 20)[None]
+    before = model(ids).logits
+    apply_patches(model)
+    assert model.config._attn_implementation == ATTENTION
+    assert (model(ids).logits - before).abs().max() > 0.1 * before.abs().max()

@@ -72,6 +72,7 @@ def test_one_whole_batch_has_trls_loss_and_gradients(loss, base, monkeypatch):
         0.3 * (name in ("dpo", "ipo")),
     )  # TRL's KTO has none, and its SimPO's scores the prompt
     own = {"loss": name, "beta": 0.4, "sft_weight": sft, "lr": 0.0, "max_grad_norm": 0.0, "max_steps": 1}
+    own |= {"freeze_embeddings": False, "freeze_layers": 0}
     run = tiny.build("prefer", model=base, reference="worse", data=None, train=file, valid=file, **own)
     gradients = {}
     tiny.at_step(

@@ -68,7 +68,8 @@ class Encoded(Sequence[Example]):
         if self._references is None:
             return example
         row, references = self._conversation(number), self._references[number] if "prompt" in stored else ()
-        shown = {"source": row.source, "references": references, "fields": row.fields}
+        shown: dict[str, Any] = {"source": row.source, "references": references, "fields": row.fields}
+        shown["messages"] = [{"role": turn.role, "content": turn.content} for turn in row.context]
         return {"prompt": np.empty(0, np.int64)} | example | shown
 
 

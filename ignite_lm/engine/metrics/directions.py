@@ -9,6 +9,8 @@ from ignite_lm.errors import InputError
 BM25 = "bm25_"  # before the name of a score that BM25 gets
 SIMPLE = "simple_"  # likewise, for the simplest method that learns labels
 SEPARATOR = "/"  # between a score's name and a source's
+OF_WORDS: tuple[str, ...] = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "bleu_rouge")
+OF_WORDS += ("distinct_1", "distinct_2", "source_overlap", "mean_length")
 DIRECTIONS = dict.fromkeys(
     ("loss", "nll", "nll_sum", "ppl", "word_ppl", "pseudo_word_ppl", "bits_per_byte", "at_limit")
     + ("generator_nll", "discriminator_loss", "correction_nll", "mse", "calibration_error", "chosen_nll"),
@@ -17,7 +19,8 @@ DIRECTIONS = dict.fromkeys(
     ("accuracy", "generator_accuracy", "auc", "precision", "recall", "f1", "bleu", "bleu_rouge")
     + ("rouge1", "rouge2", "rougeL", "rougeLsum", "chrf", "distinct_1", "distinct_2")
     + ("macro_f1", "micro_f1", "mcc", "pearson", "spearman", "effective_rank", "margin")
-    + ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr", "choices_accuracy"),
+    + ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr", "choices_accuracy")
+    + ("exact_match", "valid_json", "field_f1"),
     "higher",
 )
 

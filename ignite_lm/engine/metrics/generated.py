@@ -1,28 +1,33 @@
 """Metrics over generated text."""
 
+import math
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from ignite.metrics import Metric
 
 from ignite_lm.data.files.writing import beside
-from ignite_lm.engine.metrics import overlap
+from ignite_lm.data.paired.json_targets import is_an_object
+from ignite_lm.engine.metrics import answers, overlap
+from ignite_lm.engine.metrics.directions import OF_WORDS
+from ignite_lm.engine.metrics.functions import Function
 from ignite_lm.engine.metrics.whole_split import generated_scores
 
 Row = dict[str, Any]
-_NAMES = [*overlap.ROUGES, "bleu", "chrf", "bleu_rouge", "distinct_1", "distinct_2", "source_overlap"]
-_NAMES += ["mean_length", "at_limit", "rouge_signature", "bleu_signature", "predictions"]
+NAMES = [*answers.OF_JSON, *OF_WORDS, "exact_match", "at_limit"]
+NAMES += ["rouge_signature", "bleu_signature", "predictions"]
 
 
 def predictions(rows: list[Row]) -> dict[str, Any]:
     def shown(row: Row) -> Row:
         own = {key: row[key] for key in ("source", "prediction", "references")}
-        return beside(row.get("fields", {}), own | {"cut": row["at_limit"]})
+        return beside(row.get("fields", {}), own | {"cut": row["at_limit"]} | row.get("scores", {}))
 
     return {"predictions": list(map(shown, rows))}
 
 
-def text_scores(rows: list[Row], simple: str | None = None) -> dict[str, Any]:
+def text_scores(rows: list[Row], simple: str | None = None, in_json: bool = False) -> dict[str, Any]:
     """`simple` names the score of a method that has no model: copying_chrf or first_sentence_rouge1."""
     sources, texts, references = (
         [row[key] for row in rows] for key in ("source", "prediction", "references")
@@ -30,6 +35,9 @@ def text_scores(rows: list[Row], simple: str | None = None) -> dict[str, Any]:
     found = overlap.rouge(texts, references) | overlap.bleu(texts, references)
     found["bleu_rouge"] = float(statistics.harmonic_mean([found["bleu"], found["rougeL"]]))
     found["at_limit"] = statistics.fmean(row["at_limit"] for row in rows)
+    found["exact_match"] = statistics.fmean(map(answers.matches, texts, references))
+    if in_json or all(is_an_object(text) for own in references for text in own):
+        found |= answers.json_scores(texts, references)
     if simple == "copying_chrf":
         found[simple] = overlap.bleu(sources, references)["chrf"]
     elif simple:
@@ -38,5 +46,20 @@ def text_scores(rows: list[Row], simple: str | None = None) -> dict[str, Any]:
     return found | overlap.diversity(texts, sources) | predictions(rows)
 
 
-def generation_scores(simple: str | None = None) -> dict[str, Metric]:
-    return generated_scores(lambda rows: text_scores(rows, simple), [*_NAMES, simple] if simple else _NAMES)
+def generation_scores(
+    simple: str | None = None, in_json: bool = False, functions: Sequence[Function] = ()
+) -> dict[str, Metric]:
+    """A function's score is the mean over the rows on which it has an opinion."""
+
+    def scores(rows: list[Row]) -> dict[str, Any]:
+        values = {function.name: function(rows) for function in functions}
+        given = {name: [value for value in own if value is not None] for name, own in values.items()}
+        means = {name: statistics.fmean(own) if own else math.nan for name, own in given.items()}
+        rows = [
+            row | {"scores": {name: own[at] for name, own in values.items()}} for at, row in enumerate(rows)
+        ]
+        return means | text_scores(rows, simple, in_json)
+
+    return generated_scores(
+        scores, [*(function.name for function in functions), *NAMES, *filter(None, [simple])]
+    )

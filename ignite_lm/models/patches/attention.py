@@ -51,6 +51,8 @@ def _attention(
         query, key, value = (x.to(dtype) for x in (query, *ungrouped(query, key, value)))
         window = varlen.window_of(is_causal, options.get("sliding_window"))
         return varlen.attend(query, key, value, boundaries, scale, window), None
+    if query.is_cpu and query.shape[2] == 1 and not p and bias is None:
+        return cpu_attention.of_one_token(query, key, value, attention_mask, scale, dtype), None
     if query.is_cpu and dtype != torch.float16:
         output = cpu_attention.attend(query, key, value, attention_mask, bias, causal, scale, p, dtype)
         if output is not None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ignite_lm.models.patches.autocast import product_dtype
 
 _FEW_ROWS, _USUAL_ROWS = 256, 64  # in fp32, more rows gain nothing
-SMALLEST, _MOST = 1 << 17, 5 << 25  # values of a matrix, and of all that are copied
+SMALLEST, _MOST = 1 << 16, 5 << 25  # values of a matrix, and of all that are copied
 _copies: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 

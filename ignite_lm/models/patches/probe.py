@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ignite_lm.errors import is_out_of_memory
 
 # Settings that may limit how far a token sees. A false match costs only a longer text.
 _WINDOW = re.compile(r"window|chunk|local|block_size|radius|span")
 _SHORTEST, _LONGEST = 16, 1024  # tokens
+_ROUNDING, _MARGIN = 1e-4, 10
 
 
 @contextlib.contextmanager
@@ -77,6 +79,18 @@ def _no_zero_matrices(model: nn.Module) -> Iterator[None]:
             zero.zero_()
 
 
+class _InFp32(TorchFunctionMode):
+    """Each weight is widened where it is used. In bf16, rounding alone moves some models by a third."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return (
+                value.float() if isinstance(value, nn.Parameter) and value.dtype == torch.bfloat16 else value
+            )
+
+        return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
 def agrees(
     model: nn.Module,
     stock: Callable[[], Tensor],
@@ -89,14 +103,13 @@ def agrees(
     or agreeing would prove nothing.
     """
     in_fp32 = all(param.dtype == torch.float32 for param in model.parameters())
-    rounding, margin = (1e-4, 10) if in_fp32 else (0.05, 3)
-    with probing(model), _no_zero_matrices(model):
+    with probing(model), _no_zero_matrices(model), contextlib.nullcontext() if in_fp32 else _InFp32():
         try:
             expected, found = stock(), fast()
             error, scale = float((found - expected).abs().max()), float(expected.abs().max())
-            if found.shape != expected.shape or not error <= rounding * scale:
+            if found.shape != expected.shape or not error <= _ROUNDING * scale:
                 return False
-            return broken is None or float((broken() - expected).abs().max()) > margin * error
+            return broken is None or float((broken() - expected).abs().max()) > _MARGIN * error
         except Exception as failure:  # each model that cannot take the path has its own error
             if is_out_of_memory(failure):
                 raise

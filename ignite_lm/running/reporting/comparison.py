@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ignite_lm.engine.metrics import answers, overlap
 from ignite_lm.engine.metrics import labels as label_metrics
 from ignite_lm.running.reporting.labels import Labels
 
@@ -14,29 +15,38 @@ Scores = Callable[[np.ndarray], float]  # of how often each example is drawn
 _RESAMPLES = 2000
 
 
-def rouge_by_example(rows: Sequence[Row], name: str = "rouge1") -> list[float]:
-    from ignite_lm.engine.metrics import overlap  # slow to import, and a pretraining run has no use for it
-
+def by_example(rows: Sequence[Row], name: str) -> list[Any]:
+    """A user's function has left its score in each row, or None."""
+    if name == "field_f1":
+        return [answers.f1([answers.compared(row["prediction"], row["references"])]) for row in rows]
+    if name == "exact_match":
+        return [answers.matches(row["prediction"], row["references"]) for row in rows]
+    if name not in overlap.ROUGES:
+        return [row.get(name) for row in rows]
     found = overlap.rouge_by_example([r["prediction"] for r in rows], [r["references"] for r in rows], [name])
     return [100 * score[name].fmeasure for score in found[0]]
 
 
-def _mean(values: Sequence[float]) -> Scores:
-    own = np.array(values, float)
-    return lambda drawn: float(drawn @ own / drawn.sum())
+def _ratio(parts: Sequence[tuple[float, float]]) -> Scores:
+    above, below = np.array(parts, float).T
+    return lambda drawn: float(drawn @ above / max(drawn @ below, 1))
 
 
-def of_texts(rows: Sequence[Row], name: str) -> tuple[str, Scores]:
-    """The score of that name, or rouge1 for one that the predictions do not give."""
-    from ignite_lm.engine.metrics import overlap
+def _mean(values: Sequence[float | None]) -> Scores:
+    return _ratio([(value or 0, value is not None) for value in values])
 
+
+def of_texts(rows: Sequence[Row], name: str, usual: str = "rouge1") -> tuple[str, Scores]:
+    """The score of that name, or the `usual` one if the predictions do not give it."""
+    name = name if name in (*overlap.ROUGES, "bleu", "bleu_rouge", "exact_match", "field_f1") else usual
+    if name == "field_f1":
+        return name, _ratio([answers.compared(row["prediction"], row["references"]).sizes for row in rows])
     if name not in ("bleu", "bleu_rouge"):
-        name = name if name in overlap.ROUGES else "rouge1"
-        return name, _mean(rouge_by_example(rows, name))
+        return name, _mean(by_example(rows, name))
     bleu = overlap.resampled_bleu([row["prediction"] for row in rows], [row["references"] for row in rows])
     if name == "bleu":
         return name, bleu
-    rouge = _mean(rouge_by_example(rows, "rougeL"))
+    rouge = _mean(by_example(rows, "rougeL"))
     return name, lambda drawn: statistics.harmonic_mean([bleu(drawn), rouge(drawn)])
 
 

@@ -99,7 +99,7 @@ def _comparisons(runs: Sequence[Stored]) -> Iterator[dict[str, Any]]:
             groups.setdefault(run.predicted_rows, []).append(run)
     for group in (group for group in groups.values() if len(group) > 1):
         names, scores = zip(*(run.resampled(group[0].settings["best_metric"]) for run in group), strict=True)
-        size, sign = len(group[0].predicted["valid"]), 1 if DIRECTIONS[names[0]] == "lower" else -1
+        size, sign = len(group[0].predicted["valid"]), 1 if DIRECTIONS.get(names[0]) == "lower" else -1
         values = [score(np.ones(size, int)) for score in scores]
         best, *others = sorted(range(len(group)), key=lambda at: sign * values[at])
         rows = [

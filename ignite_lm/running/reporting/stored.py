@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ignite_lm import console
+from ignite_lm.engine.metrics import answers
 from ignite_lm.engine.metrics.directions import SIMPLE_METHODS
 from ignite_lm.running.reporting import comparison
 from ignite_lm.running.reporting.labels import Labels
@@ -79,9 +80,26 @@ class Stored:
     def labels(self) -> Labels | None:
         return Labels(self.predictions, self.settings) if self.labels_things and self.predictions else None
 
+    @property
+    def score_of_a_row(self) -> str:
+        """The name of the score that tells good predictions from bad ones."""
+        own = [spec.rpartition(":")[2] for spec in self.settings.get("metric") or ()]
+        usual = "field_f1" if "field_f1" in self.metrics.get(self.predicted_split, {}) else "rouge1"
+        return next((name for name in own if name in self.predictions[0]), usual)
+
+    def worst_fields(self) -> list[dict[str, Any]]:
+        if "field_f1" not in self.metrics.get(self.predicted_split, {}):
+            return []
+        return answers.by_field(
+            [answers.compared(row["prediction"], row["references"]) for row in self.predictions]
+        )
+
     def extremes(self) -> dict[str, list[tuple[float, dict[str, Any]]]]:
-        scores = comparison.rouge_by_example(self.predictions)
-        ranked = sorted(zip(scores, self.predictions, strict=True), key=lambda item: -item[0])
+        scores = comparison.by_example(self.predictions, self.score_of_a_row)
+        scored = (
+            (score, row) for score, row in zip(scores, self.predictions, strict=True) if score is not None
+        )
+        ranked = sorted(scored, key=lambda item: -item[0])
         count = min(_PREDICTIONS, (len(ranked) + 1) // 2)
         return {"Best": ranked[:count], "Worst": ranked[count:][::-1][:_PREDICTIONS]}
 
@@ -91,7 +109,7 @@ class Stored:
         return (
             comparison.of_labels(Labels(rows, self.settings), name)
             if self.labels_things
-            else comparison.of_texts(rows, name)
+            else comparison.of_texts(rows, name, self.score_of_a_row)
         )
 
     def headline(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.given import typed
+from ignite_lm.config.groups import MetricOptions
 from ignite_lm.config.option import Trait, Values, declared, flag, named, undecided, values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.data.files import hub
@@ -92,3 +93,13 @@ def handlers(config: Config, stored: Mapping[str, Any], is_over: bool) -> tuple[
         )
     # What a dropped handler saved stays in the checkpoints, so the choice to drop it stays too.
     return tuple(dict.fromkeys([*config.handler, *(spec for spec in before if spec == NO_HANDLER)]))
+
+
+def check_metrics(config: Config, stored: Mapping[str, Any]) -> None:
+    """A run's files never name code to run, so the function that picks its best model is named again."""
+    named_now = {spec.rpartition(":")[2] for spec in MetricOptions.of(config).metric}
+    for spec in stored["settings"].get("metric", ()):
+        if (name := spec.rpartition(":")[2]) == config.best_metric and name not in named_now:
+            raise InputError(
+                f"The run in {config.run_dir} picks its best model by --metric {spec}. Name it again."
+            )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from ignite_lm.config.groups import MetricOptions
 from ignite_lm.config.option import Trait, Values, named
 from ignite_lm.config.schema import Config
 from ignite_lm.data.loaders import Dataset
@@ -45,7 +46,8 @@ def for_the_validation(workload: Workload, data: Data) -> Values:
     if not (config.follows_data and config.trains and config.preset == "quick"):
         return {}
     plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
-    if is_few := has_few_rows(config, data.datasets):
+    is_few = has_few_rows(config, data.datasets)
+    if is_few and not MetricOptions.of(config).metric:
         found["best_metric"] = workload.loss_metric
     if config.chosen.isdisjoint(named(config, Trait.LENGTH)):
         epochs = plan.updates // plan.updates_per_epoch

@@ -19,9 +19,9 @@ from ignite_lm.engine import capacity
 from ignite_lm.engine.handlers import trackers
 from ignite_lm.engine.metrics.directions import check_metric
 from ignite_lm.engine.parallel.ranks import Ranks, world_size
-from ignite_lm.engine.precision import has_native_bf16
+from ignite_lm.engine.precision import is_bf16
 from ignite_lm.errors import InputError
-from ignite_lm.models import scratch
+from ignite_lm.models import adapting, scratch
 from ignite_lm.plugins import NO_HANDLER, Plugin, load_handler
 from ignite_lm.running.budget import settings as budget
 from ignite_lm.running.budget import timing
@@ -31,7 +31,7 @@ from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.reporting import summary
 from ignite_lm.running.resume import identity, origins, trained_rows
 from ignite_lm.running.resume.plan import Plan
-from ignite_lm.running.resume.settings import handlers, resumed
+from ignite_lm.running.resume.settings import check_metrics, handlers, resumed
 from ignite_lm.running.startup import choices as choosing
 from ignite_lm.running.startup import model_choice, recipe
 from ignite_lm.running.startup import teacher as teaching
@@ -192,6 +192,7 @@ def _asked(workload_class: type[Workload], given: Values, earlier: _Earlier | No
         config = resumed(
             config, earlier.record, moved, inherited_settings(workload_class) if config.model else ()
         )
+        check_metrics(config, earlier.record)
         is_over = identity.is_over(config, earlier.record, earlier.folder)
         config = replace(config, handler=handlers(config, earlier.record, is_over))
     resolve.check(config)
@@ -250,6 +251,7 @@ def _with_model(
         rows = [row for part in source.each for row in workload_class.sample_texts(part)]
         texts.check_script(rows, codec, lm_type)
         config = replace(config, **texts.lengths(config, rows, codec, lm_type))
+        config = replace(config, **workload_class.settings_from_targets(config, source, codec))
         config = replace(config, **recipe.for_the_model(workload_class, config, source))
     if (name := teaching.teacher_of(config)) and not (
         earlier and identity.is_over(config, earlier.record, earlier.folder)
@@ -263,7 +265,7 @@ def _with_model(
             config, **budget.model_settings(_pretraining(config), lm_type, source, codec, teacher)
         )
         scratch.check_sizes(config)
-    in_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_native_bf16(ranks.device))
+    in_bf16 = is_bf16(config.precision, ranks.device) and adapting.keeps_base(config)
     stand_in = origins.stand_in(earlier.folder, config) if earlier else {}
     workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
     if earlier:

@@ -9,8 +9,10 @@ from torch import Tensor
 from ignite_lm import console
 from ignite_lm.config.option import flag
 from ignite_lm.errors import InputError
-from ignite_lm.models.generation import listed
+from ignite_lm.models.decoding.settings import Decoding, listed
 from ignite_lm.models.loading import lm_type_of
+from ignite_lm.running.model_folder import write_schema
+from ignite_lm.store.exports import SCHEMA
 from ignite_lm.tools.export.llama_cpp import chat, families, vocabulary
 from ignite_lm.tools.export.subject import Subject
 
@@ -144,6 +146,7 @@ class Plan:
         finally:
             writer.close()
         workload = self._subject.workload
+        write_schema(workload, folder)
         if text := chat.modelfile(self.template, workload.tokenizer, self.system, self._parameters()):
             (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
         else:
@@ -180,6 +183,10 @@ class Plan:
                 "llama.cpp gives the mean of its outputs as an embedding."
             )
             return
+        if self._subject.workload.output_schema(Decoding()):
+            console.remark(
+                f"To hold outputs to the run's schema, give llama-server --json-schema-file {SCHEMA}."
+            )
         added = self._subject.workload.tokenizer.added_tokens_decoder.items()
         if ends := [
             t.content for id_, t in added if t.content in _ENDS and not t.special and id_ not in self._stops()

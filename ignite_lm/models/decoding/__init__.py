@@ -1,0 +1,1 @@
+"""Generating text: the settings, our own loop, the choice of each token, and JSON schemas."""
