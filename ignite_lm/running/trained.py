@@ -53,7 +53,7 @@ def _checking_finite(model: Any) -> Iterator[None]:
         with model.register_forward_hook(note):
             yield
     finally:  # the fault may have led to an error of another kind
-        if largest and not torch.stack(largest).amax() < torch.inf:
+        if largest and not float(torch.stack(largest).amax()) < torch.inf:
             raise _NotFinite
 
 

@@ -182,7 +182,7 @@ def test_a_cut_adapter_is_named_and_costs_nothing_that_is_whole(cli):
 def test_rounding_in_bf16_does_not_cost_a_deep_model_its_fast_paths():
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 12}
-    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, **sizes)
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=1.0, **sizes)
     model, ids = transformers.LlamaForCausalLM(config).eval().bfloat16(), torch.arange(4, 20)[None]
     before = model(ids).logits
     apply_patches(model)

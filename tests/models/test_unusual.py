@@ -6,11 +6,15 @@ import pytest
 import torch
 import transformers
 
+import folders
+import ignite_lm
 import tiny
 from chats import on
 from families import SIZE
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE
+from ignite_lm.models.decoding.generation import generate
+from ignite_lm.models.decoding.settings import Decoding
 
 HEADS = SIZE | {"num_key_value_heads": 2, "head_dim": 8}
 EXPERTS = HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -68,6 +72,21 @@ def test_examples_longer_than_a_window_get_the_stock_models_loss(family):
         )
     assert run.fit()["valid"]["nll_sum"] == pytest.approx(total.item(), rel=1e-5)
     assert run.objective.layout != "packed"
+
+
+@pytest.mark.parametrize("family", sorted({*MODELS, *folders.DECODERS, "gemma4_text"} - {"albert"}))
+def test_greedy_tokens_are_those_of_transformers(family):
+    stock = saved(family) if family in MODELS else folders.write(family, "ForCausalLM", "base")
+    model = ignite_lm.load("base", precision="fp32").model
+    ends = model.generation_config.eos_token_id
+    prompts = [[12, 13, 14, 15, *range(20, 20 + size)] for size in (1, 9, 4, 0)]
+    settings = {"max_new_tokens": 10, "eos_token_id": ends, "do_sample": False}
+    settings |= {"output_router_logits": False} if family == "mixtral" else {}
+    for prompt, (ids, end, _) in zip(
+        prompts, generate(model, prompts, Decoding(max_new_tokens=10)), strict=True
+    ):
+        expected = stock.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
+        assert ids + [end] * (end is not None) == expected
 
 
 def test_the_balancing_loss_is_a_logged_term_and_the_total_is_the_stock_models():

@@ -21,7 +21,9 @@ def matches(prediction: str, references: Sequence[str]) -> bool:
 
 def _fields(text: str) -> Fields:
     """A list's items count in any order. Null and empty values are no fields, since most may be null."""
-    found = parts(parsed(text))
+    if (value := parsed(text)) is None:
+        return Counter([("(no JSON)", text)])
+    found = parts(value)
     return Counter((path, v) for path, v in found if v not in (None, "") and not isinstance(v, dict | list))
 
 

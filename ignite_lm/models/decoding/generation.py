@@ -1,5 +1,6 @@
 """Prompts in, and outputs out: by our own loop, or for beams and unusual models by transformers'."""
 
+import inspect
 import itertools
 import threading
 import weakref
@@ -51,8 +52,9 @@ def _most_tokens(model: Any) -> int:
 
 def _batches(model: Any, lengths: Sequence[int], settings: Any) -> Iterator[list[int]]:
     """Prompts of like length go together."""
-    # transformers looks for repeats in the padding too, so then only prompts of one length do.
-    apart = not model.config.is_encoder_decoder and settings.no_repeat_ngram_size
+    # Padding would count as repeated tokens, and would shift a model that cannot be told its positions.
+    is_shifted = loop.knows(model) and "position_ids" not in inspect.signature(model.forward).parameters
+    apart = not model.config.is_encoder_decoder and (settings.no_repeat_ngram_size or is_shifted)
     by_length = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     for _, group in itertools.groupby(by_length, lambda row: lengths[row] if apart else 0):
         rows, copies = list(group), max(settings.num_beams, settings.num_return_sequences)

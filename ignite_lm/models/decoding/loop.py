@@ -12,7 +12,6 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
 )
-from transformers.modeling_outputs import BaseModelOutput
 
 from ignite_lm.models.decoding.cache import filled, new_cache
 from ignite_lm.models.decoding.choosing import Chooser, penalties
@@ -31,8 +30,8 @@ def knows(model: Any) -> bool:
     is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not getattr(
         model, "_is_stateful", False
     )
-    takes = inspect.signature(model.forward).parameters
-    return is_plain and ("cache" in takes or "past_key_values" in takes)
+    takes_a_cache = {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys()
+    return bool(is_plain and takes_a_cache) and model.config.model_type != "prophetnet"
 
 
 class _Rows:
@@ -47,13 +46,12 @@ class _Rows:
                 encoded = model.get_encoder()(input_ids=self.ids, attention_mask=self._own["mask"])
             start = torch.full_like(self.ids[:, :1], model.generation_config.decoder_start_token_id)
             self._own |= {"encoded": encoded[0], "ids": start}
+            self._as_encoded = type(encoded)
             self._caches = [new_cache(spare), new_cache()]
             self._cache: Any = EncoderDecoderCache(*self._caches)
         else:
             texts = [row[seen.bool()].tolist()[:-1] for row, seen in zip(ids, mask, strict=True)]
-            self._cache = filled(
-                lambda ids, cache: self._run(cache, False, input_ids=ids), texts, spare, device
-            )
+            self._cache = filled(self._read, texts, spare, device)
             self._caches = [self._cache]
         self._own["ended"] = torch.zeros(len(ids), dtype=torch.bool, device=device)
 
@@ -69,11 +67,21 @@ class _Rows:
         with known_padding(is_padded):
             return self._model(**inputs, use_cache=True).logits[:, -1]
 
+    def _read(self, ids: Tensor, cache: Any) -> None:
+        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids) + cache.get_seq_length()
+        self._run(
+            cache,
+            False,
+            input_ids=ids,
+            **{"position_ids": positions} if "position_ids" in self._takes else {},
+        )
+
     def logits(self) -> Tensor:
         last, mask = self.ids[:, -1:], self._own["mask"]
         inputs: dict[str, Any] = {"input_ids": last}
         if "encoded" in self._own:
-            inputs = {"decoder_input_ids": last, "encoder_outputs": BaseModelOutput(self._own["encoded"])}
+            encoded = self._as_encoded(last_hidden_state=self._own["encoded"])
+            inputs = {"decoder_input_ids": last, "encoder_outputs": encoded}
         elif "position_ids" in self._takes:
             inputs["position_ids"] = mask.sum(1, keepdim=True) - 1
         return self._run(self._cache, self._is_padded, attention_mask=mask, **inputs).float()
