@@ -30,6 +30,7 @@ OPTIONS = {
     "seq2seq": {"arch": "t5", "prefix": "old ", **PAIRED},
     "dialogue": {"arch": "llama", "generate": True, "system": "sun", **PAIRED},
     "prefer": {"sft_weight": 0.2, "dropout": 0.1},
+    "reinforce": {"reward": "chrf", "samples": 3, "kl_weight": 0.1, "dropout": 0.1},
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert", "max_length": 8},  # so that sentences come in parts
     "embed": {"arch": "bert", "matryoshka_dims": "8", "query_prompt": "old "},
@@ -40,6 +41,7 @@ OPTIONS = {
 LACKS = {
     "electra": {"LoRA": {"lora_rank": 2}, "teacher": {"teacher": "x"}},
     "prefer": {"teacher": {"teacher": "x"}},
+    "reinforce": {"teacher": {"teacher": "x"}},
     "embed": {"teacher": {"teacher": "x"}, "generate": None},
     "answering": {"teacher": {"teacher": "x"}, "generate": None, "predict": None},
     "wider": {"teacher": {"teacher": "x"}},
@@ -59,7 +61,7 @@ def apart(path):
 def row(name, rng):
     text = tiny.sentence(rng, 4, 10)
     words = text.split()
-    if name in ("summarize", "seq2seq", "dialogue"):
+    if name in ("summarize", "seq2seq", "dialogue", "reinforce"):
         return {"source": text, "target": " ".join(words[: rng.randint(1, 3)])}
     if name == "prefer":
         return {
@@ -97,7 +99,7 @@ def subjects(tmp_path_factory):
             str(files.get(name) or tiny.command(name)),
             ["red [MASK]", "[MASK] man walks"] * (name == "mlm"),
         )
-        if base := {"released": "mlm", "prefer": "dialogue"}.get(name):
+        if base := {"released": "mlm", "prefer": "dialogue", "reinforce": "dialogue"}.get(name):
             own = {"model": subject(base).passes("", lambda s: s.plain.dir / "best")} | OPTIONS.get(name, {})
         else:
             own = SMALL | OPTIONS[name]

@@ -60,6 +60,7 @@ _OWN = {
     "seq2seq": {"arch": "t5", **_PAIRED},
     "dialogue": {"arch": "gpt2", **_PAIRED},
     "prefer": {"arch": "gpt2", "data": "sample", "max_length": 96, "eval_limit": 6, **_PAIRED},
+    "reinforce": {"arch": "gpt2", "samples": 4, "reward": "chrf", **_PAIRED},
     "embed": {"arch": "bert", "data": "sample", "eval_limit": 6},
     "classify": {"arch": "bert", "data": "sample"},
     "tag": {"arch": "bert", "data": "sample"},

@@ -165,6 +165,8 @@ def audit(run_dir: Path, output: Path | None, folds: int, **options: Any) -> Non
     "prefix",
     "generate",
     "metric",
+    "reward",
+    "reward_weights",
     "stride",
     "max_length",
 )

@@ -33,7 +33,7 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
     if name == "data" and isinstance(value, list | tuple):  # one source stays a string
         sources = tuple(_convert(name, setting, item) for item in value)
         return sources if len(sources) > 1 else sources[0]
-    if name in ("data_weights", "matryoshka_dims") and isinstance(value, list | tuple):
+    if name in ("data_weights", "matryoshka_dims", "reward_weights") and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     if name == "json_schema" and value != "":
         return json_schema.checked(value)
@@ -72,7 +72,7 @@ def hint(schema: type[Config], key: str) -> str:
     for group, reason in schema.lacks_because.items():
         if key in declared(group):
             return reason
-    if key == "metric" and key not in settings:
+    if key == "metric" and not named(schema, Trait.CODE):
         return "It scores generated text. Here, add a score in a --handler, with run.add_metric()."
     names = {other: name for name, own in settings.items() for other in (name, *own.rules.elsewhere)}
     names |= {name: name for name in ("config", "dry_run", "prepare_only")}

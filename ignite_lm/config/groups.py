@@ -272,5 +272,5 @@ class DecodingOptions(Group):
 @dataclass(frozen=True, kw_only=True)
 class MetricOptions(Group):
     _heading = "Scores of your own"
-    metric: tuple[str, ...] = option((), "FILE.py:FUNCTION, which gives each generated output a number, the higher the better. Repeatable. The first picks the best model.", free=True, traits=Trait.NAME, elsewhere=("compute_metrics",))
+    metric: tuple[str, ...] = option((), "FILE.py:FUNCTION, which gives each generated output a number, the higher the better. Repeatable. The first picks the best model.", free=True, traits=Trait.NAME | Trait.CODE, elsewhere=("compute_metrics",))
 # fmt: on

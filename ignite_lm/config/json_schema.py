@@ -11,6 +11,7 @@ from typing import Any
 from ignite_lm.errors import InputError, first_line
 
 FREE = "none"  # as a --json-schema, it lifts the one that a run has
+KEYS = "json_keys"  # a run remembers their order, if all its targets are objects
 ANY_OBJECT = '{"type": "object"}'
 _DEFINING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 # A gap is a space, or a line break and an indent. With any number of spaces, a model may never end.

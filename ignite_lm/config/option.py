@@ -28,6 +28,7 @@ class Trait(enum.Flag):
     FORMAT = enum.auto()  # an export carries it, since the model's use depends on it
     DECODING = enum.auto()
     PROMPT = enum.auto()  # text that is put into every input
+    CODE = enum.auto()  # it may name functions, which are run only if the command itself names them
     LIST = enum.auto()  # given once, it has commas between its values
     # Unless it is given, the data decides it, and it does not carry over to other runs.
     INFERRED = enum.auto()

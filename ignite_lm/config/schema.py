@@ -11,6 +11,7 @@ from ignite_lm.config.option import Need, Trait, decided, option
 from ignite_lm.errors import InputError
 
 LONGEST_PLANNED = 2048  # the most --max-length that a --budget chooses
+_FURTHER = ("prefer", "reinforce")  # which keep the format of the run that they start from
 _OWN_TEACHER = "A workload of your own loads its teacher itself, and marks it with hold_frozen()."
 
 
@@ -40,6 +41,7 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
     reads_running_text: ClassVar[bool] = False  # and not rows that are each an example
     follows_data: ClassVar[bool] = False  # its lengths grow to hold the rows, unless they are given
     reads_turns: ClassVar[bool] = False  # a list as the source is a conversation
+    needs_its_start: ClassVar[bool] = False  # a resume loads --model again, to compare with
     # The workloads from whose runs it takes over how --model is prompted.
     inherits_from: ClassVar[tuple[str, ...]] = ()
     # For the groups that other workloads have, why this one does not.
@@ -126,7 +128,7 @@ class SummarizeConfig(FinetuningConfig):
 
     separator: str = option(" TL;DR:", "The text between document and summary.", traits=Trait.FORMAT | Trait.PROMPT)
 
-    inherits_from = ("summarize", "prefer")
+    inherits_from = ("summarize", *_FURTHER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +137,7 @@ class Seq2SeqConfig(FinetuningConfig):
 
     prefix: str = option("", "Text put before every source, such as T5's 'summarize: '.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("source_prefix",))
 
-    inherits_from = ("seq2seq", "prefer")
+    inherits_from = ("seq2seq", *_FURTHER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +152,7 @@ class DialogueConfig(FinetuningConfig):
     generate_on: str = option("last", "The replies that --generate generates: each conversation's last, or all.", choices=("last", "replies"), traits=Trait.FORMAT)
 
     reads_turns = True
-    inherits_from = ("dialogue", "prefer")
+    inherits_from = ("dialogue", *_FURTHER)
 
     def _check(self) -> None:
         if self.generate_on != "last" and not self.generate:
@@ -158,7 +160,20 @@ class DialogueConfig(FinetuningConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreferConfig(PairedConfig):
+class FurtherTuningConfig(PairedConfig):
+    """For a model that replies already, in any of the formats."""
+
+    system: str | None = option(None, "A system prompt for conversations that have none. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
+    chat_template: str | None = option(None, "`chatml`, a Jinja file, or a model that has one. Default: the model's own.", traits=Trait.NAME | Trait.ORIGIN)
+    separator: str | None = option(None, "The text between prompt and reply, in place of a chat's turns. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
+    prefix: str = option("", "For an encoder-decoder, text put before every prompt. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("source_prefix",))
+
+    reads_turns = True
+    inherits_from = ("summarize", "seq2seq", "dialogue", *_FURTHER)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferConfig(FurtherTuningConfig):
     """Tune a model on pairs of a better and a worse reply, or on ratings of single replies."""
 
     loss: str = option("dpo", "The loss. Ratings of single replies take kto.", choices=("dpo", "ipo", "simpo", "kto"), traits=Trait.FORMAT, elsewhere=("loss_type",))
@@ -170,13 +185,7 @@ class PreferConfig(PairedConfig):
     target: str | None = option(None, "The column with the chosen reply, or with the reply that is rated.")
     rejected: str | None = option(None, "The column with the rejected reply.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
     rating: str | None = option(None, "The column that says whether a single reply is good, or a Jinja template such as '{{ stars > 3 }}'.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
-    system: str | None = option(None, "A system prompt for conversations that have none. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
-    chat_template: str | None = option(None, "`chatml`, a Jinja file, or a model that has one. Default: the model's own.", traits=Trait.NAME | Trait.ORIGIN)
-    separator: str | None = option(None, "The text between prompt and reply, in place of a chat's turns. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT)
-    prefix: str = option("", "For an encoder-decoder, text put before every prompt. Default: that of --model's run.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("source_prefix",))
 
-    reads_turns = True
-    inherits_from = ("summarize", "seq2seq", "dialogue", "prefer")
     lacks_because = {groups.TeacherOptions: "`prefer` learns from its data's preferences, and --reference names the model that it stays near."}
 
     def _check(self) -> None:
@@ -184,6 +193,30 @@ class PreferConfig(PairedConfig):
             raise InputError("`prefer` reads a whole conversation from one row. Drop --conversation-column, and give lists of messages.")
         if self.rejected and self.rating:
             raise InputError("--rejected is for pairs, and --rating for single replies. Drop one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReinforceConfig(FurtherTuningConfig):
+    """Improve a model's replies by a reward: a function of your own, or one of the scores."""
+
+    reward: tuple[str, ...] = option((), "FILE.py:FUNCTION, or a score against the targets: field_f1, exact_match, valid_json, rougeL, rouge1, rouge2 or chrf. Repeatable. Default: field_f1 for JSON targets, and rougeL for others.", free=True, traits=Trait.NAME | Trait.CODE, elsewhere=("reward_funcs", "metric"))
+    reward_weights: str | None = option(None, "What each reward is multiplied by in their sum, such as 1,0.5. Default: 1 each.", traits=Trait.FORMAT)
+    samples: int = option(8, "Replies that are sampled for each prompt. --batch-size counts prompts.", low=2, high=256, needs=(TRAINING,), elsewhere=("num_generations",))
+    temperature: float = option(1.0, "Of those samples.", low=0.01, high=10, needs=(TRAINING,))
+    kl_weight: float = option(0.0, "Weight of the divergence from the model that the run starts from, which keeps it near.", low=0, needs=(TRAINING,), elsewhere=("beta", "kl_coef"))
+    target: str | None = option(None, "The column with a right answer, for a reward that needs one.")
+
+    needs_its_start = True
+    lacks_because = {groups.TeacherOptions: "`reinforce` learns from its rewards, and --kl-weight keeps it near its start."}
+
+    @property
+    def weights_of_rewards(self) -> list[float]:
+        given = self.reward_weights
+        return list(map(float, given.split(","))) if given else [1.0] * len(self.reward)
+
+    def _check(self) -> None:
+        if self.reward_weights is not None and not re.fullmatch(r"-?\d*\.?\d+(, *-?\d*\.?\d+)*", self.reward_weights):
+            raise InputError(f"--reward-weights takes numbers such as 1,0.5, not {self.reward_weights!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

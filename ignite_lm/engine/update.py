@@ -16,13 +16,14 @@ from ignite_lm.data.batches import Batch, to_device, total_lengths
 from ignite_lm.engine import backward as schedules
 from ignite_lm.engine.acceleration import Acceleration
 from ignite_lm.engine.loss import Loss, Part
-from ignite_lm.engine.objectives.base import Objective
+from ignite_lm.engine.objectives.base import Objective, RolledOut, RollOut
 from ignite_lm.engine.parallel.strategies import Strategy
 from ignite_lm.engine.precision import Precision
 from ignite_lm.engine.prefetch import PreparedBatch, split
 from ignite_lm.errors import RunError, is_out_of_memory
 from ignite_lm.models.patches import gpu_attention
 from ignite_lm.models.patches.fused_step import guarded_step
+from ignite_lm.models.patches.probe import probing
 
 
 def count(objective: Objective, batch: Batch) -> dict[str, int]:
@@ -55,6 +56,7 @@ class Update:
         self._config, self._micro_batch_size = config, config.micro_batch_size
         self._tried_compiling = not strategy.is_whole  # the trial is each rank's own affair
         self.transforms: list[Callable[[Batch], Batch | None]] = []
+        self.observed: dict[str, float] = {}  # means over the last update's rollouts
         self.completed = 0  # the update that the weights stand at
         self.whole = True  # false while the weights are being changed
 
@@ -63,7 +65,11 @@ class Update:
         for transform in self.transforms:
             batch = transform(batch) or batch
         own = count(self.loss.objective, batch)
+        if roll_out := self.loss.objective.roll_out:
+            batch, own, self.observed = self._roll_out(roll_out, batch | {"filler": filler}, step)
         counts = dict(zip(own, self._ranks.sum([0 if filler else n for n in own.values()]), strict=True))
+
+        filler = filler or own.get("trained_examples") == 0
 
         rng = sampling.generator(sampling.UPDATE, self._config.seed, step)
         shared = self.loss.objective.inputs_of_update(batch, self._ranks.gather, rng)
@@ -77,7 +83,12 @@ class Update:
         self.whole, self.completed = True, step
         named = dict(zip(["loss", *self.loss.names()], losses.unbind(), strict=True))
         # A term may be called `loss` too, and the total takes that name.
-        return counts | named | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
+        return counts | named | self.observed | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
+
+    def _roll_out(self, roll_out: RollOut, batch: Batch, step: int) -> RolledOut:
+        self.optimizer.zero_grad()
+        with probing(self.loss.objective), self.strategy.repeated_use(), self.precision.autocast():
+            return roll_out(batch, step, self._ranks.gather)
 
     def prepare_ahead(self, batch: Batch) -> Batch:
         """For the loader's threads. With transforms the batch is not yet what the step will see."""
@@ -95,6 +106,7 @@ class Update:
         self.optimizer.zero_grad()
         parts = split(batch, objective, self._micro_batch_size)
         total, real = self.strategy.passes(len(parts)), 0 if filler else len(parts)
+        examples = max(1, counts.get("trained_examples", counts["examples"]))
         # A compiled pass without gradients need not draw the dropout of the one that repeats it.
         may_compile = total == 1 or not objective.compares
 
@@ -111,7 +123,7 @@ class Update:
             module = self._module
             with self.strategy.gradient_sync(syncs), self.compilation.active(compiled):
                 with self.precision.autocast():
-                    found = module(inputs, counts, len(part["input_ids"]) / counts["examples"])
+                    found = module(inputs, counts, len(part["input_ids"]) / examples)
                 yield found
 
         def backward(number: int, loss: Tensor) -> None:

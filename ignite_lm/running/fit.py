@@ -91,7 +91,8 @@ class Fitting:
             raise
         try:
             start = self._place()
-            if self._trainer.total:  # now, since loading the best model merges its adapters
+            # Now, since loading the best model merges its adapters. What is sampled is not known before.
+            if self._trainer.total and not self._setup.workload.objective.roll_out:
                 handlers.speed.flops_of = flops.counter(self._setup.workload, self._loader.dataset)
             self._train()
             with contextlib.suppress(Interrupted):

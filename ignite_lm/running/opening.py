@@ -27,7 +27,7 @@ from ignite_lm.running.model import texts
 from ignite_lm.running.model.assembly import as_trained, assemble
 from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.resume import exported, origins, trained_rows
-from ignite_lm.running.resume.settings import as_stored
+from ignite_lm.running.resume.settings import as_stored, without_code
 from ignite_lm.store import checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
@@ -71,7 +71,7 @@ def stored_settings(folder: RunFolder, spec: Spec, changes: Values) -> tuple[typ
             f"{folder.path} is a {stored['workload']} run, not {workload_class.name}. Change --workload."
         )
     _refuse_unknown(workload_class, changes)
-    config = as_stored(workload_class.schema, stored, {"metric": None} | changes)
+    config = as_stored(workload_class.schema, stored, without_code(workload_class.schema, stored) | changes)
     # Names that are given now have to be matched to the model's.
     anew: Values = (
         {"label_origin": ""} if "label_names" in changes and "label_origin" in undecided(config) else {}

@@ -187,6 +187,10 @@ class Workload(Recipe, InUse[C], ABC):
         """The tokens whose embeddings have to learn, even where the rest are frozen."""
         return tuple(self.tokenizer.convert_tokens_to_ids(list(map(typed_token, self.config.add_token))))
 
+    def code_files(self) -> dict[str, str]:
+        """By name, the files of a user's functions that decide what is learnt."""
+        return {}
+
     def teacher_classes(self, teacher: Any) -> Any:
         """Which of a teacher's outputs are learnt, as the objective's `learn_from` takes it."""
         return len(self.tokenizer)

@@ -10,6 +10,7 @@ import numpy as np
 from ignite.metrics import Metric
 
 from ignite_lm.config.groups import MetricOptions
+from ignite_lm.config.json_schema import KEYS
 from ignite_lm.config.option import Trait, Values, declared, values_of
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
@@ -82,15 +83,19 @@ class Finetuning(Workload[P]):
 
     @cached_property
     def _functions(self) -> list[Function]:
-        found = [Function.load("--metric", spec) for spec in MetricOptions.of(self.config).metric]
-        taken = {*NAMES, *TOTALS, *token_scores()}
-        for function in found:
+        return self._named_apart(
+            [Function.load("--metric", spec) for spec in MetricOptions.of(self.config).metric]
+        )
+
+    def _named_apart(self, functions: list[Function], *more: str) -> list[Function]:
+        taken = {*NAMES, *TOTALS, *token_scores(), *more}
+        for function in functions:
             if function.name in taken:
                 raise InputError(
                     f"{function.label}: there is a score named {function.name} already. Rename it."
                 )
             taken.add(function.name)
-        return found
+        return functions
 
     @cached_property
     def better(self) -> Mapping[str, str]:  # type: ignore[override]
@@ -101,7 +106,7 @@ class Finetuning(Workload[P]):
             decoding.json_schema or self.config.json_schema,
             self.objective.model.generation_config.eos_token_id,
         )
-        return json_outputs.schema_of(given, self._memory.get(json_outputs.KEYS), self.codec, ends)
+        return json_outputs.schema_of(given, self._memory.get(KEYS), self.codec, ends)
 
     def makes_its_batches(self) -> bool:
         return True
@@ -181,19 +186,18 @@ class Finetuning(Workload[P]):
     def build_metrics(self) -> dict[str, Metric]:
         if not self._generates:
             return token_scores()
-        in_json = json_outputs.KEYS in self._memory
+        in_json = KEYS in self._memory
         return generation_scores(self._simple_score, in_json, self._functions) | token_scores()
 
     def infer(self, batch: Batch) -> dict[str, Any]:
         rows = [row for row, references in enumerate(batch.get("references", [])) if references]
         outputs = self._generate([batch["prompt"][row] for row in rows], Decoding())
-        generated = [
-            {key: batch[key][row] for key in ("source", "messages", "fields")}
-            | {"index": int(batch["index"][row]), "references": list(batch["references"][row])}
-            | {"prediction": self._text_of(output), "ids": output.ids, "at_limit": output.at_limit}
-            for row, output in zip(rows, outputs, strict=True)
-        ]
-        return {"generated": generated}
+        return {"generated": [self._output_row(batch, *each) for each in zip(rows, outputs, strict=True)]}
+
+    def _output_row(self, batch: Batch, row: int, output: Generated) -> dict[str, Any]:
+        found = {key: batch[key][row] for key in ("source", "messages", "fields")}
+        found |= {"index": int(batch["index"][row]), "references": list(batch["references"][row])}
+        return found | {"prediction": self._text_of(output), "ids": output.ids, "at_limit": output.at_limit}
 
     def _text_of(self, output: Generated) -> str:
         return trimmed(self.codec.decode(output.ids))
@@ -251,11 +255,7 @@ class Finetuning(Workload[P]):
         return roomy.prompt(self.to_query(text).content)
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
-        format_ = self._format_for(decoding.max_new_tokens)
-        roomy = dataclasses.replace(
-            format_, max_length=64 * self.max_length, prompt_length=64 * self.max_length
-        )
-        return len(roomy.prompt(query.content)) > len(format_.prompt(query.content))
+        return self._format_for(decoding.max_new_tokens).cuts(query.content)
 
     def answer_queries(self, queries: Sequence[Query], decoding: Decoding) -> list[str]:
         format_ = self._format_for(decoding.max_new_tokens)

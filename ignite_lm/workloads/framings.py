@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from ignite_lm import console
-from ignite_lm.config.schema import DialogueConfig, PairedConfig, PreferConfig, Seq2SeqConfig, SummarizeConfig
+from ignite_lm.config.schema import (
+    DialogueConfig,
+    FurtherTuningConfig,
+    PairedConfig,
+    Seq2SeqConfig,
+    SummarizeConfig,
+)
 from ignite_lm.data.paired.chat_template import ChatTemplate
 from ignite_lm.data.paired.conversation import Context, Turn
 from ignite_lm.data.paired.dialogue import PlainDialogue, TemplatedDialogue
@@ -47,7 +53,7 @@ class Framing(ABC):
 
 
 class Chat(Framing):
-    _config: DialogueConfig | PreferConfig
+    _config: DialogueConfig | FurtherTuningConfig
 
     def __init__(self, config: PairedConfig, codec: Codec, loss_on: str) -> None:
         super().__init__(config, codec)
@@ -100,7 +106,7 @@ class Summary(Framing):
 
 
 class EncoderDecoder(Framing):
-    _config: Seq2SeqConfig | PreferConfig
+    _config: Seq2SeqConfig | FurtherTuningConfig
 
     @cached_property
     def _around_target(self) -> tuple[list[int], list[int]]:

@@ -15,8 +15,6 @@ from ignite_lm.engine.metrics.answers import OF_JSON
 from ignite_lm.errors import InputError
 from ignite_lm.models.decoding.grammar import Grammar, can_be_held
 
-KEYS = "json_keys"  # a run remembers their order, if all its targets are objects
-
 
 def _targets(row: Conversation) -> Iterator[str]:
     return (turn.content for turn in row.context + row.replies if turn.role == "assistant" and turn.scored)
@@ -49,7 +47,7 @@ def settings(config: PairedConfig, parts: Sequence[Sequence[Conversation]], code
     keys = key_order(text for row in tried for text in _targets(row))
     if config.json_schema and has_schema and config.trains:
         _check_fit(tried, json_schema.in_order(config.json_schema, keys), codec)
-    found: Values = {"remembered": json.dumps({KEYS: keys})} if config.trains else {}
+    found: Values = {"remembered": json.dumps({json_schema.KEYS: keys})} if config.trains else {}
     return found | {"generate": True} | ({"best_metric": "field_f1"} if keys else {})
 
 

@@ -1,58 +1,40 @@
 """A model learns to prefer the better of two replies, or replies that were rated good."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_lm import console
-from ignite_lm.config.option import Values, flag
+from ignite_lm.config.option import Values
 from ignite_lm.config.recipes.finetuning import PreferRecipe
 from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.batches import Example
 from ignite_lm.data.files.columns import Account, Input
 from ignite_lm.data.paired import compared, preferences
-from ignite_lm.data.paired.chat_template import set_template
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
-from ignite_lm.data.tokenization import languages
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.engine.metrics.generated import predictions
 from ignite_lm.engine.metrics.preferences import SCORES, preference_scores
 from ignite_lm.engine.metrics.whole_split import generated_scores, whole_split_scores
 from ignite_lm.engine.objectives.preference import KTO, Compared, Preference
 from ignite_lm.errors import InputError
-from ignite_lm.models import loading, scratch, weights
-from ignite_lm.workloads import finetuning, framings
+from ignite_lm.models import weights
 from ignite_lm.workloads.base import Prepared
+from ignite_lm.workloads.further_tuning import FurtherTuning
 from ignite_lm.workloads.queries import Query
 
 _LESS_LIKELY = 0.05  # nats a token
 _UNBALANCED = 2  # times as much weight on one kind of reply
 
 
-class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
+class Prefer(PreferRecipe, FurtherTuning[PreferConfig]):
     objective: Preference
     _sample, _reader = "preferences", preferences.PREFERENCES
     _has_warned, loss_metric = False, "loss"
-
-    @classmethod
-    def lm_type_for(cls, config: PreferConfig) -> str:
-        if config.model:
-            return "seq2seq" if loading.read_architecture(config.model).is_encoder_decoder else "causal"
-        return "seq2seq" if config.arch in scratch.ARCHS_OF["seq2seq"] else "causal"
-
-    @classmethod
-    def complete_tokenizer(cls, tokenizer: Any, config: PreferConfig) -> None:
-        if config.chat_template:
-            set_template(tokenizer, config.chat_template)
-
-    @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: PreferConfig) -> None:
-        languages.set_languages(tokenizer, config.source_lang, config.target_lang)
 
     @classmethod
     def settings_from_data(cls, config: PreferConfig, source: Source) -> Values:
@@ -64,22 +46,6 @@ class Prefer(PreferRecipe, finetuning.Finetuning[PreferConfig]):
     @classmethod
     def settings_from_targets(cls, config: PreferConfig, source: Source, codec: Codec) -> Values:
         return {}  # its evaluation generates nothing
-
-    @cached_property
-    def _framing(self) -> framings.Framing:
-        config, codec = self.config, self.codec
-        if self.lm_type == "seq2seq":
-            self._refuse("a decoder-only model", "system", "chat_template", "separator")
-            return framings.EncoderDecoder(config, codec)
-        self._refuse("an encoder-decoder", "prefix")
-        if config.separator is None:
-            return framings.Chat(config, codec, "last")
-        self._refuse("a chat, and not for a format with --separator", "system", "chat_template")
-        return framings.Summary(config, codec)
-
-    def _refuse(self, purpose: str, *options: str) -> None:
-        if given := [flag(name) for name in options if getattr(self.config, name)]:
-            raise InputError(f"{given[0]} is for {purpose}. Drop it.")
 
     def build_objective(self) -> Preference:
         config, model = self.config, self._load_model()

@@ -10,6 +10,7 @@ BUILT_IN: dict[str, type[Recipe]] = {
     "seq2seq": finetuning.Seq2SeqRecipe,
     "dialogue": finetuning.DialogueRecipe,
     "prefer": finetuning.PreferRecipe,
+    "reinforce": finetuning.ReinforceRecipe,
     "classify": finetuning.ClassifyRecipe,
     "tag": finetuning.TagRecipe,
     "embed": finetuning.EmbedRecipe,

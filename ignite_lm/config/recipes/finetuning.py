@@ -1,9 +1,11 @@
 """The presets of the workloads that start from a pretrained model."""
 
+import json
 import math
 from typing import Any
 
 from ignite_lm.config import schema as schemas
+from ignite_lm.config.json_schema import KEYS
 from ignite_lm.config.option import Values
 from ignite_lm.config.recipes.base import Recipe
 
@@ -46,10 +48,16 @@ def _upper_layers(config: Any, layers: int, rate: float) -> Values:
 class _ReplyingRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
-        found = _upper_layers(config, layers, _rate_to_generate(width, layers))
+        # Free text overfits soon. JSON has one right answer, and gains from more training.
+        in_json = KEYS in json.loads(config.remembered or "{}")
+        found = _upper_layers(
+            config, layers, min(1e-3, _rate_to_generate(width, layers) * (2.5 if in_json else 1))
+        )
         if examples > _ENOUGH_FOR_ALL_LAYERS:
             found = {name: value for name, value in found.items() if name == "lr"}
-        return found | {"epochs": max(config.epochs or 0, _epochs(examples) // 2)}  # it overfits sooner
+        epochs = _epochs(examples) + 1 if in_json else _epochs(examples) // 2
+        found |= {"batch_size": 8} if in_json and epochs > 2 else {}
+        return found | {"epochs": max(config.epochs or 0, epochs)}
 
 
 class SummarizeRecipe(_ReplyingRecipe):
@@ -162,6 +170,33 @@ class PreferRecipe(Recipe):
         # SimPO's rewards are means over the tokens, where the others' are sums.
         own = {"beta": 2.0} if given.get("loss") == "simpo" else {}
         return super().defaults(given) | own | ({"lr": 2e-4} if "lora_rank" in given else {})
+
+
+class ReinforceRecipe(Recipe):
+    schema = schemas.ReinforceConfig
+    presets = {
+        "quick": _WARMING_UP
+        | {
+            "model": _CHAT_MODEL,
+            "max_length": 512,
+            "dropout": 0.0,  # the loss is for the model that drew the samples
+            "batch_size": 8,
+            "epochs": 1,
+            "min_steps": 30,
+            "lr": 3e-5,
+            "warmup_steps": 30,
+            "log_every": 5,
+            "eval_first": True,
+        }
+    }
+
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        return _upper_layers(config, layers, _rate_to_generate(width, layers) / 4)
+
+    @classmethod
+    def defaults(cls, given: Values) -> Values:
+        return super().defaults(given) | ({"lr": 5e-4} if "lora_rank" in given else {})
 
 
 class _LabellingRecipe(Recipe):

@@ -11,7 +11,7 @@ from ignite_lm.data import sampling
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.cache import Cache
 from ignite_lm.data.paired.conversation import Conversation
-from ignite_lm.data.paired.encoded import examples_of
+from ignite_lm.data.paired.encoded import examples_of, shown
 from ignite_lm.data.paired.formats import Format, Seq2SeqFormat, SummaryFormat
 from ignite_lm.data.rows import Rows
 from ignite_lm.data.stored import key_of, tokenized
@@ -93,11 +93,11 @@ class ComparedReplies(Sequence[Example]):
         )
         self.rows, self.cut, self.too_long = len(sample), self.counts["cut"], self.counts["too_long"]
         self._decoder_start = format_.decoder_start_id if isinstance(format_, Seq2SeqFormat) else None
-        self._generates, shown = generates, dict[Any, Any]()
+        self._generates, picked = generates, dict[Any, Any]()
         for at in sampling.fixed_sample(len(self), _SHOWN * _NEARBY) if generates else ():
-            if len(shown) < _SHOWN:
-                shown.setdefault((row := sample[self._tokens(at).row]).context, (at, row))
-        self._shown: dict[int, Conversation] = dict(shown.values())
+            if len(picked) < _SHOWN:
+                picked.setdefault((row := sample[self._tokens(at).row]).context, (at, row))
+        self._shown: dict[int, Conversation] = dict(picked.values())
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -120,6 +120,5 @@ class ComparedReplies(Sequence[Example]):
         if not self._generates:
             return example
         if not (row := self._shown.get(index)):
-            return example | {"prompt": [], "source": "", "references": (), "fields": {}}
-        shown = {"source": row.source, "references": row.references, "fields": row.fields}
-        return example | {"prompt": self._format.prompt(row)} | shown
+            return example | {"prompt": []} | shown(Conversation(()), ())
+        return example | {"prompt": self._format.prompt(row)} | shown(row, row.references)

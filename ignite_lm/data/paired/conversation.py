@@ -54,6 +54,12 @@ class Conversation(NamedTuple):
         return cls(tuple(Turn("user", part) for part in parts))
 
     @property
+    def asks(self) -> bool:
+        return any(turn.role != "system" for turn in self.context) and not any(
+            turn.is_empty for turn in self.context
+        )
+
+    @property
     def source(self) -> str:
         return "\n".join(turn.content for turn in self.context)
 

@@ -24,6 +24,12 @@ def examples_of(conversation: Conversation, format_: Format) -> list[Example]:
         raise InputError(f"{conversation.file}, line {conversation.line}: {error}") from None
 
 
+def shown(row: Conversation, references: Sequence[str]) -> dict[str, Any]:
+    """What the scores of an output need of its row."""
+    messages = [{"role": turn.role, "content": turn.content} for turn in row.context]
+    return {"source": row.source, "messages": messages, "references": references, "fields": row.fields}
+
+
 class Encoded(Sequence[Example]):
     """The examples of `count` conversations, for each one's first reply.
 
@@ -68,9 +74,7 @@ class Encoded(Sequence[Example]):
         if self._references is None:
             return example
         row, references = self._conversation(number), self._references[number] if "prompt" in stored else ()
-        shown: dict[str, Any] = {"source": row.source, "references": references, "fields": row.fields}
-        shown["messages"] = [{"role": turn.role, "content": turn.content} for turn in row.context]
-        return {"prompt": np.empty(0, np.int64)} | example | shown
+        return {"prompt": np.empty(0, np.int64)} | example | shown(row, references)
 
 
 def for_training(rows: Rows, limit: int | None, format_: Format, cache: Cache) -> Encoded:

@@ -1,7 +1,7 @@
 """How a conversation is laid out in tokens. Training, evaluation and `generate` all go through these."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ignite_lm.data.batches import IGNORE, Example
 from ignite_lm.data.paired.conversation import Conversation
@@ -24,6 +24,11 @@ class Format(ABC):
     @abstractmethod
     def prompt(self, conversation: Conversation) -> list[int]:
         """What generation starts from."""
+
+    def cuts(self, conversation: Conversation) -> bool:
+        """Whether its prompt lacks a part of it."""
+        roomy = replace(self, max_length=64 * self.max_length, prompt_length=64 * self.max_length)
+        return len(roomy.prompt(conversation)) > len(self.prompt(conversation))
 
     def unscored(self) -> Example:
         """What stands for a conversation that is only generated for."""

@@ -38,9 +38,9 @@ _KNOWN: tuple[tuple[tuple[str, ...], str], ...] = (
     (("input",), "output"),
     (("src",), "tgt"),
 )
-_SOURCES, _TARGETS = {name for names, _ in _KNOWN for name in names}, {name for _, name in _KNOWN}
+_SOURCES, TARGETS = {name for names, _ in _KNOWN for name in names}, {name for _, name in _KNOWN}
 _CONVERSATIONS, SYSTEM = ("messages", "conversations", "conversation"), ("system", "system_prompt")
-KNOWN_NAMES = _SOURCES | _TARGETS
+KNOWN_NAMES = _SOURCES | TARGETS
 _NAME_THEM = "Say which to use with --source and --target."
 
 
@@ -191,8 +191,8 @@ def _by_names(table: Table, source: str | None, target: str | None) -> tuple[lis
         raise table.doubt(f"Which is the {lacking}?", f"Name it with --{lacking}.")
     if len(free) == 2:
         first, second = map(normal, free)
-        is_contrary = first in _TARGETS or second in _SOURCES
-        if (first in (*_SOURCES, "column1") or second in _TARGETS) and not is_contrary:
+        is_contrary = first in TARGETS or second in _SOURCES
+        if (first in (*_SOURCES, "column1") or second in TARGETS) and not is_contrary:
             return free[:1], free[1]
     raise table.doubt("Which is the source, and which the target?", _NAME_THEM)
 
@@ -224,7 +224,7 @@ def choose(table: Table, config: PairedConfig, labelled: bool = True) -> Parser:
         return _translation(table, nested, config, labelled)
     if not target:
         talk = table.find(*(name for name in _CONVERSATIONS if normal(source or name) == name))
-        if talk and (source or not table.find(*_TARGETS)):
+        if talk and (source or not table.find(*TARGETS)):
             return _messages(table, talk, labelled)
         if not source and table.find("entities") and (table.find("sent_tokens") or not labelled):
             return entity_rows()

@@ -20,7 +20,7 @@ _OPENS_A_TURN = re.compile(r"\s*(?:<s>\s*|<bos>)?(<[|｜][\w▁]+[|｜]>|<start_
 _ENDS_A_TURN = re.compile(r"(<[|｜][\w▁]+[|｜]>|<end_of_turn>|</s>|<eos>)\s*\Z")
 
 
-def _known(config: PairedConfig) -> list[str]:
+def known_names(config: PairedConfig) -> list[str]:
     specs = (config.source, config.target, config.conversation_column, config.role_column)
     named = [name for spec in specs if spec for name in Field(spec, "--source").columns]
     return [*named, *layouts.KNOWN_NAMES]
@@ -30,7 +30,7 @@ def read_inputs(given: Input, config: PairedConfig, trained_on: Columns) -> Iter
     """What to generate for. Targets are not needed."""
     asked = replace(config, source=given.source or config.source)
     own = [" + ".join(names) for names in trained_on]
-    table = given.table([*_known(asked), *own])
+    table = given.table([*known_names(asked), *own])
     if config.conversation_column and table.find(config.conversation_column):
         return (row for row in TurnRows(table, asked).conversations(False) if isinstance(row, Conversation))
     # A template's text is part of the run's format, so its columns must be there.
@@ -64,7 +64,7 @@ def without_markup(path: Path, rows: Iterable[Any]) -> Iterator[Any]:
 def _answered(row: Conversation | Skipped, roles: dict[str, str]) -> Conversation | Skipped:
     if isinstance(row, Skipped):
         return row
-    if all(turn.role == "system" for turn in row.context) or any(turn.is_empty for turn in row.context):
+    if not row.asks:
         return Skipped(row.line, Empty(roles["source"]))
     replies = tuple(reply for reply in row.replies if not reply.is_empty)
     return (
@@ -75,7 +75,7 @@ def _answered(row: Conversation | Skipped, roles: dict[str, str]) -> Conversatio
 
 
 def _with_targets(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
-    table = given.table(_known(config))
+    table = given.table(known_names(config))
     if config.conversation_column:
         turns = TurnRows(table, config)
         layout = Layout(turns.roles, turns.conversations(labelled=True), lambda: table.unused(turns.columns))

@@ -4,6 +4,7 @@ ignite's TerminateOnNan is not used: it reads the device at each step, acts on o
 are spoilt, and ends the run as a success.
 """
 
+import math
 import statistics
 from typing import Any
 
@@ -29,7 +30,7 @@ class Losses:
         self._history, self._speed, self._optimizer, self._every = history, speed, optimizer, config.log_every
         # The scaler overflows on purpose while it looks for its scale.
         self._fp16, self._most_skipped = fp16, config.max_skipped or (25 if fp16 else 10)
-        self._unread: list[tuple[int, list[str], torch.Tensor]] = []
+        self._unread: list[tuple[int, list[str], torch.Tensor, dict[str, float]]] = []
         self._window: list[dict[str, float]] = []
         self._in_a_row = 0
         self.latest: float | None = None  # the last loss that was read
@@ -37,27 +38,33 @@ class Losses:
     def __call__(self, trainer: Trainer) -> None:
         step, output = trainer.state.iteration, trainer.state.output
         assert isinstance(output, dict)
-        terms = trainer.update.loss.names()
-        names = [*dict.fromkeys(["loss", *(terms if len(terms) > 1 else [])]), "grad_norm", "skipped"]
-        self._unread.append((step, names, torch.stack([output[name] for name in names])))
+        observed = {name: value for name, value in trainer.update.observed.items() if not math.isnan(value)}
+        terms, logged = trainer.update.loss.names(), trainer.update.loss.objective.logged
+        terms = [name for name in terms if name not in logged or output[logged[name]]]  # no mean of nothing
+        names = [
+            *dict.fromkeys(["loss", *(terms if len(terms) + len(observed) > 1 else [])]),
+            "grad_norm",
+            "skipped",
+        ]
+        self._unread.append((step, names, torch.stack([output[name] for name in names]), observed))
         if step % self._every == 0 or step == trainer.total:
             self._read()
-            self._log(names[:-1], step, step == trainer.total)
+            self._log(step, step == trainer.total)
 
     def _read(self) -> None:
         if self._unread:  # in one read
-            values = iter(torch.cat([row for _, _, row in self._unread]).tolist())
-            for step, names, _ in self._unread:
-                self._window.append(dict(zip(names, values, strict=False), step=step))
+            values = iter(torch.cat([row for _, _, row, _ in self._unread]).tolist())
+            for step, names, _, observed in self._unread:
+                self._window.append(dict(zip(names, values, strict=False), step=step) | observed)
             self.latest = self._window[-1]["loss"]
         self._unread = []
 
-    def _log(self, names: list[str], step: int, last: bool) -> None:
+    def _log(self, step: int, last: bool) -> None:
         window, self._window = self._window, []
         applied = [row for row in window if not row["skipped"]]
         skipped = [row["step"] for row in window if row["skipped"]]
         values: dict[str, Any] = {}
-        for name in names:
+        for name in dict.fromkeys(name for row in window for name in row if name not in ("step", "skipped")):
             seen = [row[name] for row in applied if name in row]
             values[name] = statistics.fmean(seen) if seen else float("nan")
         values |= {"lr": self._optimizer.param_groups[0]["lr"], "tokens_per_second": self._speed.lately()}

@@ -19,6 +19,7 @@ from ignite_lm.engine.handlers.evaluation import Evaluation
 from ignite_lm.engine.handlers.history import History
 from ignite_lm.engine.handlers.losses import Losses
 from ignite_lm.engine.handlers.progress import Progress, show_scores
+from ignite_lm.engine.handlers.reward_signal import RewardSignal
 from ignite_lm.engine.handlers.schedule import Schedule
 from ignite_lm.engine.handlers.speed import Speed
 from ignite_lm.engine.handlers.stopping import Stopping
@@ -93,6 +94,9 @@ class Handlers:
                 (RunEvents.CHECKPOINT_SAVED, best.prune),
             ],
         )
+        if trainer.update.loss.objective.roll_out:
+            self.checkpoints.tracked["reward_signal"] = signal = RewardSignal()
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, signal)
         checking = (Events.ITERATION_COMPLETED, self.stopping.check_between_batches)
         evaluating = [*self.progress.evaluation.handlers(), checking]
         _attach(self._evaluator, evaluating)

@@ -78,10 +78,11 @@ class Progress:
         if self._meter and self._meter.due():
             output: Any = trainer.state.output
             loss = float(output["loss"]) if output["loss"].is_cpu else self._losses.latest  # a GPU would wait
+            name, value = ("reward", output["reward"]) if trainer.update.observed else ("loss", loss)
             self._meter.show(
                 trainer.state.iteration,
                 self._speed.per_second("updates"),
-                *([] if loss is None else [f"loss {loss:.3f}"]),
+                *([] if value is None else [f"{name} {value:.3f}"]),
                 f"lr {self._optimizer.param_groups[0]['lr']:.2e}",
                 f"{self._speed.per_second('tokens'):,.0f} tokens/s",
             )

@@ -20,7 +20,7 @@ DIRECTIONS = dict.fromkeys(
     + ("rouge1", "rouge2", "rougeL", "rougeLsum", "chrf", "distinct_1", "distinct_2")
     + ("macro_f1", "micro_f1", "mcc", "pearson", "spearman", "effective_rank", "margin")
     + ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr", "choices_accuracy")
-    + ("exact_match", "valid_json", "field_f1"),
+    + ("exact_match", "valid_json", "field_f1", "reward"),
     "higher",
 )
 
@@ -31,6 +31,7 @@ _OF_THE_LOSS |= {"matryoshka_dims", "d_loss_weight", "correction_weight"}
 _DEFINED_BY = {
     "loss": _OF_THE_LOSS | _OF_TOKENS,
     "margin": {"loss", "beta"},
+    "reward": {"reward", "reward_weights"},
     "nll": _OF_TOKENS,
     "ppl": _OF_TOKENS,
 }

@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ignite.metrics import Metric
 
 from ignite_lm.data.files.writing import beside
-from ignite_lm.data.paired.json_targets import is_an_object
+from ignite_lm.data.paired.json_targets import is_an_object, parsed
 from ignite_lm.engine.metrics import answers, overlap
 from ignite_lm.engine.metrics.directions import OF_WORDS
 from ignite_lm.engine.metrics.functions import Function
@@ -17,6 +17,13 @@ from ignite_lm.engine.metrics.whole_split import generated_scores
 Row = dict[str, Any]
 NAMES = [*answers.OF_JSON, *OF_WORDS, "exact_match", "at_limit"]
 NAMES += ["rouge_signature", "bleu_signature", "predictions"]
+_OF_A_TEXT: dict[str, Callable[[str, Sequence[str]], float]] = {
+    "field_f1": lambda text, references: answers.f1([answers.compared(text, references)]),
+    "exact_match": answers.matches,
+    "valid_json": lambda text, references: parsed(text) is not None,
+    "chrf": overlap.chrf,
+}
+OF_A_ROW = (*_OF_A_TEXT, *overlap.ROUGES)
 
 
 def predictions(rows: list[Row]) -> dict[str, Any]:
@@ -46,6 +53,27 @@ def text_scores(rows: list[Row], simple: str | None = None, in_json: bool = Fals
     return found | overlap.diversity(texts, sources) | predictions(rows)
 
 
+def by_row(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    """One of `OF_A_ROW` for each of them, or None for a row with no reference."""
+    known = [row for row in rows if row["references"] or name == "valid_json"]
+    texts, references = ([row[key] for row in known] for key in ("prediction", "references"))
+    if name in overlap.ROUGES:
+        found = [100 * own[name].fmeasure for own in overlap.rouge_by_example(texts, references, [name])[0]]
+    else:
+        found = list(map(_OF_A_TEXT[name], texts, references))
+    scores = dict(zip(map(id, known), map(float, found), strict=True))
+    return [scores.get(id(row)) for row in rows]
+
+
+def mean_of(values: Sequence[float | None]) -> float:
+    given = [value for value in values if value is not None]
+    return statistics.fmean(given) if given else math.nan
+
+
+def with_scores(rows: list[Row], values: Mapping[str, Sequence[float | None]]) -> list[Row]:
+    return [row | {"scores": {name: own[at] for name, own in values.items()}} for at, row in enumerate(rows)]
+
+
 def generation_scores(
     simple: str | None = None, in_json: bool = False, functions: Sequence[Function] = ()
 ) -> dict[str, Metric]:
@@ -53,12 +81,8 @@ def generation_scores(
 
     def scores(rows: list[Row]) -> dict[str, Any]:
         values = {function.name: function(rows) for function in functions}
-        given = {name: [value for value in own if value is not None] for name, own in values.items()}
-        means = {name: statistics.fmean(own) if own else math.nan for name, own in given.items()}
-        rows = [
-            row | {"scores": {name: own[at] for name, own in values.items()}} for at, row in enumerate(rows)
-        ]
-        return means | text_scores(rows, simple, in_json)
+        means = {name: mean_of(own) for name, own in values.items()}
+        return means | text_scores(with_scores(rows, values), simple, in_json)
 
     return generated_scores(
         scores, [*(function.name for function in functions), *NAMES, *filter(None, [simple])]

@@ -118,6 +118,12 @@ def bleu(predictions: Sequence[str], references: References) -> dict[str, Any]:
     }
 
 
+def chrf(prediction: str, references: Sequence[str]) -> float:
+    from sacrebleu import sentence_chrf
+
+    return sentence_chrf(prediction, references).score
+
+
 def diversity(predictions: Sequence[str], sources: Sequence[str]) -> dict[str, float]:
     """Scores that show a model that only repeats itself, or only copies its source."""
 

@@ -30,6 +30,18 @@ class StepSettings(NamedTuple):
     length: int = 16  # the most tokens that an example has
 
 
+class RolledOut(NamedTuple):
+    """What a rank makes of its prompts."""
+
+    batch: Batch  # to train on
+    counts: dict[str, int]  # those that `terms` names
+    observed: dict[str, float]  # for the log: means over all the ranks
+
+
+# From a batch of prompts, the number of the update, and a way to gather a value from each rank.
+RollOut = Callable[[Batch, int, Callable[[Any], list[Any]]], RolledOut]
+
+
 class Objective(nn.Module):
     """A transformers model with a `forward(inputs)` that returns summed loss terms, by name.
 
@@ -52,6 +64,7 @@ class Objective(nn.Module):
     judges_by: str | None = None  # how it rates a text: by causal, masked or seq2seq prediction, or detection
     sentence_modules: Any = None  # how it pools a text's tokens into one vector, if it does
     reference: Any = None  # a frozen model's log-probabilities, if its loss needs them
+    roll_out: RollOut | None = None  # where the model writes its own examples
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -89,6 +102,10 @@ class Objective(nn.Module):
 
     def configure_step(self, settings: StepSettings) -> None:
         """Called once, before the first step. A model that is to be sharded is still on the CPU."""
+
+    def tokens_in_training(self, prompt: float) -> float:
+        """Of an example that has so many as it is read."""
+        return prompt
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""

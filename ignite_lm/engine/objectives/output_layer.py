@@ -138,10 +138,12 @@ class OutputLayer:
             features.hidden, weight.index_select(0, ids), offsets, places, aligned=self._aligned
         )
 
-    def log_probs(self, features: Features, targets: Tensor) -> Tensor:
+    def log_probs(self, features: Features, targets: Tensor, temperature: float = 1.0) -> Tensor:
         if features.logits is not None:
-            return -functional.cross_entropy(features.logits.float(), targets, reduction="none")
-        return chunked_log_probs(features.hidden, *self._parameters(), targets, self._cap)
+            return -functional.cross_entropy(features.logits.float() / temperature, targets, reduction="none")
+        (weight, bias), cap = self._parameters(), self._cap and self._cap / temperature
+        bias = None if bias is None else bias / temperature
+        return chunked_log_probs(features.hidden / temperature, weight, bias, targets, cap)
 
     def logits(self, features: Features) -> Logits:
         if features.logits is not None:

@@ -61,7 +61,11 @@ class Replies(TokenPrediction):
             inputs = super().prepare(_one_row_each(batch, np.where(parts < sizes.shape[1], parts, -1)))
         targets, tokens = inputs["targets"], torch.from_numpy(_table(batch["tokens"])).float()
         owners = targets.numpy() >> _SHIFT
-        by_part = {"order": owners.argsort(kind="stable"), "sizes": np.bincount(owners, minlength=sizes.size)}
+        by_part = {
+            "owners": owners,
+            "order": owners.argsort(kind="stable"),
+            "sizes": np.bincount(owners, minlength=sizes.size),
+        }
         inputs |= {name: torch.from_numpy(array) for name, array in by_part.items()}
         return inputs | {"targets": targets % (1 << _SHIFT), "tokens": tokens}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ignite_lm.engine.metrics import answers, overlap
 from ignite_lm.engine.metrics import labels as label_metrics
+from ignite_lm.engine.metrics.generated import OF_A_ROW, by_row
 from ignite_lm.running.reporting.labels import Labels
 
 Row = dict[str, Any]
@@ -17,14 +18,7 @@ _RESAMPLES = 2000
 
 def by_example(rows: Sequence[Row], name: str) -> list[Any]:
     """A user's function has left its score in each row, or None."""
-    if name == "field_f1":
-        return [answers.f1([answers.compared(row["prediction"], row["references"])]) for row in rows]
-    if name == "exact_match":
-        return [answers.matches(row["prediction"], row["references"]) for row in rows]
-    if name not in overlap.ROUGES:
-        return [row.get(name) for row in rows]
-    found = overlap.rouge_by_example([r["prediction"] for r in rows], [r["references"] for r in rows], [name])
-    return [100 * score[name].fmeasure for score in found[0]]
+    return by_row(rows, name) if name in OF_A_ROW else [row.get(name) for row in rows]
 
 
 def _ratio(parts: Sequence[tuple[float, float]]) -> Scores:

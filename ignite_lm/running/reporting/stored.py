@@ -49,7 +49,7 @@ class Stored:
     @property
     def generates(self) -> bool:
         """Whether its predictions are texts that should be like their references."""
-        return not (self.labels_things or self.built_in in ("prefer", "embed"))
+        return not (self.labels_things or self.built_in in ("prefer", "reinforce", "embed"))
 
     @cached_property
     def predicted_rows(self) -> str | None:
@@ -155,7 +155,9 @@ def read(folder: RunFolder, metrics: dict[str, Any] | None = None) -> Stored:
     predicted = {split: list[dict[str, Any]]() for split in ("baseline", "valid", "test")}
     for split in predicted:
         with contextlib.suppress(FileNotFoundError, ValueError), folder.predictions(split).open("rb") as file:
-            rows = (row for row in map(json.loads, file) if row["references"])
+            rows = (
+                row for row in map(json.loads, file) if row["references"] or stored["workload"] == "reinforce"
+            )
             predicted[split] = list(itertools.islice(rows, _MOST_SCORED))
     settings, plan = {"workload": stored["workload"], **stored["settings"]}, stored["plan"]
     del settings["run_dir"]

@@ -49,6 +49,20 @@ def check_teacher(name: str | None, stored: Mapping[str, Any], cache: Cache) -> 
         )
 
 
+def of_code(workload: Workload, resumed: RunFolder | None) -> dict[str, Any]:
+    """For config.json. A reward's file stays as it is, unless its fault has ended the run."""
+    files = workload.code_files()
+    found = {name: digest(Path(file).read_text("latin-1")) for name, file in files.items()}
+    is_bound = resumed and not str(resumed.result().get("error")).startswith("--reward")
+    for name in files if is_bound else ():
+        if resumed and resumed.require()["code"][name] != found[name]:
+            raise InputError(
+                f"{files[name]} has changed since the run in {resumed.path} started, and its rewards "
+                f"would not compare. Restore it, or start a new run from --model {resumed.best}."
+            )
+    return {"code": found} if found else {}
+
+
 def check_base(folder: RunFolder, workload: Workload) -> None:
     """A LoRA run's checkpoints hold a checksum of its base's weights, and say nothing of its config."""
     base, known = workload.config.model, folder.require()["origins"].get("model")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.given import typed
-from ignite_lm.config.groups import MetricOptions
 from ignite_lm.config.option import Trait, Values, declared, flag, named, undecided, values_of
 from ignite_lm.config.schema import Config
 from ignite_lm.data.files import hub
@@ -95,11 +94,27 @@ def handlers(config: Config, stored: Mapping[str, Any], is_over: bool) -> tuple[
     return tuple(dict.fromkeys([*config.handler, *(spec for spec in before if spec == NO_HANDLER)]))
 
 
-def check_metrics(config: Config, stored: Mapping[str, Any]) -> None:
-    """A run's files never name code to run, so the function that picks its best model is named again."""
-    named_now = {spec.rpartition(":")[2] for spec in MetricOptions.of(config).metric}
-    for spec in stored["settings"].get("metric", ()):
-        if (name := spec.rpartition(":")[2]) == config.best_metric and name not in named_now:
+def _function(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
+def without_code(schema: type[Config], stored: Mapping[str, Any]) -> Values:
+    """A run's files never name code to run. These changes to its settings leave its functions out."""
+    own = {name: stored["settings"].get(name, ()) for name in named(schema, Trait.CODE)}
+    return {name: None for name, specs in own.items() if any(":" in spec for spec in specs)}
+
+
+def functions(config: Config, stored: Mapping[str, Any]) -> Values:
+    """Those of a resume. The run's rewards are named again, and so is what picks its best model."""
+    found: Values = {}
+    for option in named(config, Trait.CODE):
+        before, now = tuple(stored["settings"].get(option, ())), getattr(config, option)
+        found[option] = now = now or (() if option in without_code(type(config), stored) else before)
+        names_before, names_now = (list(map(_function, own)) for own in (before, now))
+        lacks_best = config.best_metric in set(names_before).difference(names_now)
+        if lacks_best or (option == "reward" and names_now != names_before):
+            given = " ".join(f"{flag(option)} {spec}" for spec in before)
             raise InputError(
-                f"The run in {config.run_dir} picks its best model by --metric {spec}. Name it again."
+                f"The run in {config.run_dir} had {given}. Name it again, or choose another --run-dir."
             )
+    return found

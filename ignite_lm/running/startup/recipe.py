@@ -14,6 +14,7 @@ from ignite_lm.running.startup.datasets import Data
 from ignite_lm.workloads.base import Workload
 
 _FEW = 100  # validation examples, which are too few to choose a model by counting its right answers
+_MOST_UNSEEN = 50  # updates between two evaluations of `reinforce`
 _MOST_EVALUATIONS = 4  # of a run whose length was not asked for
 
 
@@ -47,9 +48,11 @@ def for_the_validation(workload: Workload, data: Data) -> Values:
         return {}
     plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
     is_few = has_few_rows(config, data.datasets)
-    if is_few and not MetricOptions.of(config).metric:
+    if is_few and workload.loss_metric and not MetricOptions.of(config).metric:
         found["best_metric"] = workload.loss_metric
-    if config.chosen.isdisjoint(named(config, Trait.LENGTH)):
+    if workload.objective.roll_out:  # a reward may fall as quickly as it has risen
+        found["eval_every"] = min(_MOST_UNSEEN, math.ceil(plan.updates / _MOST_EVALUATIONS))
+    elif config.chosen.isdisjoint(named(config, Trait.LENGTH)):
         epochs = plan.updates // plan.updates_per_epoch
         # A classifier's loss on a few rows is too noisy to choose among its epochs.
         is_once = is_few and workload.objective.fits_head and not (config.patience or config.plateau_patience)

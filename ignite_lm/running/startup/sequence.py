@@ -31,7 +31,7 @@ from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.reporting import summary
 from ignite_lm.running.resume import identity, origins, trained_rows
 from ignite_lm.running.resume.plan import Plan
-from ignite_lm.running.resume.settings import check_metrics, handlers, resumed
+from ignite_lm.running.resume.settings import functions, handlers, resumed
 from ignite_lm.running.startup import choices as choosing
 from ignite_lm.running.startup import model_choice, recipe
 from ignite_lm.running.startup import teacher as teaching
@@ -163,6 +163,7 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
         budget.warn(workload, plan, data.datasets["train"])
     record = identity.record(workload, config, identity.data_record(config, source, data.accounts), plan)
     record["origins"] = origins.fingerprints(config, source.cache, earlier and earlier.record)
+    record |= origins.of_code(workload, earlier and earlier.folder)
     record |= {"tokenizer": workload.codec.identity} | ({"choices": choices.identity()} if choices else {})
     if earlier and earlier.record.get("choices") not in (None, record.get("choices")):
         raise InputError(
@@ -192,7 +193,7 @@ def _asked(workload_class: type[Workload], given: Values, earlier: _Earlier | No
         config = resumed(
             config, earlier.record, moved, inherited_settings(workload_class) if config.model else ()
         )
-        check_metrics(config, earlier.record)
+        config = replace(config, **functions(config, earlier.record))
         is_over = identity.is_over(config, earlier.record, earlier.folder)
         config = replace(config, handler=handlers(config, earlier.record, is_over))
     resolve.check(config)
@@ -266,7 +267,7 @@ def _with_model(
         )
         scratch.check_sizes(config)
     in_bf16 = is_bf16(config.precision, ranks.device) and adapting.keeps_base(config)
-    stand_in = origins.stand_in(earlier.folder, config) if earlier else {}
+    stand_in = origins.stand_in(earlier.folder, config) if earlier and not config.needs_its_start else {}
     workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
     if earlier:
         origins.check_base(earlier.folder, workload)
@@ -284,11 +285,12 @@ def _with_length(workload: Workload, data: Data, earlier: _Earlier | None, ranks
         config = config if earlier else replace(config, **budget.length_settings(workload, data.datasets))
         length = None
     elif config.trains and (
-        workload.objective.compares or (config.follows_data and ranks.device.type != "cuda")
+        workload.objective.compares
+        or workload.objective.roll_out
+        or (config.follows_data and ranks.device.type != "cuda")
     ):
-        length = round(
-            (2 if ranks.device.type == "cuda" else 1.25) * capacity.mean_length(data.datasets["train"])
-        )
+        mean = workload.objective.tokens_in_training(capacity.mean_length(data.datasets["train"]))
+        length = round((2 if ranks.device.type == "cuda" else 1.25) * mean)
     elif config.follows_data and config.trains and "max_length" not in config.chosen:
         length = max(1, config.max_length // 2)  # which has room to spare
     else:

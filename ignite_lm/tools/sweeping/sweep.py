@@ -96,5 +96,7 @@ class Sweep:
         given = self._trials.given
         if given.get("skip_test") or "test" not in run.require()["data"]["scored"]:
             return {}
-        own: Values = {name: given[name] for name in ("device", "cache_dir", "metric") if name in given}
+        own: Values = {
+            name: given[name] for name in ("device", "cache_dir", "metric", "reward") if name in given
+        }
         return scoring.score(run.path, None, self._trials.workload, own, self.ranks, True).result.scores
