@@ -96,6 +96,10 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
             raise InputError(f"{config.model} has other weights than the run started from. Restore it.")
         return Policy(model, self.lm_type, config, self._roll_out)
 
+    def _new_rows(self) -> tuple[int, ...]:
+        """A template's markers stay as they are, so that a model without its adapters is the start."""
+        return super()._new_rows() if self.config.add_token else ()
+
     def _encoded(self, split: str, rows: Any, format_: Format) -> Prompts:
         found = Prompts(rows, self._limit_of(split), format_, self.data_source.cache)
         tried = [row | self._answered(row) for row in sampling.limited(found, _TRIED)]

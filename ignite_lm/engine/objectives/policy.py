@@ -42,7 +42,7 @@ class Policy(Replies):
         self._config, self.roll_out = config, roll_out
         self.terms = self.terms | ({"kl": (config.kl_weight, "tokens")} if config.kl_weight else {})
         self._start = None  # under LoRA it is the model itself, with its adapters off
-        if config.trains and not config.lora_rank:
+        if config.trains and (config.add_token or not config.lora_rank):
             self._start = self.hold_frozen(TokenPrediction(copy.deepcopy(model), lm_type, balancing=False))
 
     def configure_step(self, settings: StepSettings) -> None:
