@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import random
 import re
 import shlex
@@ -67,6 +68,9 @@ def stand_ins(tmp_path_factory):
             "my_entities/train.conll",
         )
         shutil.copy("reviews.csv", "new_reviews.csv")
+        for name, words in (("requests.jsonl", tiny.WORDS[:9]), ("more_requests.jsonl", tiny.WORDS[9:])):
+            tiny.write_rows(name, ({"prompt": w, "response": json.dumps({"city": w})} for w in words))
+        write(re.search(r'{"type".*', (tiny.ROOT / "docs/json.md").read_text())[0], "schema.json")
         tiny.write_rows(
             "questions.jsonl", ({"question": q, "choices": [a, q], "label": 0} for q, a in rows[:4])
         )
