@@ -38,6 +38,11 @@ def load_module(spec: str) -> tuple[ModuleType, str | None]:
         raise InputError(f"There is no module {where}. Name a file.py, or an installed module.") from None
 
 
+def function_name(spec: str) -> str:
+    """In `file.py:name`. The name of a score is its own."""
+    return spec.rpartition(":")[2]
+
+
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give its path from the current folder.")

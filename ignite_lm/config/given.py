@@ -37,6 +37,10 @@ def _convert(name: str, setting: Setting, value: Any) -> Any:
         value = ",".join(map(str, value))
     if name == "json_schema" and value != "":
         return json_schema.checked(value)
+    if Trait.CODE in rules.traits and callable(value):
+        value = f"{value.__module__}:{getattr(value, '__qualname__', '<object>')}"
+        if not value.replace(":", "").replace(".", "").isidentifier():
+            raise InputError(f"{flag(name)} needs a function with a name, at the top of a file or notebook.")
     if value_type is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(name, Setting(str, None, rules), item) for item in items)

@@ -11,7 +11,7 @@ from typing import Any
 from ignite_lm.errors import InputError, first_line
 
 FREE = "none"  # as a --json-schema, it lifts the one that a run has
-KEYS = "json_keys"  # a run remembers their order, if all its targets are objects
+KEYS = "json_keys"  # a run remembers their orders, if all its targets are objects
 ANY_OBJECT = '{"type": "object"}'
 _DEFINING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 # A gap is a space, or a line break and an indent. With any number of spaces, a model may never end.
@@ -43,7 +43,9 @@ def grammar_of(schema: str) -> str:
     grammar = f'start: " "? value\nvalue: %json {json.dumps(json.loads(schema) | {"x-guidance": _STYLE})}'
     if fault := LLMatcher.validate_grammar(grammar):
         cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", fault.splitlines()[0])
-        raise InputError(f"Outputs cannot be held to this --json-schema. {cause[:300]}. Take that part out.")
+        raise InputError(
+            f"Outputs cannot be held to this --json-schema. {cause[:300]}. Mend or remove that part."
+        )
     return grammar
 
 
@@ -54,15 +56,13 @@ def checked(value: Any) -> str:
     return text
 
 
-def in_order(schema: str, keys: Sequence[str]) -> str:
-    """With its properties in the order of `keys`, which is that in which a model has learnt to write them."""
-    places = {key: at for at, key in enumerate(keys)}
+def in_order(schema: str, orders: Sequence[Sequence[str]]) -> str:
+    """With each object's properties in the order that a model has learnt for the object most like it."""
 
     def ordered(part: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(own := part.get("properties"), dict):
-            part["properties"] = {
-                key: own[key] for key in sorted(own, key=lambda k: places.get(k, len(keys)))
-            }
+        if isinstance(own := part.get("properties"), dict) and own and orders:
+            nearest = max(orders, key=lambda keys: len(own.keys() & keys) / len(own.keys() | keys))
+            part["properties"] = {key: own[key] for key in nearest if key in own} | own
         return part
 
     return json.dumps(json.loads(schema, object_hook=ordered))

@@ -215,6 +215,8 @@ class ReinforceConfig(FurtherTuningConfig):
         return list(map(float, given.split(","))) if given else [1.0] * len(self.reward)
 
     def _check(self) -> None:
+        if self.adapter and self.trains:
+            raise InputError("`reinforce` compares with the model without adapters, and so cannot go on from one. Give --model the merged best/ of its run.")
         if self.reward_weights is not None and not re.fullmatch(r"-?\d*\.?\d+(, *-?\d*\.?\d+)*", self.reward_weights):
             raise InputError(f"--reward-weights takes numbers such as 1,0.5, not {self.reward_weights!r}.")
 

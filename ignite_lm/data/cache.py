@@ -15,7 +15,7 @@ from filelock import FileLock
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_VERSION = 4  # raise it when the same input would give another entry
+_VERSION = 5  # raise it when the same input would give another entry
 SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "reference", "hashes")
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched

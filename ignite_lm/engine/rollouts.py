@@ -10,7 +10,7 @@ import numpy as np
 from ignite_lm.config.schema import ReinforceConfig
 from ignite_lm.data.batches import Batch, Example, collate
 from ignite_lm.data.paired.compared import joined
-from ignite_lm.engine.metrics.functions import Function, Row
+from ignite_lm.engine.metrics.functions import Function, Progress, Row
 from ignite_lm.engine.metrics.generated import mean_of
 from ignite_lm.engine.objectives.base import RolledOut
 from ignite_lm.errors import InputError
@@ -55,11 +55,12 @@ class Rollouts:
     config: ReinforceConfig
     decoder_start: int | None
 
-    def _rewarded(self, rows: Sequence[Row], step: int, gather: Gather) -> np.ndarray:
+    def _rewarded(self, rows: Sequence[Row], state: Any, gather: Gather) -> np.ndarray:
         """A reward's fault on one rank is raised on all, so that each says it and the run is saved."""
-        table, fault = [], None
+        done, table, fault = state.iteration - 1, [], None
+        progress = Progress(done, state.max_iters, done / state.epoch_length)
         try:
-            table = [reward(rows, step - 1) for reward in self.rewards]
+            table = [reward(rows, progress) for reward in self.rewards]
         except InputError as error:
             fault = error
         if said := next(filter(None, gather(fault and str(fault))), None):
@@ -74,9 +75,9 @@ class Rollouts:
         total = total_reward((means[reward.name] for reward in self.rewards), self.config.weights_of_rewards)
         return {"reward": total} | means
 
-    def __call__(self, batch: Batch, rows: Sequence[Row], step: int, gather: Gather) -> RolledOut:
+    def __call__(self, batch: Batch, rows: Sequence[Row], state: Any, gather: Gather) -> RolledOut:
         """`rows` has each prompt's replies in turn, with their `tokens`."""
-        config, prompts, table = self.config, batch["prompt"], self._rewarded(rows, step, gather)
+        config, prompts, table = self.config, batch["prompt"], self._rewarded(rows, state, gather)
         examples, ties, trained = [], [], 0
         for at, prompt in enumerate(prompts):
             group = slice(at * config.samples, (at + 1) * config.samples)
@@ -87,7 +88,7 @@ class Rollouts:
                 examples.append(_example(prompt, replies, gains, self.decoder_start))
                 trained += sum(map(len, replies))
         lengths = [len(row["tokens"]) for row in rows]
-        compares = bool(config.kl_weight) or step % config.log_every == 0  # it takes a second pass
+        compares = bool(config.kl_weight) or state.iteration % config.log_every == 0  # it takes a second pass
         counts = {"examples": len(prompts), "trained_examples": len(examples), "tokens": sum(lengths)}
         counts |= {
             "input_tokens": sum(map(len, prompts)) + sum(lengths),

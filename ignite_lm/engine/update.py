@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, State
 from torch import Tensor
 
 from ignite_lm import console
@@ -66,7 +66,7 @@ class Update:
             batch = transform(batch) or batch
         own = count(self.loss.objective, batch)
         if roll_out := self.loss.objective.roll_out:
-            batch, own, self.observed = self._roll_out(roll_out, batch | {"filler": filler}, step)
+            batch, own, self.observed = self._roll_out(roll_out, batch | {"filler": filler}, engine.state)
         counts = dict(zip(own, self._ranks.sum([0 if filler else n for n in own.values()]), strict=True))
 
         filler = filler or own.get("trained_examples") == 0
@@ -85,10 +85,10 @@ class Update:
         # A term may be called `loss` too, and the total takes that name.
         return counts | named | self.observed | {"loss": losses[0], "grad_norm": norm, "skipped": skipped}
 
-    def _roll_out(self, roll_out: RollOut, batch: Batch, step: int) -> RolledOut:
+    def _roll_out(self, roll_out: RollOut, batch: Batch, state: State) -> RolledOut:
         self.optimizer.zero_grad()
         with probing(self.loss.objective), self.strategy.repeated_use(), self.precision.autocast():
-            return roll_out(batch, step, self._ranks.gather)
+            return roll_out(batch, state, self._ranks.gather)
 
     def prepare_ahead(self, batch: Batch) -> Batch:
         """For the loader's threads. With transforms the batch is not yet what the step will see."""

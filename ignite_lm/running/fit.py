@@ -1,6 +1,7 @@
 """What `Run.fit` does: resume, train, score the best model, and record how it ended."""
 
 import contextlib
+import math
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -91,8 +92,9 @@ class Fitting:
             raise
         try:
             start = self._place()
-            # Now, since loading the best model merges its adapters. What is sampled is not known before.
-            if self._trainer.total and not self._setup.workload.objective.roll_out:
+            if self._setup.workload.objective.roll_out:  # what it will sample is not known
+                handlers.speed.flops_of = lambda updates: math.nan
+            elif self._trainer.total:  # now, since loading the best model merges its adapters
                 handlers.speed.flops_of = flops.counter(self._setup.workload, self._loader.dataset)
             self._train()
             with contextlib.suppress(Interrupted):

@@ -42,7 +42,7 @@ class Run:
     def __init__(self, setup: Setup, ranks: Ranks, folder: RunFolder, started: float) -> None:
         self._setup, self._workload = setup, setup.workload
         workload, plan = setup.workload, setup.plan
-        self.config = workload.config = config = setup.config
+        self.config = config = setup.config
         workload.source_columns = source_columns(setup.record["data"])
         self.dir, self.is_main, self.device = folder.path, ranks.is_main, ranks.device
         self.objective = objective = workload.objective

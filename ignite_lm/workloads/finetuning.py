@@ -31,6 +31,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, loading
 from ignite_lm.models.decoding.generation import Generated, generate
 from ignite_lm.models.decoding.settings import Decoding, prompt_room, set_decoding
+from ignite_lm.plugins import function_name
 from ignite_lm.store.folder import TOTALS
 from ignite_lm.workloads import json_outputs
 from ignite_lm.workloads.base import Prepared, Workload
@@ -77,7 +78,7 @@ class Finetuning(Workload[P]):
         if "generate" in config.chosen and not values_of(config)["generate"]:
             found.pop("best_metric", None)
         if specs := MetricOptions.of(config).metric:
-            found |= {"generate": True, "best_metric": specs[0].rpartition(":")[2]}
+            found |= {"generate": True, "best_metric": function_name(specs[0])}
         open_ = {"remembered", *declared(config)} - config.chosen
         return {name: value for name, value in found.items() if name in open_}
 
@@ -88,7 +89,7 @@ class Finetuning(Workload[P]):
         )
 
     def _named_apart(self, functions: list[Function], *more: str) -> list[Function]:
-        taken = {*NAMES, *TOTALS, *token_scores(), *more}
+        taken = {*NAMES, *TOTALS, *token_scores(), "source", "prediction", "references", "cut", *more}
         for function in functions:
             if function.name in taken:
                 raise InputError(
@@ -169,7 +170,9 @@ class Finetuning(Workload[P]):
         else:
             examples = self._evaluated(rows, format_)
             if self._functions:
-                self._try_functions(examples)
+                self._try_functions(
+                    [row for row in sampling.limited(examples, 8 * _TRIED) if row["references"]]
+                )
         self._check_fit(split, examples)
         return examples
 
@@ -203,15 +206,14 @@ class Finetuning(Workload[P]):
         return trimmed(self.codec.decode(output.ids))
 
     def _try_functions(self, examples: Sequence[Example]) -> None:
-        """On right answers, so that a fault shows before training and not after it."""
-        rows = [row for row in sampling.limited(examples, _TRIED) if row["references"]]
-        answers = [
-            {"prediction": row["references"][0], "references": list(row["references"])} for row in rows
-        ]
-        tried = [
-            row | own | {"ids": self.codec.encode(own["prediction"])}
-            for row, own in zip(rows, answers, strict=True)
-        ]
+        """On right answers, or else on the prompts, so that a fault shows before training and not in it."""
+        tried = []
+        for row in sampling.limited(examples, _TRIED):
+            text = next(iter(row["references"]), row["source"])
+            tried.append(
+                row
+                | {"prediction": text, "references": list(row["references"]), "ids": self.codec.encode(text)}
+            )
         for function in self._functions if tried else ():
             function(tried)
 

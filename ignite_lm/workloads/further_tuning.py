@@ -1,14 +1,20 @@
 """What `prefer` and `reinforce` share: they go on from a model that replies, in whichever format it has."""
 
+import json
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
-from ignite_lm.config.option import flag
+from ignite_lm.config.json_schema import KEYS
+from ignite_lm.config.option import Values, flag
 from ignite_lm.config.schema import FurtherTuningConfig
 from ignite_lm.data.paired.chat_template import set_template
+from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization import languages
+from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading, scratch
+from ignite_lm.store import exports
 from ignite_lm.workloads import finetuning, framings
 
 F = TypeVar("F", bound=FurtherTuningConfig)
@@ -29,6 +35,15 @@ class FurtherTuning(finetuning.Finetuning[F]):
     @classmethod
     def configure_tokenizer(cls, tokenizer: Any, config: F) -> None:
         languages.set_languages(tokenizer, config.source_lang, config.target_lang)
+
+    @classmethod
+    def settings_from_targets(cls, config: F, source: Source, codec: Codec) -> Values:
+        """A model that has learnt to write JSON is still held to it."""
+        parent = (
+            exports.format_record(Path(config.model).expanduser()) if config.model and config.trains else {}
+        )
+        keys = json.loads(parent.get("remembered") or "{}").get(KEYS)
+        return {} if keys is None else {"remembered": json.dumps({KEYS: keys})}
 
     @cached_property
     def _framing(self) -> framings.Framing:

@@ -1,5 +1,6 @@
 """A model learns to prefer the better of two replies, or replies that were rated good."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,6 @@ from ignite_lm.data.paired import compared, preferences
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
-from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.engine.metrics.generated import predictions
 from ignite_lm.engine.metrics.preferences import SCORES, preference_scores
 from ignite_lm.engine.metrics.whole_split import generated_scores, whole_split_scores
@@ -38,14 +38,14 @@ class Prefer(PreferRecipe, FurtherTuning[PreferConfig]):
 
     @classmethod
     def settings_from_data(cls, config: PreferConfig, source: Source) -> Values:
-        if config.remembered or "loss" in config.chosen or not config.trains:
+        if (
+            "reference" in json.loads(config.remembered or "{}")
+            or "loss" in config.chosen
+            or not config.trains
+        ):
             return {}
         accounts = source.read(read_splits, cls._reader).accounts.values()
         return {"loss": "kto"} if any("rating" in account["columns"] for account in accounts) else {}
-
-    @classmethod
-    def settings_from_targets(cls, config: PreferConfig, source: Source, codec: Codec) -> Values:
-        return {}  # its evaluation generates nothing
 
     def build_objective(self) -> Preference:
         config, model = self.config, self._load_model()

@@ -4,9 +4,9 @@ import json
 import statistics
 from collections.abc import Mapping
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
+from ignite.engine import State
 from ignite.metrics import Metric
 
 from ignite_lm.config.json_schema import KEYS
@@ -14,10 +14,10 @@ from ignite_lm.config.option import Values
 from ignite_lm.config.recipes.finetuning import ReinforceRecipe
 from ignite_lm.config.schema import ReinforceConfig
 from ignite_lm.data import sampling
-from ignite_lm.data.batches import Batch, Example
+from ignite_lm.data.batches import Batch, Example, lengths
 from ignite_lm.data.files.columns import Account
 from ignite_lm.data.paired.formats import Format
-from ignite_lm.data.paired.json_targets import is_an_object, key_order
+from ignite_lm.data.paired.json_targets import is_an_object, key_orders
 from ignite_lm.data.paired.prompts import PROMPTS, Prompts
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
@@ -32,16 +32,14 @@ from ignite_lm.errors import InputError
 from ignite_lm.models import weights
 from ignite_lm.models.decoding.generation import generate
 from ignite_lm.models.decoding.settings import Decoding
-from ignite_lm.store import exports
 from ignite_lm.workloads.further_tuning import FurtherTuning
 
 _OBSERVED = ("reward", "reply_tokens", "no_signal", "policy", "kl", "drift", "loss", "grad_norm", "skipped")
-_TRIED = 8  # rows that a reward is tried on
 
 
 class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
     objective: Policy
-    best_metric, loss_metric = "reward", ""
+    best_metric = loss_metric = "reward"
     _sample, _reader = "dialogues", PROMPTS
 
     @classmethod
@@ -51,18 +49,16 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
             row for own in splits for split in own.values() for row in sampling.limited(split, sampling.TRIED)
         )
         targets = [text for row in rows for text in row.references]
-        in_json = bool(targets) and all(map(is_an_object, targets))
         needing = [own for own in config.reward if own in generated.OF_A_ROW and own != "valid_json"]
         if not targets and (needing or not config.reward):
             raise InputError(
                 "The data has no right answers to compare replies with. "
                 "Name their column with --target, or give a --reward FILE.py:FUNCTION that needs none."
             )
+        in_json = bool(targets) and all(map(is_an_object, targets))
         found: Values = {"reward": config.reward or ("field_f1" if in_json else "rougeL",)}
-        parent = exports.format_record(Path(config.model).expanduser()) if config.model else {}
-        keys = key_order(targets) if in_json else json.loads(parent.get("remembered") or "{}").get(KEYS)
-        keeps_json = config.trains and keys is not None and (in_json or not targets)
-        return found | ({"remembered": json.dumps({KEYS: keys})} if keeps_json else {})
+        own = {"remembered": json.dumps({KEYS: key_orders(targets)})} if in_json and config.trains else {}
+        return found | own | super().settings_from_targets(config, source, codec)
 
     @cached_property
     def _functions(self) -> list[Function]:
@@ -70,7 +66,7 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
         if not config.reward:
             raise InputError("A run's files never name code to run. Name its reward again, with --reward.")
         if len(config.weights_of_rewards) != len(config.reward):
-            raise InputError(f"--reward-weights needs a number for each of the {len(config.reward)} rewards.")
+            raise InputError("--reward-weights needs a number for each --reward.")
         if unknown := [spec for spec in config.reward if ":" not in spec and spec not in generated.OF_A_ROW]:
             raise InputError(
                 f"--reward {unknown[0]} is no score. Choose from {', '.join(generated.OF_A_ROW)}, "
@@ -102,26 +98,19 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
 
     def _encoded(self, split: str, rows: Any, format_: Format) -> Prompts:
         found = Prompts(rows, self._limit_of(split), format_, self.data_source.cache)
-        tried = [row | self._answered(row) for row in sampling.limited(found, _TRIED)]
-        for function in self._functions:
-            function(tried)
+        self._try_functions(found)
         return found
 
-    def _answered(self, row: Example) -> dict[str, Any]:
-        """With a made-up reply."""
-        text = next(iter(row["references"]), row["source"])
-        return {"prediction": text, "references": list(row["references"]), "ids": self.codec.encode(text)}
-
-    def _roll_out(self, batch: Batch, step: int, gather: rollouts.Gather) -> RolledOut:
+    def _roll_out(self, batch: Batch, state: State, gather: rollouts.Gather) -> RolledOut:
         """No penalty and no schema has a say, since the loss is for the model's own distribution."""
-        config, model = self.config, self.objective.model
+        config, model, batch = self.config, self.objective.model, _with_prompts(batch)
         free: Values = {
             "beam_size": 1,
             "repetition_penalty": 1,
             "no_repeat_ngram_size": 0,
             "min_new_tokens": 0,
         }
-        drawn: Values = {"seed": (config.seed, step), "rows": batch["index"].tolist()}
+        drawn: Values = {"seed": (config.seed, state.iteration), "rows": batch["index"].tolist()}
         decoding = Decoding(
             temperature=config.temperature, num_return_sequences=config.samples, **free, **drawn
         )
@@ -134,10 +123,10 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
             | {"tokens": [token for token in (forced, *output.ids, output.end) if token is not None]}
             for at, output in enumerate(generate(model, batch["prompt"], decoding))
         ]
-        return rollouts.Rollouts(self._functions, config, start)(batch, rows, step, gather)
+        return rollouts.Rollouts(self._functions, config, start)(batch, rows, state, gather)
 
     def infer(self, batch: Batch) -> dict[str, Any]:
-        outputs = self._generate(batch["prompt"], Decoding())
+        outputs = self._generate(_with_prompts(batch)["prompt"], Decoding())
         return {"generated": [self._output_row(batch, *each) for each in enumerate(outputs)]}
 
     def _scores(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -179,6 +168,13 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
 
     def shown_target(self, example: Example) -> str:
         return "its own replies, by their reward"
+
+
+def _with_prompts(batch: Batch) -> Batch:
+    """From its ids as they are now, since a handler may have changed them."""
+    return batch | {
+        "prompt": [ids[:size] for ids, size in zip(batch["input_ids"].tolist(), lengths(batch), strict=True)]
+    }
 
 
 def _score(name: str, completions: list[Any], references: list[list[str]]) -> list[float | None]:

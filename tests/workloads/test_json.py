@@ -11,7 +11,7 @@ import torch
 
 import ignite_lm
 import tiny
-from chats import base_model
+from chats import base_model, messages, on
 from ignite_lm import InputError
 from ignite_lm.engine.metrics import answers
 from ignite_lm.models.decoding import loop
@@ -149,6 +149,45 @@ def test_one_target_that_is_no_object_leaves_the_outputs_free(data):
     assert run.config.generate is False and not Path(run.dir, "best/json_schema.json").exists()
     with pytest.raises(InputError, match="all JSON objects"):
         tiny.build("dialogue", **data, best_metric="field_f1")
+
+
+@pytest.mark.parametrize("broken", ['{"what": "red"', "{'what': 'red'}"])
+def test_a_broken_target_among_objects_is_refused_by_line(broken, data):
+    tiny.write_rows(
+        "rows/train.jsonl", [*tiny.lines("rows/train.jsonl"), {"prompt": "hm", "response": broken}]
+    )
+    with pytest.raises(InputError, match="line 61: .* is not valid JSON"):
+        tiny.build("dialogue", **data)
+    assert not tiny.build("dialogue", **data, json_schema="none").config.generate
+
+
+VALUE = {"id": 2, "name": "Mün 😀 <\\u00e9> \n", "owner": {"name": None, "id": [1.5, True]}}
+
+
+@pytest.mark.parametrize(
+    ("saved", "target"),
+    [(VALUE, None), (json.dumps(VALUE), None), (VALUE, "{{ response }}"), (VALUE, "{{ response | tojson }}")],
+)
+def test_a_target_is_the_same_text_however_it_is_saved(saved, target):
+    file = tiny.write_rows("rows.jsonl", [{"prompt": word, "response": saved} for word in tiny.WORDS])
+    schema = record(owner=record(id={}, name={}), name={}, id={})  # each in another order than the targets'
+    run = tiny.build(
+        "dialogue", data=file, source="prompt", target=target, max_length=256, json_schema=schema
+    )
+    assert run._setup.datasets["valid"].examples[0]["references"] == (json.dumps(VALUE, ensure_ascii=False),)
+
+
+def test_only_the_turns_that_are_learnt_need_to_be_json():
+    rows = [{"messages": messages(word, "Go on.", "red", '{"a": 1}')} for word in tiny.WORDS]
+    assert tiny.build("dialogue", **on(*rows), loss_on="last").config.generate
+    assert not tiny.build("dialogue", **on(*rows)).config.generate
+
+
+def test_prefer_keeps_the_schema_and_its_order(data):
+    parent = tiny.fit("dialogue", **data, json_schema=ORDER, max_steps=1)
+    run = tiny.fit("prefer", model=parent.dir / "best", max_steps=1)
+    model = ignite_lm.load(shutil.copytree(run.dir / "best", "moved"))
+    assert model.generate("red", max_new_tokens=40)[0].split('"')[1] == "what"
 
 
 def test_a_schema_goes_with_the_run_and_follows_the_order_of_its_targets(data, cli):

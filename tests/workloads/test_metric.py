@@ -11,6 +11,9 @@ import ignite_lm
 import tiny
 from chats import messages, on
 from ignite_lm import InputError
+from ignite_lm.running.reporting import report
+from ignite_lm.running.reporting.stored import read
+from ignite_lm.store.folder import RunFolder
 
 SCORES = """
 import json
@@ -121,3 +124,9 @@ def test_it_ranks_a_sweep(cli):
 
 def test_other_workloads_say_what_to_use(cli):
     assert "add_metric" in cli("classify", "--metric", "scores.py:short")[2]
+
+
+def test_a_report_compares_runs_by_a_score_that_both_have(cli):
+    runs = [tiny.fit("summarize", best_metric="nll", metric=own).dir for own in ("scores.py:short", None)]
+    stored = [read(RunFolder(run)) for run in runs]
+    assert [found["name"] for found in report._comparisons(stored)] == ["rouge1"]

@@ -15,6 +15,7 @@ import torch
 import transformers
 from ignite.engine import Events
 
+import folders
 import ignite_lm
 import tiny
 from chats import base_model, messages
@@ -140,7 +141,9 @@ def test_the_loss_and_gradients_are_those_of_a_plain_calculation(arch, kl_weight
     run, weights, gradients = one_update(**own)
     start = type(run.model).from_pretrained(base).requires_grad_(False)
     (model := type(run.model).from_pretrained(base)).load_state_dict(weights)
-    rows = {tuple(each["prompt"]): each["fields"]["level"] for each in run._setup.datasets["train"].examples}
+    rows = {
+        tuple(each["input_ids"]): each["fields"]["level"] for each in run._setup.datasets["train"].examples
+    }
     replies, loss = replies_of(drawn[0]), 0
     rewards = [
         sum(output.ids) % 7 if rows[tuple(prompt)] % 2 else 0
@@ -263,7 +266,7 @@ def test_a_prompt_is_computed_once_and_a_tie_not_at_all(drawn):
     run.objective.register_forward_pre_hook(lambda _, given: seen.append(given[0].get("segments")))
     run.fit()
     levels = {
-        tuple(each["prompt"]): each["fields"]["level"] for each in run._setup.datasets["train"].examples
+        tuple(each["input_ids"]): each["fields"]["level"] for each in run._setup.datasets["train"].examples
     }
     trained = [(prompt, reply) for prompt, reply in replies_of(drawn[0]) if levels[tuple(prompt)] % 2]
     most = sum(len(reply) for _, reply in trained) + sum(len(prompt) - 1 for prompt, _ in trained[::4])
@@ -282,11 +285,11 @@ def test_a_model_follows_its_reward_and_the_run_shows_it():
     assert "<th>Before</th>" in page and tiny.lines("prompts/valid.jsonl")[0]["prompt"] in page
 
 
-def test_a_run_with_no_signal_stops_early_says_why_and_keeps_its_start(cli):
+def test_a_run_with_no_signal_stops_early_and_says_why(cli):
     flags = tiny.flags("reinforce", **options("flat", max_steps=50, eval_first=True, run_dir="run"))
     status, _, errors = cli(*flags)
     found = tiny.metrics("run")
-    assert (status, found["status"], found["step"], found["best_step"]) == (0, "early_stopped", 8, 0)
+    assert (status, found["status"], found["step"], found["valid"]["reward"]) == (0, "early_stopped", 8, 0.1)
     assert "the same reward" in errors
 
 
@@ -376,8 +379,65 @@ def test_the_reward_follows_the_targets_and_a_json_run_stays_one():
         ({"reward_weights": "1,2"}, "a number for each"),
         ({"reward": ["rewards.py:total"] * 2}, "twice"),
         ({"samples": 1}, "at least 2"),
+        ({"reward": lambda completions: []}, "with a name"),
     ],
 )
 def test_what_cannot_work_is_refused(changes, said):
     with pytest.raises(InputError, match=said):
         tiny.build("reinforce", **options() | changes)
+
+
+def test_a_window_that_only_a_reply_passes_is_kept(drawn):
+    folders.write("mistral", "ForCausalLM", sliding_window=34)
+    run = tiny.fit("reinforce", **STILL | options(model="model", max_length=32, max_new_tokens=40))
+    rewards = np.array([sum(each.ids) % 7 for each in drawn[0][1]], float).reshape(4, 1, 4)
+    gains = np.concatenate([advantages(group, [1]) for group in rewards])
+    sums, sizes = np.array([(sum(each.log_probs), len(each.log_probs)) for each in drawn[0][1]]).T
+    assert tiny.curve(run.dir, "train/loss")[0] == pytest.approx(-gains @ sums / sizes.sum(), abs=1e-5)
+
+
+async def late(completions, trainer_state):
+    if trainer_state.global_step == trainer_state.max_steps - 1 > 0:
+        raise SystemExit(0)
+    return list(map(len, completions))
+
+
+def test_a_reward_may_be_a_coroutine_from_python_and_cannot_end_the_process():
+    with pytest.raises(InputError, match="late raised SystemExit"):
+        tiny.fit("reinforce", **options() | {"reward": late, "run_dir": "run"})
+    assert len(tiny.curve("run", "train/late")) == 5
+
+
+@pytest.mark.parametrize(
+    ("row", "more", "references"),
+    [
+        ({"answer": 4, "level": 1}, {}, ("4",)),
+        ({"answer": 4, "level": 1}, {"source": "prompt"}, ("4",)),
+        ({"answer": {"x": 4}}, {}, ('{"x": 4}',)),
+        ({"tests": [{"from": 0, "to": 3}], "level": 1}, {}, ()),
+        ({"chosen": "red", "rejected": "fox"}, {}, ()),
+        ({}, {}, ()),
+    ],
+)
+def test_any_other_columns_may_stand_beside_the_prompt(row, more, references):
+    file = tiny.write_rows("rows.jsonl", [{"prompt": word} | row for word in tiny.WORDS])
+    run = tiny.fit("reinforce", **options("noting", data=file, max_steps=1, **more))
+    assert run._setup.datasets["train"].examples[0]["references"] == references
+    assert tiny.lines("noted-0.jsonl")[-1][1] in tiny.WORDS
+
+
+def test_a_batch_transform_changes_the_prompts(drawn):
+    run = tiny.build("reinforce", **options(max_steps=1))
+    run.add_batch_transform(lambda batch: batch | {"input_ids": torch.full_like(batch["input_ids"], 9)})
+    run.fit()
+    assert {token for prompt in drawn[0][0] for token in prompt} == {9}
+
+
+def test_a_sweep_does_not_go_on_with_another_reward(cli):
+    pytest.importorskip("optuna")
+
+    def sweep(reward):
+        flags = tiny.flags("reinforce", **options(reward, lr=None, max_steps=1, run_dir="sweep"))
+        return cli("sweep", *flags, "--vary", "lr=0.001,0.1")
+
+    assert sweep("total")[0] == 0 and sweep("short")[0] == 2

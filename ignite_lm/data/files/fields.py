@@ -105,7 +105,26 @@ def _typed(value: Any, is_spelt: bool = False) -> Any:
     return _Numeral(value) if may_be_one and _VALUE.fullmatch(value) else value
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return (
+        list(map(_plain, value))
+        if isinstance(value, list)
+        else value.number
+        if isinstance(value, _Numeral)
+        else value
+    )
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own sorts the keys, and escapes what HTML would read."""
+    return json.dumps(_plain(value), ensure_ascii=False, indent=indent)
+
+
 def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _to_json(value)
     return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else value
 
 
@@ -117,6 +136,7 @@ class Field:
         self.columns, self._template = [spec], None
         if "{{" in spec or "{%" in spec:
             sandbox = _Sandbox(undefined=_Empty, finalize=_shown, keep_trailing_newline=True)
+            sandbox.filters["tojson"] = _to_json
             # Inside its brackets Jinja has escapes of its own.
             parts = re.split(r"({{.*?}}|{%.*?%})", spec, flags=re.S)
             spec = "".join(part if at % 2 else unescaped(part) for at, part in enumerate(parts))

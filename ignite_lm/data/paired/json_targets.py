@@ -4,11 +4,13 @@ import decimal
 import graphlib
 import itertools
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_MOST_KEYS = 256
+_MOST_KEYS, _MOST_PLACES = 256, 64
+_ESCAPED = re.compile(r"\\\\|(?:\\u(?!00[0-9])[0-9a-f]{4})+", re.I)
 
 
 def _number(text: str) -> tuple[decimal.Decimal]:
@@ -35,6 +37,16 @@ def is_an_object(text: str) -> bool:
     return isinstance(parsed(text), dict)
 
 
+def unescaped(text: str) -> str:
+    """With an object's letters as themselves. `json.dumps` escapes them, and a model spells escapes badly."""
+
+    def letters(match: re.Match[str]) -> str:
+        found = json.loads(f'"{match[0]}"')
+        return found if found != "\\" and found.isprintable() else match[0]
+
+    return _ESCAPED.sub(letters, text) if "\\u" in text and is_an_object(text) else text
+
+
 def parts(value: Any) -> Iterator[tuple[str, Any]]:
     """The value and all that it holds, each with its path, such as `items[].price`."""
     waiting = [("", value)]
@@ -47,9 +59,17 @@ def parts(value: Any) -> Iterator[tuple[str, Any]]:
             waiting += [(f"{path}[]", item) for item in part]
 
 
-def key_order(texts: Iterable[str]) -> list[str]:
+def key_orders(texts: Iterable[str]) -> list[list[str]]:
+    """One for each place that has objects, the commonest first."""
+    by_path = defaultdict(list)
+    for path, part in (each for text in texts for each in parts(parsed(text))):
+        if isinstance(part, dict):
+            by_path[path].append(part)
+    return [_key_order(objects) for objects in sorted(by_path.values(), key=len, reverse=True)[:_MOST_PLACES]]
+
+
+def _key_order(objects: list[dict[str, Any]]) -> list[str]:
     """The commonest keys, in an order that all the objects keep. If none does, as they first come."""
-    objects = [part for text in texts for _, part in parts(parsed(text)) if isinstance(part, dict)]
     counts = Counter(key for each in objects for key in each)
     common = dict(counts.most_common(_MOST_KEYS))
     before: dict[str, dict[str, None]] = {key: {} for key in counts if key in common}

@@ -1,5 +1,6 @@
 """Which columns are the source and the target."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from ignite_lm import console
 from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data.files.columns import IS_GOOD, RATINGS, Table
 from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import messages
@@ -118,6 +120,8 @@ def of_fields(table: Table, sources: Sequence[Field], target: Field | None, chat
             context = (*earlier, Turn("user", "\n\n".join(filter(None, parts))))
         context, variables = with_system(record, system, context), messages.variables_of(record, columns)
         wanted = target.value(record) if target else None
+        if isinstance(wanted, dict) or (messages.is_messages(wanted) and not messages.has_a_role(wanted)):
+            wanted = json.dumps(typed(wanted), ensure_ascii=False, default=str)
         if target and messages.is_messages(wanted):  # the prompt's own replies are context only
             prompt = tuple(turn._replace(scored=turn.role != "assistant") for turn in context)
             return conversation_of(prompt + messages.turns_of(record, wanted, target.spec), variables)

@@ -22,6 +22,12 @@ def is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
+def has_a_role(value: Any) -> bool:
+    """Whether it is a list of messages, and not of other objects."""
+    speaker = value[0].get("role", value[0].get("from")) if is_messages(value) else None
+    return isinstance(speaker, str) and bool(value[0].keys() & {"content", "value", "tool_calls"})
+
+
 def _parsed(record: Record, value: Any, name: str) -> Any:
     """Tables, and some JSON files, hold structure as a JSON text."""
     if not isinstance(value, str):

@@ -1,6 +1,8 @@
 """Rows that need only a prompt, and examples that are one."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,10 @@ from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.cache import Cache
-from ignite_lm.data.files.columns import Columns, Input
+from ignite_lm.data.files.columns import Columns, Input, Table
 from ignite_lm.data.paired import layouts, reading
 from ignite_lm.data.paired.chat_template import Refusal
-from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.conversation import Conversation, Parser
 from ignite_lm.data.paired.encoded import shown
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.turn_rows import TurnRows
@@ -26,7 +28,27 @@ def _asking(row: Conversation | Skipped, roles: dict[str, str]) -> Conversation 
         return row
     if not row.asks:
         return Skipped(row.line, Empty(roles["source"]))
-    return row._replace(replies=tuple(reply for reply in row.replies if not reply.is_empty))
+    return row._replace(replies=reading.usable_replies(row))
+
+
+def _parser(table: Table, config: PairedConfig) -> Parser:
+    """With the right answers, where the columns' names say which they are."""
+    with contextlib.suppress(InputError):
+        found = layouts.choose(table, config)
+        source, target = found.roles["source"], found.roles["target"]
+        is_guessed = table.find(target) and not (
+            config.target or config.source_lang or table.find(*layouts.TARGETS)
+        )
+        if source != target and not is_guessed:  # a conversation may end in a question
+            return found
+    alone = layouts.choose(table, config, labelled=False)
+    answer = config.target or table.find(*layouts.TARGETS)
+    is_one_column = config.source or table.find(alone.roles["source"])
+    if config.target or (answer and is_one_column and answer != alone.roles["source"]):
+        return layouts.choose(
+            table, replace(config, source=config.source or alone.roles["source"], target=answer)
+        )
+    return alone
 
 
 def _layout(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
@@ -39,8 +61,7 @@ def _layout(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
         turns = TurnRows(table, config)
         layout = Layout(turns.roles, turns.conversations(labelled=False))
     else:
-        has_targets = bool(config.target or table.find(*layouts.TARGETS))
-        layout = layout_of(table, *layouts.choose(table, config, has_targets))
+        layout = layout_of(table, *_parser(table, config))
     found = (_asking(row, layout.roles) for row in layout.rows)
     # Every column reaches the reward, so none is unused.
     return Layout(layout.roles, reading.without_markup(given.path, found))
@@ -71,4 +92,4 @@ class Prompts(Sequence[Example]):
 
     def __getitem__(self, index: Any) -> Any:
         ids, row = self._stored[index], self._rows[index]
-        return {"input_ids": np.array(ids, np.int64), "prompt": ids} | shown(row, row.references)
+        return {"input_ids": np.array(ids, np.int64)} | shown(row, row.references)

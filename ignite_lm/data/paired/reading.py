@@ -11,7 +11,8 @@ from ignite_lm.config.schema import PairedConfig
 from ignite_lm.data.files.columns import Columns, Input
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.paired import layouts
-from ignite_lm.data.paired.conversation import Conversation
+from ignite_lm.data.paired.conversation import Conversation, Turn
+from ignite_lm.data.paired.json_targets import unescaped
 from ignite_lm.data.paired.turn_rows import TurnRows
 from ignite_lm.data.rows import Empty, Layout, Reader, Skipped, layout_of
 from ignite_lm.errors import InputError
@@ -61,12 +62,18 @@ def without_markup(path: Path, rows: Iterable[Any]) -> Iterator[Any]:
     yield from rows
 
 
+def usable_replies(row: Conversation) -> tuple[Turn, ...]:
+    return tuple(
+        reply._replace(content=unescaped(reply.content)) for reply in row.replies if not reply.is_empty
+    )
+
+
 def _answered(row: Conversation | Skipped, roles: dict[str, str]) -> Conversation | Skipped:
     if isinstance(row, Skipped):
         return row
     if not row.asks:
         return Skipped(row.line, Empty(roles["source"]))
-    replies = tuple(reply for reply in row.replies if not reply.is_empty)
+    replies = usable_replies(row)
     return (
         row._replace(replies=replies)
         if replies

@@ -26,7 +26,7 @@ class BestModel:
     def __init__(self, folder: RunFolder, export: Export, strategy: Strategy, metric: str) -> None:
         self._folder, self._export, self._strategy, self._ranks = folder, export, strategy, strategy.ranks
         self.metric, self.lower_is_better = metric, True
-        self.doubts_the_start = False  # for a loss over few rows
+        self.doubts_the_start = False  # for a loss or a reward over few rows
         self.step: int | None = None
         self.result = Result({}, [])
         self.stale = 0  # evaluations since the best
@@ -38,11 +38,15 @@ class BestModel:
         if self.step is None:
             return True
         gain = scores[self.metric] - self.result.scores[self.metric]
+        gain *= -1 if self.lower_is_better else 1
         if self.step == 0 and self.doubts_the_start:
             # Training nearly always gains, so noise must not be enough to prefer the start.
-            gain -= self.result.scores[self.metric] / math.sqrt(scores.get("tokens") or scores["examples"])
+            noise = abs(self.result.scores[self.metric]) / math.sqrt(
+                scores.get("tokens") or scores["examples"]
+            )
+            return gain >= -noise
         if gain:
-            return gain < 0 if self.lower_is_better else gain > 0
+            return gain > 0
         loss = "loss" if "loss" in scores else "nll"  # it breaks a tie
         return scores.get(loss, 0) < (self.result.scores.get(loss) or 0)
 

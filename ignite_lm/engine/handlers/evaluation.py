@@ -32,8 +32,8 @@ def result_of(metrics: dict[str, Any]) -> Result:
 def examples_of(predictions: list[dict[str, Any]], count: int = 3) -> str:
     return "\n\n".join(
         f"source:     {console.excerpt(row['source'])}\n"
-        f"prediction: {console.excerpt(row['prediction'])}\n"
-        f"reference:  {console.excerpt(next(iter(row['references']), ''))}"
+        f"prediction: {console.excerpt(row['prediction'])}"
+        + "".join(f"\nreference:  {console.excerpt(text)}" for text in row["references"][:1])
         for row in predictions[:count]
     )
 

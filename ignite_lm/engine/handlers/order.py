@@ -1,6 +1,5 @@
 """The built-in handlers, and the one place that says in which order they run."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -142,9 +141,11 @@ class Handlers:
         step, best, start = trainer.state.iteration, self.best, self.evaluation.baseline
         mark = "  (before the first update)" if not step else "  (best)" if best.step == step else ""
         if (
-            best.step == step
+            step
+            and best.step == step
             and best.doubts_the_start
-            and best.result.scores[best.metric] > start.get(best.metric, math.inf)
+            and best.metric in start
+            and ((best.result.scores[best.metric] > start[best.metric]) == best.lower_is_better)
         ):
             mark = "  (taken, since so few rows cannot tell it from the start)"
         console.say(f"step {step}/{trainer.total}  valid  {show_scores(self.evaluation.latest.scores)}{mark}")

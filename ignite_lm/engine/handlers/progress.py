@@ -84,7 +84,7 @@ class Progress:
                 self._speed.per_second("updates"),
                 *([] if value is None else [f"{name} {value:.3f}"]),
                 f"lr {self._optimizer.param_groups[0]['lr']:.2e}",
-                f"{self._speed.per_second('tokens'):,.0f} tokens/s",
+                *([f"{rate:,.0f} tokens/s"] if (rate := self._speed.per_second("tokens")) else []),
             )
 
     def close(self) -> None:

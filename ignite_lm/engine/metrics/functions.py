@@ -1,20 +1,33 @@
 """A user's function that scores outputs. It is called as TRL calls a reward."""
 
+import asyncio
 import copy
 import inspect
 import math
 import numbers
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ignite_lm import console
+from ignite_lm.data.paired import messages
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.plugins import load_module
 
 Row = Mapping[str, Any]  # as in the evaluator's `generated`
+
+
+class Progress(NamedTuple):
+    """In the words of TRL's `trainer_state`."""
+
+    global_step: int = 0
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
+_AT_THE_START = Progress()
 
 
 def _ignore(name: str, values: Any) -> None: ...
@@ -22,10 +35,10 @@ def _ignore(name: str, values: Any) -> None: ...
 
 def _has_messages(row: Row) -> bool:
     lists = (value for value in row["fields"].values() if value and isinstance(value, list))
-    return any(isinstance(own[0], dict) and own[0].keys() & {"role", "from"} for own in lists)
+    return any(map(messages.has_a_role, lists))
 
 
-def _arguments(rows: Sequence[Row], step: int) -> dict[str, Any]:
+def _arguments(rows: Sequence[Row], progress: Progress) -> dict[str, Any]:
     names = dict.fromkeys(name for row in rows for name in row["fields"])
     columns = {name: [row["fields"].get(name) for row in rows] for name in names}
     prompts = [row["messages"] if _has_messages(row) else row["source"] for row in rows]
@@ -35,7 +48,7 @@ def _arguments(rows: Sequence[Row], step: int) -> dict[str, Any]:
     ]
     own = {"prompts": prompts, "completions": completions, "completion_ids": [row["ids"] for row in rows]}
     own["references"] = [row["references"] for row in rows]
-    of_trl = {"trainer_state": SimpleNamespace(global_step=step), "log_extra": _ignore, "log_metric": _ignore}
+    of_trl = {"trainer_state": progress, "log_extra": _ignore, "log_metric": _ignore}
     return copy.deepcopy(columns | own) | of_trl
 
 
@@ -57,10 +70,10 @@ class Function:
             raise
         if not callable(call := getattr(module, name or "", None)):
             raise InputError(f"{option} {spec} names no function. Give it as FILE.py:FUNCTION.")
-        return cls(name or "", call, f"{option} {spec}", module.__file__)
+        return cls(name or "", call, f"{option} {spec}", getattr(module, "__file__", None))
 
-    def _called(self, rows: Sequence[Row], step: int) -> Any:
-        arguments, signature = _arguments(rows, step), inspect.signature(self.call)
+    def _called(self, rows: Sequence[Row], progress: Progress) -> Any:
+        arguments, signature = _arguments(rows, progress), inspect.signature(self.call)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
         taken = {
             name: value for name, value in arguments.items() if takes_any or name in signature.parameters
@@ -69,9 +82,12 @@ class Function:
             signature.bind(**taken)
         except TypeError as error:
             raise InputError(f"{self.label}: {error}. It can take {console.some(arguments, 20)}.") from None
-        return self.call(**taken)
+        if not inspect.iscoroutine(found := self.call(**taken)):
+            return found
+        with ThreadPoolExecutor(1) as pool:  # a notebook's own thread runs a loop already
+            return pool.submit(asyncio.run, found).result()
 
-    def _failure(self, error: Exception, rows: Sequence[Row], step: int) -> InputError:
+    def _failure(self, error: BaseException, rows: Sequence[Row], progress: Progress) -> InputError:
         """With the first row that fails alone too."""
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self.file
@@ -80,19 +96,19 @@ class Function:
         said += f": {first_line(error)}."
         for row in rows:
             try:
-                self._called([row], step)
-            except Exception:
+                self._called([row], progress)
+            except (Exception, SystemExit):
                 return InputError(f"{said} {_shown(row)} Mend it, and run the command again.")
         return InputError(f"{said} Mend it, and run the command again.")
 
-    def __call__(self, rows: Sequence[Row], step: int = 0) -> list[float | None]:
+    def __call__(self, rows: Sequence[Row], progress: Progress = _AT_THE_START) -> list[float | None]:
         """None means no opinion."""
         try:
-            found = self._called(rows, step)
+            found = self._called(rows, progress)
         except InputError:
             raise
-        except Exception as error:
-            raise self._failure(error, rows, step) from error
+        except (Exception, SystemExit) as error:
+            raise self._failure(error, rows, progress) from error
         values = found.tolist() if hasattr(found, "tolist") else found
         if not isinstance(values, list | tuple) or len(values) != len(rows):
             given = (

@@ -38,8 +38,8 @@ class RolledOut(NamedTuple):
     observed: dict[str, float]  # for the log: means over all the ranks
 
 
-# From a batch of prompts, the number of the update, and a way to gather a value from each rank.
-RollOut = Callable[[Batch, int, Callable[[Any], list[Any]]], RolledOut]
+# From a batch of prompts, the trainer's state, and a way to gather a value from each rank.
+RollOut = Callable[[Batch, Any, Callable[[Any], list[Any]]], RolledOut]
 
 
 class Objective(nn.Module):

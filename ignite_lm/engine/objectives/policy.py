@@ -38,7 +38,8 @@ class Policy(Replies):
     prepares_ahead = False
 
     def __init__(self, model: Any, lm_type: str, config: ReinforceConfig, roll_out: RollOut) -> None:
-        super().__init__(model, lm_type, config.max_length)
+        self._longest = config.max_length + config.max_new_tokens  # a prompt may have all of the first
+        super().__init__(model, lm_type, self._longest)
         self._config, self.roll_out = config, roll_out
         self.terms = self.terms | ({"kl": (config.kl_weight, "tokens")} if config.kl_weight else {})
         self._start = None  # under LoRA it is the model itself, with its adapters off
@@ -46,7 +47,7 @@ class Policy(Replies):
             self._start = self.hold_frozen(TokenPrediction(copy.deepcopy(model), lm_type, balancing=False))
 
     def configure_step(self, settings: StepSettings) -> None:
-        super().configure_step(settings)
+        super().configure_step(settings := settings._replace(length=self._longest))
         if self._start:
             apply_patches(self._start.model, settings.length)
             self._start.configure_step(settings)

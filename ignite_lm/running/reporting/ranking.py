@@ -48,7 +48,7 @@ def _lead(first: list[Stored], second: list[Stored], metric: str) -> dict[str, A
     if min(map(len, scores)) > 1:
         return found | {"over": "seeds", "beyond_noise": found["difference"] > _by_seeds(*scores)}
     if len(first) == len(second) == 1 and (first[0].predicted_rows or 0) == second[0].predicted_rows:
-        (name, one), (_, other) = (runs[0].resampled(metric) for runs in (first, second))
+        (name, one), (_, other) = (runs[0].resampled(metric, [*first, *second]) for runs in (first, second))
         if name == metric:
             gap = comparison.paired_bootstrap(one, other, len(first[0].predicted["valid"]))
             return found | {"over": "examples", "beyond_noise": not gap.low <= 0 <= gap.high}

@@ -98,7 +98,9 @@ def _comparisons(runs: Sequence[Stored]) -> Iterator[dict[str, Any]]:
         if run.predicted_rows:
             groups.setdefault(run.predicted_rows, []).append(run)
     for group in (group for group in groups.values() if len(group) > 1):
-        names, scores = zip(*(run.resampled(group[0].settings["best_metric"]) for run in group), strict=True)
+        names, scores = zip(
+            *(run.resampled(group[0].settings["best_metric"], group) for run in group), strict=True
+        )
         size, sign = len(group[0].predicted["valid"]), 1 if DIRECTIONS.get(names[0]) == "lower" else -1
         values = [score(np.ones(size, int)) for score in scores]
         best, *others = sorted(range(len(group)), key=lambda at: sign * values[at])

@@ -11,6 +11,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.engine.metrics import answers
 from ignite_lm.engine.metrics.directions import SIMPLE_METHODS
+from ignite_lm.plugins import function_name
 from ignite_lm.running.reporting import comparison
 from ignite_lm.running.reporting.labels import Labels
 from ignite_lm.store.folder import RunFolder
@@ -83,7 +84,7 @@ class Stored:
     @property
     def score_of_a_row(self) -> str:
         """The name of the score that tells good predictions from bad ones."""
-        own = [spec.rpartition(":")[2] for spec in self.settings.get("metric") or ()]
+        own = map(function_name, self.settings.get("metric") or ())
         usual = "field_f1" if "field_f1" in self.metrics.get(self.predicted_split, {}) else "rouge1"
         return next((name for name in own if name in self.predictions[0]), usual)
 
@@ -103,13 +104,14 @@ class Stored:
         count = min(_PREDICTIONS, (len(ranked) + 1) // 2)
         return {"Best": ranked[:count], "Worst": ranked[count:][::-1][:_PREDICTIONS]}
 
-    def resampled(self, name: str) -> tuple[str, comparison.Scores]:
-        """A score on the validation predictions, and its name."""
-        rows = self.predicted["valid"]
+    def resampled(self, name: str, among: Sequence["Stored"]) -> tuple[str, comparison.Scores]:
+        """A score on the validation predictions that all those runs have, and its name."""
+        rows, own = self.predicted["valid"], {run.score_of_a_row for run in among}
+        usual = own.pop() if len(own) == 1 else "rouge1"
         return (
             comparison.of_labels(Labels(rows, self.settings), name)
             if self.labels_things
-            else comparison.of_texts(rows, name, self.score_of_a_row)
+            else comparison.of_texts(rows, name, usual)
         )
 
     def headline(self) -> dict[str, Any]:

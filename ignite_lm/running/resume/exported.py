@@ -27,11 +27,11 @@ def _without_paths(workload: Workload) -> Values:
     settings = values_of(workload.config, Trait.FORMAT | Trait.SPLITTING)
     remembered = workload.config.remembered
     if workload.objective.reference is not None:
-        start = json.loads(remembered or "{}").get("reference")
-        if start and not settings["reference"]:
-            remembered = json.dumps({"reference": start | {"name": public_name(start["name"])}})
-        elif start:  # rewards were not measured from where it started
-            remembered = json.dumps({"reference": start | {"name": None}})
+        memory = json.loads(remembered or "{}")
+        if start := memory.get("reference"):
+            # With --reference, rewards were not measured from where it started.
+            name = None if settings["reference"] else public_name(start["name"])
+            remembered = json.dumps(memory | {"reference": start | {"name": name}})
         settings["reference"] = public_name(settings["reference"])
     return {"settings": settings, "remembered": remembered}
 

@@ -11,7 +11,7 @@ from ignite_lm.config.option import Trait, Values, declared, flag, named, undeci
 from ignite_lm.config.schema import Config
 from ignite_lm.data.files import hub
 from ignite_lm.errors import InputError
-from ignite_lm.plugins import NO_HANDLER
+from ignite_lm.plugins import NO_HANDLER, function_name
 
 
 def _decided(schema: type[Config], stored: Mapping[str, Any]) -> Values:
@@ -94,10 +94,6 @@ def handlers(config: Config, stored: Mapping[str, Any], is_over: bool) -> tuple[
     return tuple(dict.fromkeys([*config.handler, *(spec for spec in before if spec == NO_HANDLER)]))
 
 
-def _function(spec: str) -> str:
-    return spec.rpartition(":")[2]
-
-
 def without_code(schema: type[Config], stored: Mapping[str, Any]) -> Values:
     """A run's files never name code to run. These changes to its settings leave its functions out."""
     own = {name: stored["settings"].get(name, ()) for name in named(schema, Trait.CODE)}
@@ -110,7 +106,7 @@ def functions(config: Config, stored: Mapping[str, Any]) -> Values:
     for option in named(config, Trait.CODE):
         before, now = tuple(stored["settings"].get(option, ())), getattr(config, option)
         found[option] = now = now or (() if option in without_code(type(config), stored) else before)
-        names_before, names_now = (list(map(_function, own)) for own in (before, now))
+        names_before, names_now = (list(map(function_name, own)) for own in (before, now))
         lacks_best = config.best_metric in set(names_before).difference(names_now)
         if lacks_best or (option == "reward" and names_now != names_before):
             given = " ".join(f"{flag(option)} {spec}" for spec in before)

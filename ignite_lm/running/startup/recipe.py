@@ -48,7 +48,7 @@ def for_the_validation(workload: Workload, data: Data) -> Values:
         return {}
     plan, found = Plan.of(config, len(data.datasets["train"].examples)), Values()
     is_few = has_few_rows(config, data.datasets)
-    if is_few and workload.loss_metric and not MetricOptions.of(config).metric:
+    if is_few and not MetricOptions.of(config).metric:
         found["best_metric"] = workload.loss_metric
     if workload.objective.roll_out:  # a reward may fall as quickly as it has risen
         found["eval_every"] = min(_MOST_UNSEEN, math.ceil(plan.updates / _MOST_EVALUATIONS))

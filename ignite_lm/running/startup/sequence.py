@@ -79,7 +79,7 @@ class Setup:
             return "--valid names the training rows, so its scores say nothing about new ones"
         size = len(self.datasets["valid"].examples) if self.config.trains else 0
         if self.config.follows_data and 0 < size < summary.ROUGH and "test" not in self.datasets:
-            return f"validation has only {size} examples, so its scores are rough. Name more rows with --test"
+            return f"with {size} in validation, the scores are rough. Name more rows with --valid or --test"
         return ""
 
     def decided(self) -> Values:
@@ -153,6 +153,7 @@ def _start_up(workload_class: type[Workload], given: Values, ranks: Ranks, final
         data = build_datasets(workload, source)
         config = _with_length(workload, data, earlier, ranks)
         config = config if earlier else replace(config, **recipe.for_the_validation(workload, data))
+    workload.config = config
     plan = Plan.of(config, len(data.datasets["train"].examples) if "train" in data.datasets else 0)
     rescores = bool(earlier and identity.rows_differ(earlier.record, source, data.accounts, plan))
     if earlier:

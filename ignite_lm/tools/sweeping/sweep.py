@@ -8,9 +8,10 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.config.given import gather
-from ignite_lm.config.option import Values, declared
+from ignite_lm.config.option import Trait, Values, declared, named
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError, RunError
+from ignite_lm.plugins import function_name
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import SWEEP, RunFolder
 from ignite_lm.tools import scoring
@@ -48,6 +49,9 @@ class Sweep:
         self._search = search = Search(space, _number_of_trials(space, trials), given.get("seed", 0))
         self._seeds, self.ranks = seeds, Ranks.join(given.get("device", "auto"))
         defining = {name: value for name, value in given.items() if not declared(schema)[name].rules.free}
+        defining |= {
+            name: list(map(function_name, given[name])) for name in named(schema, Trait.CODE) if name in given
+        }
         asked = {"workload": workload.name, "settings": defining, "vary": vary}
         self.folder = SweepFolder(folder, asked | {"trials": search.trials, "seeds": seeds}, self.ranks)
         self.record = self.folder.record
