@@ -64,7 +64,9 @@ def _layout(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
         layout = layout_of(table, *_parser(table, config))
     found = (_asking(row, layout.roles) for row in layout.rows)
     # Every column reaches the reward, so none is unused.
-    return Layout(layout.roles, reading.without_markup(given.path, found))
+    return Layout(
+        {role: name for role, name in layout.roles.items() if name}, reading.without_markup(given.path, found)
+    )
 
 
 PROMPTS = Reader(Conversation, _layout, "prompts")

@@ -51,6 +51,10 @@ class Policy(Replies):
         if self._start:
             apply_patches(self._start.model, settings.length)
             self._start.configure_step(settings)
+            # Its products would round them so anyway. A sharded model's weights keep one type.
+            for layer in () if settings.whole_layers else self._start.model.base_model.modules():
+                if type(layer) is torch.nn.Linear:
+                    layer.to(settings.dtype)
 
     def tokens_in_training(self, prompt: float) -> float:
         return prompt + self._config.samples * self._config.max_new_tokens / 2
