@@ -1,7 +1,6 @@
 """A trained model in use: queries in, and one prediction out for each."""
 
 import contextlib
-import functools
 import itertools
 import os
 from collections import Counter
@@ -172,7 +171,10 @@ class Trained:
         """A row for each query. An empty one has null in the fields of its prediction."""
         empty, decoding = dict.fromkeys(self.form(decoding, wanted)), self._usable(decoding, but="top_k")
         unsure = cut = 0
-        work = functools.partial(self.workload.predict_queries, wanted=wanted)
+
+        def work(batch: list[Query], decoding: Decoding) -> list[dict[str, Any]]:
+            return self.workload.predict_queries(batch, decoding, wanted)
+
         for query, found in self._stream(queries, work, decoding, total):
             unsure += bool(found and found["prediction"] is None)
             cut += bool(found and found.get("cut"))

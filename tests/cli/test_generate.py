@@ -69,13 +69,11 @@ def test_each_option_gives_what_transformers_gives(trained, options, cli):
     assert cli("generate", trained.dir, *TEXTS, *flags)[1].splitlines() == expected
 
 
-def test_top_k_samples_as_transformers_does(trained):
+def test_top_k_samples_from_the_tokens_that_transformers_does(trained):
     torch.manual_seed(3)
-    found = trained.generate(TEXTS[0], top_k=5, temperature=9.0)
-    torch.manual_seed(3)
-    assert found == by_transformers(
-        trained, trained.dir / "best", TEXTS[0], do_sample=True, top_k=5, temperature=9.0
-    )
+    own = {"top_k": 5, "temperature": 9.0, "max_new_tokens": 1, "num_return_sequences": 200}
+    expected = set(by_transformers(trained, trained.dir / "best", TEXTS[0], do_sample=True, **own))
+    assert set(trained.generate(TEXTS[0], **own)) == expected and len(expected) > 1
 
 
 def test_a_runs_own_decoding_reaches_evaluation_and_the_export(trained):

@@ -188,4 +188,13 @@ def test_the_evaluators_output_has_the_generated_text():
         Events.ITERATION_COMPLETED, lambda engine: rows.extend(engine.state.output["generated"])
     )
     run.fit()
-    assert rows[0].keys() == {"index", "source", "prediction", "references", "at_limit", "fields"}
+    assert rows[0].keys() == {
+        "index",
+        "source",
+        "prediction",
+        "references",
+        "at_limit",
+        "fields",
+        "ids",
+        "messages",
+    }
