@@ -86,9 +86,8 @@ class Reinforce(ReinforceRecipe, FurtherTuning[ReinforceConfig]):
 
     def build_objective(self) -> Policy:
         config, model = self.config, self._load_model()
-        if config.trains and self.remember("start", lambda: weights.signature(model)) != weights.signature(
-            model
-        ):
+        start = weights.signature(model) if config.trains else None
+        if start and self.remember("start", lambda: start) != start:
             raise InputError(f"{config.model} has other weights than the run started from. Restore it.")
         return Policy(model, self.lm_type, config, self._roll_out)
 
