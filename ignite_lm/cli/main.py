@@ -90,7 +90,7 @@ class Commands(click.Group):
 @click.pass_context
 def cli(context: click.Context) -> None:
     """Train small and mid-sized language models. COMMAND may also be a workload's file.py."""
-    if context.invoked_subcommand in ("generate", "predict", "audit", "report", "export"):
+    if context.invoked_subcommand in ("generate", "predict", "search", "audit", "report", "export"):
         context.with_resource(ending_cleanly())
 
 
@@ -128,6 +128,48 @@ def predict(
     with console.quiet_libraries():
         model, decoding, asked = opened(**options)
         command.predict(model, decoding, Wanted(threshold, prompt_name, dims), asked, as_json)
+
+
+@run_settings("query_prompt", "passage_prompt", "max_length", "device", "precision", "cache_dir")
+@cli.command()
+@click.argument("model", metavar="MODEL")
+@click.argument("texts", metavar="[QUERY]...", nargs=-1)
+@click.option(
+    "--corpus",
+    type=PATH,
+    required=True,
+    **ONCE,
+    help="A table, a text file with one passage a line, or a folder of documents.",
+)
+@click.option(
+    "--corpus-column", help="The table's column with the passages, or a Jinja template over its columns."
+)
+@click.option("--encoding", help="The files' encoding, where it is not UTF-8 or UTF-16.")
+@click.option("--sheet", help="The corpus's sheet, in a workbook that has several with data.")
+@click.option("--top-k", type=click.IntRange(1), default=5, show_default=True, help="Hits for each query.")
+@click.option(
+    "--by",
+    type=click.Choice(["both", "vectors", "words"]),
+    default="both",
+    show_default=True,
+    help="Rank by the model's vectors, by BM25, or by both.",
+)
+@click.option(
+    "--input", "table", type=PATH, **ONCE, help="A table of queries, or a text file with one a line."
+)
+@click.option("--source", help="That table's column with the queries.")
+@click.option("--output", type=PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each query.")
+@own_workload
+def search(model: str, corpus: Path, top_k: int, by: str, as_json: bool, **options: Any) -> None:
+    """Find the passages of --corpus that answer each QUERY, --input or standard input.
+
+    MODEL is an `embed` run, or any embedding model in a folder or on the hub.
+    """
+    from ignite_lm.cli import search as command
+
+    with console.quiet_libraries():
+        command.search(*command.opened(model, corpus.expanduser(), **options), top_k, by, as_json)
 
 
 @run_settings("device", "precision", "cache_dir")

@@ -16,7 +16,18 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 _VERSION = 5  # raise it when the same input would give another entry
-SECTIONS = ("tokens", "rows", "pairs", "hub", "tokenizers", "sample", "objects", "reference", "hashes")
+SECTIONS = (
+    "tokens",
+    "rows",
+    "pairs",
+    "hub",
+    "tokenizers",
+    "sample",
+    "objects",
+    "reference",
+    "vectors",
+    "hashes",
+)
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
 
@@ -53,6 +64,9 @@ class Cache:
 
     def _path(self, section: str, key: Any) -> Path:
         return self.root / section / digest(_VERSION, key) / "entry"
+
+    def is_whole(self, entry: Path) -> bool:
+        return _is_whole(entry)
 
     def has(self, section: str, key: Any) -> bool:
         return _is_whole(self._path(section, key))

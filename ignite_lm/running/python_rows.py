@@ -44,6 +44,15 @@ def _row(item: Any, number: int) -> Any:
     raise InputError(f"rows[{number}] is a {type(item).__name__}. Give texts, dicts or lists of messages.")
 
 
+def as_dicts(rows: Any, name: str) -> list[dict[str, Any]]:
+    """A text alone is a row with the field `text`."""
+    is_table = hasattr(rows, "columns") or hasattr(rows, "column_names")
+    items = (_row(item, number) for number, item in enumerate(rows_of(rows, name) if is_table else rows))
+    if not (found := [item if isinstance(item, dict) else {"text": item} for item in items]):
+        raise InputError(f"The {name} is empty. Give it texts, dicts or a DataFrame.")
+    return found
+
+
 def queries(workload: Workload, rows: Any, given: Input) -> Iterator[Query]:
     if isinstance(rows, Mapping) and all(
         isinstance(cell, list) and not _is_conversation(cell) for cell in rows.values()

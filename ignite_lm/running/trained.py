@@ -4,19 +4,22 @@ import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from ignite_lm import console
 from ignite_lm.config.option import flag
+from ignite_lm.data.cache import digest
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
+from ignite_lm.data.search.corpus import identity as corpus_identity
 from ignite_lm.engine.acceleration import set_to_work
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device
 from ignite_lm.engine.precision import Precision, is_bf16
@@ -26,6 +29,7 @@ from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running import python_rows
 from ignite_lm.running.opening import open_any
+from ignite_lm.running.searching import RANKINGS, Index, checksum
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.queries import Cut, Query, Wanted
@@ -79,6 +83,7 @@ class Trained:
         self.dir = folder and folder.path
         self.model = workload.objective.model
         self.tokenizer = workload.tokenizer
+        self._index: Index | None = None  # of the corpus that was last searched
         config = replace(self.config, precision=precision or self.config.precision)
         self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
 
@@ -113,6 +118,53 @@ class Trained:
         """For each row, what the `predict` command would write."""
         queries, wanted = self._queries(rows, source, second_source), Wanted(threshold, prompt_name, dims)
         return list(self.predictions(queries, Decoding.of(decoding), wanted))
+
+    def search(
+        self,
+        queries: Any,
+        corpus: Any,
+        top_k: int = 5,
+        by: str = "both",
+        source: str | None = None,
+        corpus_column: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """For each query, what the `search` command would write. `corpus` is a path, or rows or texts."""
+        is_path = isinstance(corpus, str | os.PathLike)
+        rows = None if is_path else python_rows.as_dicts(corpus, "corpus")
+        given = Input(
+            Path(corpus if is_path else "corpus").expanduser(), Reading(), rows, source=corpus_column
+        )
+        return list(self.found(self._queries(queries, source, None), given, top_k, by))
+
+    def found(self, queries: Iterable[Query], corpus: Input, count: int, by: str) -> Iterator[dict[str, Any]]:
+        """A row for each query. An empty one has no hits."""
+        if by not in RANKINGS or not (type(count) is int and count > 0):
+            raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(RANKINGS)}.")
+        index, each = self._index_of(corpus), iter(queries)
+        while chunk := list(itertools.islice(each, _SORTED_AT_ONCE)):
+            hits = index.hits([query.text for query in chunk if query.text.strip()], count, by)
+            yield from (row_of(query, {"hits": next(hits) if query.text.strip() else []}) for query in chunk)
+
+    def _index_of(self, corpus: Input) -> Index:
+        searcher, cache = self.workload.searcher(), self.workload.data_source.cache
+        if not self._index or self._index.identity != corpus_identity(corpus, cache):
+            model = digest(checksum(self.model), searcher.settings, self._precision.name)
+            self._index = Index(corpus, cache, model, searcher.fits, self._embedded)
+        return self._index
+
+    def _embedded(self, texts: Sequence[str], prompt: str) -> np.ndarray:
+        """Texts of like length go together."""
+        order, vectors = (
+            np.argsort([-len(text) for text in texts], kind="stable"),
+            self.workload.searcher().vectors,
+        )
+
+        def work(batch: list[Any], decoding: Decoding) -> list[np.ndarray]:
+            return [vectors(batch, prompt).cpu().numpy()]
+
+        batches = np.array_split(order, -(-len(order) // self._batch_size))
+        found = [self._finite(work, [texts[at] for at in batch], Decoding())[0] for batch in batches]
+        return np.concatenate(found)[order.argsort()]
 
     def _queries(self, rows: Any, source: str | None, second_source: str | None) -> Iterator[Query]:
         given = Input(Path("rows"), Reading(), blanks=True, source=source, second_source=second_source)
@@ -224,7 +276,7 @@ class Trained:
         if empty:
             console.status(f"{empty:,} of {done:,} rows lack a text, and have no prediction.")
 
-    def _finite(self, work: _Work[T], batch: list[Query], decoding: Decoding) -> list[T]:
+    def _finite(self, work: _Work[T], batch: list[Any], decoding: Decoding) -> list[T]:
         """A model that overflows in fp16 goes on in fp32."""
         try:
             with self.in_use(), _checking_finite(self.model):

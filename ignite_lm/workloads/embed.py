@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.metrics import Metric
+from torch import Tensor
+from torch.nn import functional
 
 from ignite_lm import console
 from ignite_lm.config.option import Values
@@ -28,7 +29,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, embedder
 from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.workloads.base import Prepared, Workload
-from ignite_lm.workloads.queries import Query, Texts, Wanted
+from ignite_lm.workloads.queries import Query, Searcher, Texts, Wanted
 
 _QUERY, _NO_PROMPT = "query", "none"  # names of prompts
 
@@ -197,8 +198,26 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
     def predict_queries(
         self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
     ) -> list[dict[str, Any]]:
-        objective, name = self.objective, wanted.prompt_name
-        inputs = objective.rows([self._ids(query.text, self._prompt(query, name))[0] for query in queries])
-        vectors = objective.vectors(to_device(inputs, objective.model.device))[:, : wanted.dims]
-        vectors = torch.nn.functional.normalize(vectors) if objective.sentence_modules.normalizes else vectors
-        return [{"prediction": vector} for vector in vectors.tolist()]
+        texts = [(query.text, self._prompt(query, wanted.prompt_name)) for query in queries]
+        vectors = self._vectors(texts)[:, : wanted.dims]
+        normalizes = self.objective.sentence_modules.normalizes
+        return [
+            {"prediction": own} for own in (functional.normalize(vectors) if normalizes else vectors).tolist()
+        ]
+
+    def _vectors(self, prompted: Sequence[tuple[str, str]]) -> Tensor:
+        inputs = self.objective.rows([self._ids(*each)[0] for each in prompted])
+        return self.objective.vectors(to_device(inputs, self.objective.model.device))
+
+    def searcher(self) -> Searcher:
+        def fits(text: str) -> bool:
+            prompt = self._prompts["passage"]
+            is_short = len((prompt + text).encode()) < self.max_length // 2  # and so needs no tokenizing
+            return is_short or (
+                len(text) <= self.codec.most_characters(self.max_length) and not self._ids(text, prompt)[1]
+            )
+
+        def vectors(texts: Sequence[str], name: str) -> Tensor:
+            return functional.normalize(self._vectors([(text, self._prompts[name]) for text in texts]))
+
+        return Searcher(fits, vectors, (self.codec.identity, self.objective.sentence_modules))

@@ -11,7 +11,7 @@ from ignite_lm.data.paired.reading import read_inputs
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.errors import InputError
 from ignite_lm.models.decoding.settings import Decoding
-from ignite_lm.workloads.queries import Cut, Query, Wanted
+from ignite_lm.workloads.queries import Cut, Query, Searcher, Wanted
 
 C = TypeVar("C", bound=Config)
 
@@ -82,6 +82,12 @@ class InUse(Generic[C]):
             | ({"cut": any(isinstance(text, Cut) for text in own)} if self.marks_cuts else {})
             for own in groups
         ]
+
+    def searcher(self) -> Searcher:
+        raise InputError(
+            f"A search needs vectors, and this {self.name} model gives none. Name an `embed` run or an "
+            "embedding model, or for a plain encoder add --workload embed."
+        )
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
         """What these examples of the validation split were made from, for trying an export's tokenizer."""

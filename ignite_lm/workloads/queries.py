@@ -1,6 +1,6 @@
 """What a trained model is asked: an input, and the form of the answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ignite_lm.config.option import flag
@@ -25,6 +25,16 @@ class Query(NamedTuple):
     content: Any  # in the workload's own form, such as a conversation or a pair of texts
     fields: Mapping[str, Any] = {}  # the columns of the row that it came from
     form: Mapping[str, Any] = {}  # the fields in which its prediction has another type than the workload's
+
+
+class Searcher(NamedTuple):
+    """What a search needs of a model."""
+
+    fits: Callable[[str], bool]  # whether it reads the whole of a passage
+    vectors: Callable[
+        [Sequence[str], str], Any
+    ]  # of length 1, for texts that are each a `query` or `passage`
+    settings: Any  # what decides them beside the weights
 
 
 class Wanted(NamedTuple):

@@ -73,6 +73,14 @@ class _Examples(Sequence[Example]):
         """Refuse rows that cannot be compared."""
         if 0 < self.counts["scored"] < len(self.rows):
             raise InputError(f"Only some files of the {split} split have a score. Train on one kind.")
+        groups = (
+            own.group if own.positive == NONE else NONE
+            for own in (self._read(at)[1] for at in range(len(self)))
+        )
+        if split == "train" and (only := next(groups)) != NONE and all(group == only for group in groups):
+            raise InputError(
+                "All the texts have one class, so none can be told from another. Check --class-column."
+            )
         first, scores = self._read(0)[1].score, (self._read(at)[1].score for at in range(len(self)))
         if first is not None and len(self) > 1 and all(score == first for score in scores):
             raise InputError(

@@ -1,6 +1,7 @@
 """Rows for `embed`: a query with its passages, a pair with its score, or a text with its class."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from ignite_lm.errors import InputError
 _QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
 _POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs", "answer", "answers")
 _PASSAGES = ("passage", "passages", "document", "context", "text")
+ANSWERS = (*_PASSAGES, "positive", "answer")
 _SECONDS = (*_PASSAGES, "sentence2", "sentence_2", "question2", "text2", "sentence_b")
 _NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_passages|_ctxs|_?\d+)?")
 _JUDGEMENT = re.compile(
@@ -28,6 +30,7 @@ _JUDGEMENT = re.compile(
 )
 _CLASSES = ("label", "class", "category", "intent", "topic")
 _GRADE = re.compile(r"(.*_)?(scores?|ratings?|stars|grades?|votes?)")
+_SEARCH_THEM = "To search them as they are, use `search MODEL --corpus FILE`."
 _NAME_THEM = "Name the query with --source, and its passage with --target or its class with --class-column."
 
 
@@ -155,6 +158,10 @@ def _with_its_columns(table: Table, config: EmbedConfig) -> Any:
 
 
 def _layout(given: Input, config: EmbedConfig, trained_on: Columns) -> Layout:
+    if not (given.is_table or config.source) and not any(
+        "\t" in line for line in itertools.islice(given.lines(), 20)
+    ):
+        raise InputError(f"{given.path} holds texts alone, and `embed` learns from pairs. {_SEARCH_THEM}")
     specs = filter(None, (config.source, config.target, config.score_column, config.class_column))
     table = given.table([*specs, *_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score"])
     is_unscored = config.score_column == "none"

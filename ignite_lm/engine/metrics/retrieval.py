@@ -1,6 +1,5 @@
 """How well each of a split's queries finds its answers among all the split's different passages."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from torch.nn import functional
 
 from ignite_lm.data.files.writing import beside
 from ignite_lm.data.search.examples import NONE, About
-from ignite_lm.engine.metrics import overlap
+from ignite_lm.engine.metrics.ranking import Words
 
 SCORES = ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")
 _TOP, _AT_ONCE = 10, 1 << 23  # passages; similarities
@@ -112,15 +111,10 @@ class Search:
         return self._ranked(lambda some: asked[some] @ passages.T, scale)
 
     def by_words(self) -> _Ranking:
-        import bm25s
-
-        logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets itself to DEBUG
-        index = bm25s.BM25()
-        index.index([overlap.words(passage.text) or [" "] for passage in self.passages], show_progress=False)
+        index = Words.of(passage.text for passage in self.passages)
 
         def similarities(some: slice) -> Tensor:
-            asked = (overlap.words(query.own.text) or ["  "] for query in self.queries[some])
-            return torch.from_numpy(np.stack(list(map(index.get_scores, asked))))
+            return torch.from_numpy(np.stack([index.scores(query.own.text) for query in self.queries[some]]))
 
         return self._ranked(similarities, 1.0)
 

@@ -1,0 +1,130 @@
+"""A corpus with its vectors and its words, kept in the cache, and the search of it."""
+
+import contextlib
+import hashlib
+import itertools
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ignite_lm import console
+from ignite_lm.data.cache import Cache, digest
+from ignite_lm.data.files.columns import Input
+from ignite_lm.data.files.writing import beside
+from ignite_lm.data.search import corpus
+from ignite_lm.data.stored import Stored, as_bytes, key_of
+from ignite_lm.engine.metrics import ranking
+from ignite_lm.errors import InputError
+from ignite_lm.store import atomic
+
+RANKINGS = ("both", "vectors", "words")
+_EMBEDDED_AT_ONCE, _COSINES_AT_ONCE = 4096, 1 << 25
+Embed = Callable[[Sequence[str], str], np.ndarray]  # from texts and their prompt's name, unit vectors
+
+
+def checksum(model: torch.nn.Module) -> int:
+    total = 0
+    for param in model.parameters():
+        total = zlib.crc32(param.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def _parts(given: Input, fits: Callable[[str], bool], account: dict[str, Any]) -> Iterator[bytes]:
+    """A passage's first part has its fields. Of rows with the same text, the first stands for all."""
+    account["keys"], account["starts"], seen = array("q"), array("q"), set()
+    for text, fields in console.watched(f"Reading {given.path.name}", corpus.passages(given), None, "row"):
+        if (key := hashlib.sha256(text.encode()).digest()[:16]) in seen:
+            continue
+        seen.add(key)
+        account["starts"].append(len(account["keys"]))
+        for at, part in enumerate(corpus.parts(text, fits)):
+            account["keys"].append(key_of(part))
+            yield as_bytes([part, None if at else fields])
+    if not seen:
+        raise InputError(
+            f"--corpus {given.path} has no text. Check it, or name a column with --corpus-column."
+        )
+
+
+class Index:
+    """`model` is a hash of all that decides a vector. Vectors and words are made when first needed."""
+
+    def __init__(
+        self, given: Input, cache: Cache, model: str, fits: Callable[[str], bool], embed: Embed
+    ) -> None:
+        self._given, self._cache, self._model, self._embed = given, cache, model, embed
+        self.identity = corpus.identity(given, cache)
+        self._parts = Stored(cache, ("corpus", self.identity, model), lambda own: _parts(given, fits, own))
+        self._starts = self._parts.numbers("starts")
+
+    @cached_property
+    def _vectors(self) -> np.ndarray:
+        """A file's last vectors are kept until its next ones, which take over those of unchanged texts."""
+        note = self._cache.root / "vectors" / digest(self._model, self._given.path.resolve())
+        earlier = note.parent / note.read_text() / "entry" if note.is_file() else None
+        entry = self._cache.entry(
+            "vectors", self._parts.identity, lambda folder: self._write(folder, earlier)
+        )
+        if earlier != entry:
+            atomic.write_text(note, entry.parent.name)
+            if earlier and earlier.is_dir() and self._given.rows is None:
+                with contextlib.suppress(OSError):  # another process may be reading it
+                    atomic.remove_folder(earlier.parent)
+        return np.load(entry / "vectors.npy", mmap_mode="r")
+
+    def _write(self, folder: Path, earlier: Path | None) -> None:
+        keys, width = self._parts.numbers("keys"), self._embed(["."], "passage").shape[1]
+        np.save(folder / "keys.npy", keys)
+        vectors = np.lib.format.open_memmap(folder / "vectors.npy", "w+", np.float32, (len(keys), width))
+        is_new = np.ones(len(keys), bool)
+        if earlier and self._cache.is_whole(earlier):
+            known = np.load(earlier / "vectors.npy", mmap_mode="r")
+            _, here, there = np.intersect1d(keys, np.load(earlier / "keys.npy"), return_indices=True)
+            is_new[here] = False
+            for start in range(0, len(here), _EMBEDDED_AT_ONCE):
+                vectors[here[start:][:_EMBEDDED_AT_ONCE]] = known[there[start:][:_EMBEDDED_AT_ONCE]]
+        new = iter(console.watched("Embedding", np.flatnonzero(is_new).tolist(), int(is_new.sum()), "text"))
+        while places := list(itertools.islice(new, _EMBEDDED_AT_ONCE)):
+            vectors[places] = self._embed([self._parts[at][0] for at in places], "passage")
+        vectors.flush()
+
+    @cached_property
+    def _words(self) -> ranking.Words:
+        def write(folder: Path) -> None:
+            ranking.Words.of(text for text, _ in self._parts).save(folder)
+
+        return ranking.Words.load(self._cache.entry("vectors", ("words", self._parts.identity), write))
+
+    def _cosines(self, queries: Sequence[str]) -> Iterator[np.ndarray]:
+        size = max(1, _COSINES_AT_ONCE // len(self._parts))
+        for start in range(0, len(queries), size):
+            yield from self._embed(queries[start : start + size], "query") @ self._vectors.T
+
+    def _of_passages(self, of_parts: np.ndarray) -> np.ndarray:
+        return of_parts if len(self._starts) == len(of_parts) else np.maximum.reduceat(of_parts, self._starts)
+
+    def _hit(self, passage: int, score: float, of_parts: np.ndarray) -> dict[str, Any]:
+        first, end = [*self._starts[passage : passage + 2].tolist(), len(of_parts)][:2]
+        text, fields = self._parts[first]
+        is_shown = end - first == 1 and text in fields.values()
+        part = {} if is_shown else {"part": self._parts[first + int(of_parts[first:end].argmax())][0]}
+        return beside(fields, part | {"score": score})
+
+    def hits(self, queries: Sequence[str], count: int, by: str) -> Iterator[list[dict[str, Any]]]:
+        """For each query. A passage is as good as its best part."""
+        each = itertools.repeat(np.empty(0)) if by == "words" else self._cosines(queries)
+        for query, cosines in zip(queries, each, strict=False):
+            of_parts = self._words.scores(query) if by == "words" else cosines
+            scores = self._of_passages(of_parts)
+            if by == "both":
+                found = ranking.fused(scores, self._of_passages(self._words.scores(query)), count)
+            else:
+                places = (ranking.by_words if by == "words" else ranking.best)(scores, count)
+                found = dict(zip(places.tolist(), scores[places].tolist(), strict=True))
+            yield [self._hit(passage, score, of_parts) for passage, score in found.items()]
