@@ -24,7 +24,7 @@ from ignite_lm.models import loading, sentence_modules
 from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.merging import ADAPTER
 from ignite_lm.running.model import texts
-from ignite_lm.running.model.assembly import as_trained, assemble
+from ignite_lm.running.model.assembly import USUAL, Use, as_trained, assemble
 from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.resume import exported, origins, trained_rows
 from ignite_lm.running.resume.settings import as_stored, without_code
@@ -107,14 +107,14 @@ def _opened(
     config: Config,
     folder: RunFolder | None,
     stand_in: Values,
-    in_bf16: bool = False,
+    use: Use = USUAL,
 ) -> Workload:
     seen = trained_rows.before(folder, config) if folder and folder.trained_rows.is_file() else NO_ROWS
     source = Source(config, lambda: _training_data(workload_class, config, folder), seen)
     codec = find_codec(workload_class, config, source, folder)
     if not folder:
         config = replace(config, **texts.lengths(config, None, codec, workload_class.lm_type_for(config)))
-    workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
+    workload = assemble(workload_class, config, source, codec, stand_in, use)
     record = exported.read(config.model)
     workload.source_columns = (
         exported.source_columns(folder.require()["data"]) if folder else record.get("source_columns", [])
@@ -140,7 +140,7 @@ def open_checkpoint(
     return workload, found
 
 
-def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
+def _open_best(folder: RunFolder, spec: Spec, changes: Values, use: Use) -> Workload:
     folder.require()
     if not folder.best.is_dir():
         raise InputError(
@@ -154,14 +154,14 @@ def _open_best(folder: RunFolder, spec: Spec, changes: Values) -> Workload:
         )
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint, and best/ needs none. Drop it.")
-    return open_merged(folder, folder.best, spec, changes)
+    return open_merged(folder, folder.best, spec, changes, use)
 
 
-def open_merged(folder: RunFolder, model: Path, spec: Spec, changes: Values) -> Workload:
+def open_merged(folder: RunFolder, model: Path, spec: Spec, changes: Values, use: Use = USUAL) -> Workload:
     """The run's workload with one of its exports as the model."""
     workload_class, config = stored_settings(folder, spec, changes)
     return _opened(
-        workload_class, replace(config, **as_trained(config, str(model))), folder, {"eval_only": True}
+        workload_class, replace(config, **as_trained(config, str(model))), folder, {"eval_only": True}, use
     )
 
 
@@ -180,7 +180,7 @@ def _suited(name: str) -> tuple[str, Values]:
     return "wikitext", {"mlm": lm_type == "masked"}
 
 
-def _open_model(name: str, spec: Spec, changes: Values, in_bf16: bool) -> Workload:
+def _open_model(name: str, spec: Spec, changes: Values, use: Use) -> Workload:
     """An export keeps its run's format. Any other model gets the workload that suits its kind."""
     if "model" in changes:
         raise InputError("--model names the base of a LoRA checkpoint. Drop it.")
@@ -194,18 +194,18 @@ def _open_model(name: str, spec: Spec, changes: Values, in_bf16: bool) -> Worklo
     given = gather(workload_class.schema, given | changes | {"model": name, "eval_only": True})
     config = resolve.resolve(workload_class, given)
     resolve.check(config)
-    return _opened(workload_class, config, None, {}, in_bf16)
+    return _opened(workload_class, config, None, {}, use)
 
 
 def open_any(
-    path: str | Path, spec: Spec, changes: Values, in_bf16: bool = False
+    path: str | Path, spec: Spec, changes: Values, use: Use = USUAL
 ) -> tuple[Workload, RunFolder | None]:
-    """With the run that it belongs to, if any. With `in_bf16`, a model that is stored in bf16 stays so."""
+    """With the run that it belongs to, if any."""
     place = Path(path).expanduser()
     if folder := run_of(place):
         if is_checkpoint(place):
             return open_checkpoint(folder, place, spec, changes)[0], folder
-        return _open_best(folder, spec, changes), folder
+        return _open_best(folder, spec, changes, use._replace(in_bf16=False)), folder
     is_local = (
         place.exists()
         or place.is_absolute()
@@ -220,4 +220,4 @@ def open_any(
         raise InputError(
             f"{path} is not a run or a model. Give a run's folder, a model's folder or a hub name."
         )
-    return _open_model(str(place) if place.exists() else str(path), spec, changes, in_bf16), None
+    return _open_model(str(place) if place.exists() else str(path), spec, changes, use), None

@@ -28,6 +28,7 @@ from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running import python_rows
+from ignite_lm.running.model.assembly import Use
 from ignite_lm.running.opening import open_any
 from ignite_lm.running.searching import RANKINGS, Index, checksum
 from ignite_lm.store.folder import RunFolder
@@ -326,7 +327,7 @@ def load(
     """
     changes = {name: value for name, value in changes.items() if value is not None}
     with console.quiet_libraries(), global_state.preserved(torch.device("cpu")):
-        in_bf16 = is_bf16(precision or "auto", choose_device(device))
+        use = Use(is_bf16(precision or "auto", choose_device(device)), only_answers=True)
         return Trained(
-            *open_any(path, workload, changes, in_bf16), device, precision, changes.get("eval_batch_size")
+            *open_any(path, workload, changes, use), device, precision, changes.get("eval_batch_size")
         )

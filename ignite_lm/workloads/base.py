@@ -146,6 +146,10 @@ class Workload(Recipe, InUse[C], ABC):
     def build_objective(self) -> Objective:
         """The model, inside the module that computes its loss."""
 
+    def build_to_answer(self) -> Objective:
+        """For a model that is only asked, and so may do without what its loss needs."""
+        return self.build_objective()
+
     def load_model(self, auto_class: Any, **config_values: Any) -> Any:
         """The model that the options ask for, as one of transformers' Auto classes."""
         if not self.config.loads_model:

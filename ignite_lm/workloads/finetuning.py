@@ -26,6 +26,7 @@ from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.engine.metrics.functions import Function
 from ignite_lm.engine.metrics.generated import NAMES, generation_scores
 from ignite_lm.engine.metrics.sums import token_scores
+from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.engine.objectives.token_prediction import TokenPrediction
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, loading
@@ -138,6 +139,9 @@ class Finetuning(Workload[P]):
 
     def build_objective(self) -> TokenPrediction:
         return TokenPrediction(self._load_model(), self.lm_type, self.config.max_length)
+
+    def build_to_answer(self) -> Objective:
+        return Objective(self._load_model())
 
     def _new_rows(self) -> tuple[int, ...]:
         return (*super()._new_rows(), *self._framing.unlearnt_tokens(self.objective.model, self.max_length))

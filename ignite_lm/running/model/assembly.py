@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,14 @@ from ignite_lm.models import adapting, loading
 from ignite_lm.running.resume import exported
 from ignite_lm.store import exports
 from ignite_lm.workloads.base import Workload
+
+
+class Use(NamedTuple):
+    in_bf16: bool = False  # a model that is stored in bf16 stays so
+    only_answers: bool = False  # it is never trained or scored
+
+
+USUAL = Use()
 
 
 def as_trained(config: Config, model: str) -> Values:
@@ -64,7 +73,7 @@ def assemble(
     source: Source,
     codec: Codec,
     stand_in: Values | None = None,
-    in_bf16: bool = False,
+    use: Use = USUAL,
 ) -> Workload:
     """Its `config` is this one, with what the data and the model have decided.
 
@@ -76,9 +85,11 @@ def assemble(
         config = replace(config, remembered=exported.read(start).get("remembered", ""))
     building = replace(config, **stand_in or {})
     workload = without_model(workload_class, building, source, codec)
-    workload.in_bf16 = in_bf16
+    workload.in_bf16 = use.in_bf16
     torch.manual_seed(config.seed)
-    workload.objective = objective = workload.build_objective()
+    workload.objective = objective = (
+        workload.build_to_answer() if use.only_answers else workload.build_objective()
+    )
     check_declarations(objective)
     if building.add_token and building.model == config.model and building.loads_model:
         _start_added_tokens(workload)

@@ -26,7 +26,7 @@ from ignite_lm.plugins import NO_HANDLER, Plugin, load_handler
 from ignite_lm.running.budget import settings as budget
 from ignite_lm.running.budget import timing
 from ignite_lm.running.model import texts
-from ignite_lm.running.model.assembly import assemble
+from ignite_lm.running.model.assembly import Use, assemble
 from ignite_lm.running.model.tokenizer import find_codec
 from ignite_lm.running.reporting import summary
 from ignite_lm.running.resume import identity, origins, trained_rows
@@ -269,7 +269,7 @@ def _with_model(
         scratch.check_sizes(config)
     in_bf16 = is_bf16(config.precision, ranks.device) and adapting.keeps_base(config)
     stand_in = origins.stand_in(earlier.folder, config) if earlier and not config.needs_its_start else {}
-    workload = assemble(workload_class, config, source, codec, stand_in, in_bf16)
+    workload = assemble(workload_class, config, source, codec, stand_in, Use(in_bf16))
     if earlier:
         origins.check_base(earlier.folder, workload)
     if teacher:
