@@ -144,8 +144,9 @@ def predict(
 @click.option(
     "--corpus-column", help="The table's column with the passages, or a Jinja template over its columns."
 )
-@click.option("--encoding", help="The files' encoding, where it is not UTF-8 or UTF-16.")
-@click.option("--sheet", help="The corpus's sheet, in a workbook that has several with data.")
+@click.option("--corpus-encoding", help="Its encoding, where it is not UTF-8 or UTF-16.")
+@click.option("--corpus-sheet", help="Its sheet, in a workbook that has several with data.")
+@click.option("--corpus-no-header", is_flag=True, help="It has no header.")
 @click.option("--top-k", type=click.IntRange(1), default=5, show_default=True, help="Hits for each query.")
 @click.option(
     "--by",
@@ -158,6 +159,9 @@ def predict(
     "--input", "table", type=PATH, **ONCE, help="A table of queries, or a text file with one a line."
 )
 @click.option("--source", help="That table's column with the queries.")
+@click.option("--encoding", help="Its encoding.")
+@click.option("--sheet", help="Its sheet.")
+@click.option("--no-header", is_flag=True, default=None, help="It has no header.")
 @click.option("--output", type=PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each query.")
 @own_workload

@@ -1,5 +1,7 @@
 """`search`: for each query, the passages of a corpus that answer it best."""
 
+import inspect
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +16,28 @@ from ignite_lm.running.trained import Trained, load
 
 def _line(hit: dict[str, Any]) -> str:
     """For a person to read."""
-    shown = [hit["file"], hit["part"]] if hit.keys() == {"file", "part", "score"} else list(hit.values())[:-1]
-    return f"{hit['score']:.3f}  " + console.excerpt("  ".join(map(str, shown)), 300)
+    text = hit.get("part") or max((own for own in hit.values() if isinstance(own, str)), key=len)
+    place = f"{hit['file']}: " if hit.keys() == {"file", "part", "score"} else ""
+    return f"{hit['score']:.3f}  {place}{console.excerpt(text, 300)}"
 
 
 def opened(
-    model: str,
-    corpus: Path,
-    corpus_column: str | None,
-    encoding: str | None,
-    sheet: str | None,
-    workload: str | None,
-    device: str | None,
-    **more: Any,
+    model: str, corpus: Path, workload: str | None, device: str | None, **more: Any
 ) -> tuple[Trained, Asked, Input]:
-    own = {name: more.pop(name) for name in ("texts", "table", "output", "source")}
-    (asked := Asked(**own, encoding=own["table"] and encoding)).check(model)
+    asked = Asked(**{name: more.pop(name) for name in inspect.signature(Asked).parameters if name in more})
+    asked.check(model)
+    if files := [text for text in asked.texts if Path(text).suffix and os.path.isfile(text)]:
+        raise InputError(
+            f"{files[0]} would be taken as a query. Give --corpus one file or folder, and a file of queries to --input."
+        )
     if asked.output:
         check_output(asked.output, Path(model), corpus)
         if text_encoding.suffix(asked.output) not in TABLES:
             raise InputError(
                 f"--output {asked.output} is no table. End its name in one of {', '.join(TABLES)}."
             )
-    given = Input(corpus, Reading(encoding, False, sheet), source=corpus_column)
+    reading = Reading(*(more.pop(f"corpus_{name}") for name in ("encoding", "no_header", "sheet")))
+    given = Input(corpus, reading, source=more.pop("corpus_column"))
     return load(model, workload, device or "auto", **more), asked, given
 
 

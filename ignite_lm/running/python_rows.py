@@ -1,6 +1,7 @@
 """What a program gives to a trained model: texts, dicts, messages, a DataFrame or a Dataset."""
 
 import itertools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,6 +51,8 @@ def as_dicts(rows: Any, name: str) -> list[dict[str, Any]]:
     items = (_row(item, number) for number, item in enumerate(rows_of(rows, name) if is_table else rows))
     if not (found := [item if isinstance(item, dict) else {"text": item} for item in items]):
         raise InputError(f"The {name} is empty. Give it texts, dicts or a DataFrame.")
+    if all(row.keys() == {"text"} and os.path.isfile(row["text"]) for row in found):
+        raise InputError(f"The {name} is a list of files' names. Give the path of their folder.")
     return found
 
 

@@ -1,7 +1,6 @@
 """A corpus with its vectors and its words, kept in the cache, and the search of it."""
 
 import contextlib
-import hashlib
 import itertools
 import zlib
 from array import array
@@ -36,17 +35,14 @@ def checksum(model: torch.nn.Module) -> int:
 
 
 def _parts(given: Input, fits: Callable[[str], bool], account: dict[str, Any]) -> Iterator[bytes]:
-    """A passage's first part has its fields. Of rows with the same text, the first stands for all."""
-    account["keys"], account["starts"], seen = array("q"), array("q"), set()
+    """A passage's first part has its fields."""
+    account["keys"], account["starts"] = array("q"), array("q")
     for text, fields in console.watched(f"Reading {given.path.name}", corpus.passages(given), None, "row"):
-        if (key := hashlib.sha256(text.encode()).digest()[:16]) in seen:
-            continue
-        seen.add(key)
         account["starts"].append(len(account["keys"]))
         for at, part in enumerate(corpus.parts(text, fits)):
             account["keys"].append(key_of(part))
             yield as_bytes([part, None if at else fields])
-    if not seen:
+    if not account["keys"]:
         raise InputError(
             f"--corpus {given.path} has no text. Check it, or name a column with --corpus-column."
         )
@@ -60,7 +56,9 @@ class Index:
     ) -> None:
         self._given, self._cache, self._model, self._embed = given, cache, model, embed
         self.identity = corpus.identity(given, cache)
-        self._parts = Stored(cache, ("corpus", self.identity, model), lambda own: _parts(given, fits, own))
+        self._parts = Stored(
+            cache, ("corpus", self.identity, model), lambda own: _parts(given, fits, own), given.path
+        )
         self._starts = self._parts.numbers("starts")
 
     @cached_property
@@ -85,8 +83,9 @@ class Index:
         is_new = np.ones(len(keys), bool)
         if earlier and self._cache.is_whole(earlier):
             known = np.load(earlier / "vectors.npy", mmap_mode="r")
-            _, here, there = np.intersect1d(keys, np.load(earlier / "keys.npy"), return_indices=True)
-            is_new[here] = False
+            order = (old := np.load(earlier / "keys.npy")).argsort()
+            is_new = ~np.isin(keys, old)
+            there = order[old.searchsorted(keys[here := np.flatnonzero(~is_new)], sorter=order)]
             for start in range(0, len(here), _EMBEDDED_AT_ONCE):
                 vectors[here[start:][:_EMBEDDED_AT_ONCE]] = known[there[start:][:_EMBEDDED_AT_ONCE]]
         new = iter(console.watched("Embedding", np.flatnonzero(is_new).tolist(), int(is_new.sum()), "text"))

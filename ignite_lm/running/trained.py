@@ -128,13 +128,15 @@ class Trained:
         by: str = "both",
         source: str | None = None,
         corpus_column: str | None = None,
+        corpus_encoding: str | None = None,
+        corpus_sheet: str | None = None,
+        corpus_no_header: bool = False,
     ) -> list[dict[str, Any]]:
         """For each query, what the `search` command would write. `corpus` is a path, or rows or texts."""
         is_path = isinstance(corpus, str | os.PathLike)
+        reading = Reading(corpus_encoding, corpus_no_header, corpus_sheet)
         rows = None if is_path else python_rows.as_dicts(corpus, "corpus")
-        given = Input(
-            Path(corpus if is_path else "corpus").expanduser(), Reading(), rows, source=corpus_column
-        )
+        given = Input(Path(corpus if is_path else "corpus").expanduser(), reading, rows, source=corpus_column)
         return list(self.found(self._queries(queries, source, None), given, top_k, by))
 
     def found(self, queries: Iterable[Query], corpus: Input, count: int, by: str) -> Iterator[dict[str, Any]]:

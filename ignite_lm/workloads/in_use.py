@@ -85,7 +85,7 @@ class InUse(Generic[C]):
 
     def searcher(self) -> Searcher:
         raise InputError(
-            f"A search needs vectors, and this {self.name} model gives none. Name an `embed` run or an "
+            "A search needs vectors, and this model gives none. Name an `embed` run or an "
             "embedding model, or for a plain encoder add --workload embed."
         )
 

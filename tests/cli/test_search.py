@@ -62,7 +62,7 @@ def test_hits_are_those_of_a_plain_calculation(by, model, folder):
 
 def test_a_table_a_text_file_and_a_folder_give_the_same_hits(model):
     texts = PASSAGES[:20]
-    write(table([(at, text) for at, text in enumerate([*texts, texts[0], ""])], ("id", "Body")), "rows.csv")
+    write(table([(at, text) for at, text in enumerate([*texts, ""])], ("id", "Body")), "rows.csv")
     write("\n\n".join(texts), "lines.txt")
     for at, text in enumerate(texts):
         write(text, f"documents/{at % 2}/{at}.md")
@@ -142,6 +142,8 @@ def test_the_command_prints_or_writes_a_row_for_each_query(folder, model, cli):
     [
         (["--corpus", "lost.csv"], "no file or folder"),
         (["--corpus", "rows.csv"], "--corpus-column"),
+        (["--corpus", "rows.csv", "empty.txt"], "taken as a query"),
+        (["--corpus", "latin.txt"], "--corpus-encoding"),
         (["--corpus", "empty.txt"], "has no text"),
         (["--corpus", "pictures"], "has no .txt"),
         (["--corpus", "rows.csv", "--output", "rows.csv"], "the input"),
@@ -151,8 +153,18 @@ def test_the_command_prints_or_writes_a_row_for_each_query(folder, model, cli):
 def test_what_cannot_be_searched_is_refused(more, said, folder, cli):
     write(table([("red", "fox")], ("left", "right")), "rows.csv")
     write("\n \n", "empty.txt"), write("x", "pictures/a.png")
+    Path("latin.txt").write_bytes("café".encode("cp1252"))
     status, _, errors = cli("search", folder, "red", *more)
     assert status == 2 and said in errors
+
+
+def test_a_table_of_questions_and_answers_is_searched_by_both(model):
+    rows = [
+        {"Q": "red fox", "A": "Yes."},
+        {"Q": "cold rain", "A": "Yes."},
+        {"Q": "old man", "A": "It rains."},
+    ]
+    assert {hit["Q"] for hit in model.search("rain", rows, by="words")[0]["hits"]} == {"cold rain", "old man"}
 
 
 def test_a_model_without_vectors_is_refused():
