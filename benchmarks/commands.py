@@ -117,7 +117,7 @@ def commands(job: str, folder: Path) -> tuple[list[str], list[str]]:
         *EQUAL.split(),
     ]
     if job == "lora":
-        return [*ours, "dialogue", "--model", SMOLLM, "--lora-rank", "8", *shared], other
+        return [*ours, "dialogue", "--model", SMOLLM, "--lora-rank", "8", "--no-generate", *shared], other
     settings = json.dumps({"model": DISTILBERT, "epochs": 1, "batch_size": 16, "lr": 1e-4})
     own = [job, "--model", DISTILBERT, "--no-fit-head", "--no-calibrate", *shared]
     return [*ours, *own], ["-m", "outcome.peers", "usual", job, str(folder), settings]

@@ -28,7 +28,8 @@ def opened(
     asked.check(model)
     if files := [text for text in asked.texts if Path(text).suffix and os.path.isfile(text)]:
         raise InputError(
-            f"{files[0]} would be taken as a query. Give --corpus one file or folder, and a file of queries to --input."
+            f"{files[0]} would be taken as a query. Give --corpus one file or folder, "
+            "and a file of queries to --input."
         )
     if asked.output:
         check_output(asked.output, Path(model), corpus)
