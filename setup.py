@@ -57,6 +57,7 @@ setup(
             "hypothesis",
             "pyyaml",
             "jsonschema",
+            "pytrec-eval-terrier",
             "peft>=0.18.1",
             "gguf>=0.19",
             "onnx>=1.18",

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import ignite_lm
-from ignite_lm.running.searching import RANKINGS
+from ignite_lm.running.using.searching import RANKINGS
 from outcome.cells import MINILM
 
 

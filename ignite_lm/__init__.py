@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ignite_lm.engine.objectives.cross_entropy import chunked_cross_entropy
     from ignite_lm.running.build import build
     from ignite_lm.running.run import Run
-    from ignite_lm.running.trained import load
+    from ignite_lm.running.using.trained import load
     from ignite_lm.workloads.base import Workload
 
 __version__ = "0.2.0"
@@ -38,7 +38,7 @@ __all__ = [
 # These import torch, which `--help` must not wait for.
 _LAZY = {
     "build": "running.build",
-    "load": "running.trained",
+    "load": "running.using.trained",
     "chunked_cross_entropy": "engine.objectives.cross_entropy",
     "Run": "running.run",
     "RunEvents": "engine.events",

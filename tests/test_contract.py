@@ -33,7 +33,8 @@ OPTIONS = {
     "reinforce": {"reward": "chrf", "samples": 3, "kl_weight": 0.1, "dropout": 0.1},
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert", "max_length": 8},  # so that sentences come in parts
-    "embed": {"arch": "bert", "matryoshka_dims": "8", "query_prompt": "old "},
+    "embed": {"arch": "bert", "matryoshka_dims": "8", "query_prompt": "old ", "mine_negatives": 1},
+    "rerank": {"arch": "bert", "retriever": "none", "mine_negatives": 2},
     "answering": {"arch": "bert", "max_length": 48},
     "wider": {"arch": "gpt2"},
 }
@@ -43,6 +44,7 @@ LACKS = {
     "prefer": {"teacher": {"teacher": "x"}},
     "reinforce": {"teacher": {"teacher": "x"}},
     "embed": {"teacher": {"teacher": "x"}, "generate": None},
+    "rerank": {"teacher": {"teacher": "x"}, "generate": None},
     "answering": {"teacher": {"teacher": "x"}, "generate": None, "predict": None},
     "wider": {"teacher": {"teacher": "x"}},
     "released": {"LoRA": {"lora_rank": 2}, "teacher": {"teacher": "x"}, "generate": None, "predict": None},
@@ -69,7 +71,7 @@ def row(name, rng):
             "chosen": " ".join(words[:2]),
             "rejected": " ".join(words[: rng.choice([1, 4])]),
         }
-    if name == "embed":
+    if name in ("embed", "rerank"):
         return {"query": " ".join(words[:3]), "positive": text} | (
             {"negative": words[3]} if len(words) % 2 else {}
         )

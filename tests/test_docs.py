@@ -34,6 +34,7 @@ MODELS = {
     "google-t5/t5-small": "seq2seq",
     "distilbert/distilbert-base-uncased": "mlm",
     "sentence-transformers/all-MiniLM-L6-v2": "embed",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "rerank",
 }
 
 
@@ -78,12 +79,15 @@ def stand_ins(tmp_path_factory):
             "data/blimp/test.jsonl", ({"sentence_good": q, "sentence_bad": a} for q, a in rows[:4])
         )
         tiny.write_rows("preferences.jsonl", ({"prompt": q, "chosen": a, "rejected": q} for q, a in rows))
-        write(Path("preferences.jsonl").read_text(), "data/nlg-ratings/train.jsonl")
         spans = (
             {"text": f"{word} ran {n}", "label": [[0, len(word), "x"]]} for n, word in enumerate(tiny.WORDS)
         )
         tiny.write_rows("annotations.jsonl", spans)
-        shutil.copytree("my_entities", "data/wnut-17")
+        for name in ("snips-500", "snips-50", "snips-other"):
+            write(
+                Path("requests.jsonl").read_text().replace('"prompt": "', f'"prompt": "{name} '),
+                f"data/{name}/train.jsonl",
+            )
         write(Path("reviews.csv").read_text(), "data/banking77/train.csv")
         return Path.cwd()
 

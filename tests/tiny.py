@@ -62,6 +62,7 @@ _OWN = {
     "prefer": {"arch": "gpt2", "data": "sample", "max_length": 96, "eval_limit": 6, **_PAIRED},
     "reinforce": {"arch": "gpt2", "samples": 4, "reward": "chrf", **_PAIRED},
     "embed": {"arch": "bert", "data": "sample", "eval_limit": 6},
+    "rerank": {"arch": "bert", "data": "sample", "eval_limit": 6, "retriever": "none", "mine_negatives": 2},
     "classify": {"arch": "bert", "data": "sample"},
     "tag": {"arch": "bert", "data": "sample"},
 }

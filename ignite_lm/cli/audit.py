@@ -9,7 +9,7 @@ from ignite_lm.cli.files import check_output
 from ignite_lm.config.option import Values
 from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.errors import InputError
-from ignite_lm.running.opening import run_of
+from ignite_lm.running.using.opening import run_of
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.tools.audit import Audit, Judged
 

@@ -12,8 +12,8 @@ from ignite_lm.engine.handlers.progress import show_scores
 from ignite_lm.engine.metrics.calibration import threshold_record
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError
-from ignite_lm.running import opening
-from ignite_lm.running.reporting.summary import bm25_line, describe_rows
+from ignite_lm.running.reporting.summary import describe_rows, other_searches
+from ignite_lm.running.using import opening
 from ignite_lm.store import atomic
 from ignite_lm.store.folder import FORMAT, RunFolder
 from ignite_lm.tools import choosing, scoring
@@ -52,7 +52,7 @@ def _report(scored: scoring.Scored, path: Path, test: str | None, as_json: bool)
                 }
             )
         console.say("" if scored.groups else f"{examples_of(predictions)}\n".lstrip())
-        rows = {split.capitalize(): show_scores(scores) or "no row has a label"} | bm25_line("BM25", scores)
+        rows = {split.capitalize(): show_scores(scores) or "no row has a label"} | other_searches(scores)
         rows |= {"Rows": said} if (said := describe_rows([scored.account])) else {}
         rows |= {"Questions": f"{scores['examples']:,}"} if "chance" in scores else {}
         console.table(rows | {"Folder": str(output.path)})

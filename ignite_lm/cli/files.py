@@ -13,8 +13,8 @@ from ignite_lm.data.files import writing
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.records import TABLES
 from ignite_lm.errors import InputError
-from ignite_lm.running.opening import run_of
-from ignite_lm.running.trained import Trained
+from ignite_lm.running.using.opening import run_of
+from ignite_lm.running.using.trained import Trained
 from ignite_lm.store import atomic
 from ignite_lm.workloads.queries import Query
 

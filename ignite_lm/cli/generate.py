@@ -13,7 +13,7 @@ from ignite_lm.cli.files import Asked
 from ignite_lm.data.files import records, text_encoding, writing
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.models.decoding.settings import Decoding
-from ignite_lm.running.trained import Prediction, Trained
+from ignite_lm.running.using.trained import Prediction, Trained
 from ignite_lm.workloads.queries import Cut, Query
 
 

@@ -156,6 +156,9 @@ def predict(
     help="Rank by the model's vectors, by BM25, or by both.",
 )
 @click.option(
+    "--reranker", metavar="MODEL", help="A `rerank` run or a cross-encoder, to order the first 20 hits."
+)
+@click.option(
     "--input", "table", type=PATH, **ONCE, help="A table of queries, or a text file with one a line."
 )
 @click.option("--source", help="That table's column with the queries.")
@@ -165,7 +168,9 @@ def predict(
 @click.option("--output", type=PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each query.")
 @own_workload
-def search(model: str, corpus: Path, top_k: int, by: str, as_json: bool, **options: Any) -> None:
+def search(
+    model: str, corpus: Path, top_k: int, by: str, reranker: str | None, as_json: bool, **options: Any
+) -> None:
     """Find the passages of --corpus that answer each QUERY, --input or standard input.
 
     MODEL is an `embed` run, or any embedding model in a folder or on the hub.
@@ -173,7 +178,7 @@ def search(model: str, corpus: Path, top_k: int, by: str, as_json: bool, **optio
     from ignite_lm.cli import search as command
 
     with console.quiet_libraries():
-        command.search(*command.opened(model, corpus.expanduser(), **options), top_k, by, as_json)
+        command.search(*command.opened(model, corpus.expanduser(), **options), top_k, by, reranker, as_json)
 
 
 @run_settings("device", "precision", "cache_dir")
@@ -225,6 +230,7 @@ def audit(run_dir: Path, output: Path | None, folds: int, **options: Any) -> Non
     "negative",
     "score_column",
     "class_column",
+    "retriever",
     "eval_limit",
     "eval_batch_size",
     "device",

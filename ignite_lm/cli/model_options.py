@@ -103,7 +103,7 @@ def opened(
 
     from ignite_lm.cli.files import Asked
     from ignite_lm.models.decoding.settings import Decoding
-    from ignite_lm.running.trained import load
+    from ignite_lm.running.using.trained import load
 
     decoding = {
         name: more.pop(name) for name in (*DECODING, "temperature", "top_p", "top_k", "num_return_sequences")

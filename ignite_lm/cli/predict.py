@@ -7,7 +7,7 @@ from ignite_lm import console
 from ignite_lm.cli.files import Asked
 from ignite_lm.data.files import writing
 from ignite_lm.models.decoding.settings import Decoding
-from ignite_lm.running.trained import Trained, row_of
+from ignite_lm.running.using.trained import Trained, row_of
 from ignite_lm.workloads.queries import Wanted
 
 

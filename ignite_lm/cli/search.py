@@ -11,7 +11,7 @@ from ignite_lm.data.files import text_encoding, writing
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.records import TABLES, Reading
 from ignite_lm.errors import InputError
-from ignite_lm.running.trained import Trained, load
+from ignite_lm.running.using.trained import Trained, load
 
 
 def _line(hit: dict[str, Any]) -> str:
@@ -42,9 +42,11 @@ def opened(
     return load(model, workload, device or "auto", **more), asked, given
 
 
-def search(model: Trained, asked: Asked, corpus: Input, count: int, by: str, as_json: bool) -> None:
+def search(
+    model: Trained, asked: Asked, corpus: Input, count: int, by: str, reranker: str | None, as_json: bool
+) -> None:
     with asked.queries(model) as queries:
-        rows = model.found(queries(), corpus, count, by)
+        rows = model.found(queries(), corpus, count, by, reranker)
         if asked.output:
             output = writing.Output(asked.output, found := list(rows), last=["hits"])
             output.write(found)

@@ -222,13 +222,42 @@ class ReinforceConfig(FurtherTuningConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedConfig(ModelConfig):
-    """Train a model to give texts vectors, for search and similarity."""
+class PassagesConfig(ModelConfig):
 
     target: str | None = option(None, "The column with the passage that answers the query, or with a pair's second text. It may be a Jinja template.", traits=Trait.NAME | Trait.ONCE | Trait.READING | Trait.SPLITTING)
     negative: tuple[str, ...] = option((), "A column with passages that do not answer the query. Repeatable.", traits=Trait.NAME | Trait.READING)
     score_column: str | None = option(None, "The column that says how similar a pair is, a Jinja template, or `none` if every pair matches.", traits=Trait.NAME | Trait.ONCE | Trait.READING)
     class_column: str | None = option(None, "The column with a class, whose texts all belong together.", traits=Trait.NAME | Trait.ONCE | Trait.READING)
+    mine_negatives: int = option(0, "Give each training query this many more negatives: passages that a search ranks high, and that are no likely answer.", low=0, high=100, needs=(TRAINING,), elsewhere=("num_negatives",))
+    retriever: str | None = option(None, "The embedding model or run that searches together with BM25, or `none` for BM25 alone. Default: --model, if it is an embedding model.", traits=Trait.NAME | Trait.ONCE | Trait.ORIGIN, needs=(Need(lambda config: config.retrieves, "without --mine-negatives"),))
+
+    follows_data = True
+    lacks_because = {groups.TeacherOptions: "To learn from another model, write its similarities into a column and name that with --score-column."}
+
+    @property
+    def retrieves(self) -> bool:
+        return bool(self.mine_negatives)
+
+    def _check(self) -> None:
+        if self.score_column not in (None, "none") and (self.negative or self.class_column):
+            raise InputError("Pairs with a --score-column take no --negative or --class-column. Drop one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankConfig(PassagesConfig):
+    """Train a cross-encoder to put the hits of a search in a better order."""
+
+    has_read_its_data: bool = decided(False)
+
+    @property
+    def retrieves(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig(PassagesConfig):
+    """Train a model to give texts vectors, for search and similarity."""
+
     pooling: str | None = option(None, "Which tokens make a text's vector. Default: the model's own, or else mean for an encoder and last for a decoder.", choices=("mean", "cls", "last"), traits=Trait.FORMAT, elsewhere=("pooling_mode",))
     query_prompt: str | None = option(None, "Text put before every query, such as 'query: '. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("prompts",))
     passage_prompt: str | None = option(None, "Text put before every passage. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("document_prompt",))
@@ -236,9 +265,7 @@ class EmbedConfig(ModelConfig):
     similarity_scale: float = option(20.0, "What cosines are multiplied by in the loss: 1 over the temperature.", low=1, high=1e3, traits=Trait.FORMAT, elsewhere=("scale", "temperature"))
     modules: str = decided("")  # what a sentence-transformers folder says beside those, as JSON
 
-    follows_data = True
     inherits_from = ("embed",)
-    lacks_because = {groups.TeacherOptions: "To learn from another model, write its similarities into a column and name that with --score-column."}
 
     @property
     def smaller_sizes(self) -> list[int]:
@@ -247,8 +274,6 @@ class EmbedConfig(ModelConfig):
     def _check(self) -> None:
         if self.matryoshka_dims is not None and not re.fullmatch(r"[1-9]\d{0,8}(, *[1-9]\d{0,8})*", self.matryoshka_dims):
             raise InputError(f"--matryoshka-dims takes sizes such as 128,64, not {self.matryoshka_dims!r}.")
-        if self.score_column not in (None, "none") and (self.negative or self.class_column):
-            raise InputError("Pairs with a --score-column take no --negative or --class-column. Drop one.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -116,7 +116,7 @@ def _read_file(path: Path, source: Source, config: Config, reader: Reader, train
             account["keys"].extend(row.keys())
             yield as_bytes([*row[:-2], typed(row.fields)])
 
-    contents = [source.cache.content(side) for side in (path, records.partner(path)) if side]
+    contents = [source.cache.content(side) for side in records.with_partners(path)]
     settings = (given.reading, values_of(config, Trait.READING), config.reads_turns, config.trains)
     # How a test file with no labels is split into words follows the labels' names.
     key = (

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from ignite_lm import console
-from ignite_lm.config.schema import LabellingConfig
+from ignite_lm.config.schema import Config, LabellingConfig
 from ignite_lm.data.labelled import names
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading
@@ -86,7 +86,8 @@ def _kept_outputs(own: Sequence[str], config: LabellingConfig, problem: str) -> 
     return outputs
 
 
-def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype: torch.dtype) -> Any:
+def _with_head_for(config: Config, tokenizer: Any, problem: str) -> tuple[Any, Any]:
+    """transformers' Auto class, and the architecture."""
     head = "TokenClassification" if problem == "tags" else "SequenceClassification"
     auto = getattr(transformers, f"AutoModelFor{head}")
     architecture = loading.architecture_of(config, tokenizer)
@@ -97,6 +98,31 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
         raise InputError(
             f"transformers has no {head} head for {architecture.model_type}. Choose another --model."
         )
+    # A decoder looks for the last other one.
+    architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return auto, architecture
+
+
+def _give_new_head(architecture: Any, labels: Sequence[str], problem_type: str | None) -> None:
+    _name_outputs(architecture, labels)
+    architecture.problem_type = problem_type
+    if getattr(architecture, "classifier_pooling", None) == "cls" and architecture.local_attention < 64:
+        architecture.classifier_pooling = "mean"  # with so narrow a window, the first token sees little
+
+
+def load_scorer(config: Config, tokenizer: Any, dtype: torch.dtype) -> Any:
+    """With one output, as sentence-transformers' `CrossEncoder` has."""
+    auto, architecture = _with_head_for(config, tokenizer, "regression")
+    outputs = len(own_labels(architecture, None))
+    if outputs > 1 and not config.trains:
+        raise InputError(f"{config.model} has {outputs} labels, and a reranker has one output. Name another.")
+    if fresh := outputs != 1:
+        _give_new_head(architecture, ["relevant"], None)
+    return loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)
+
+
+def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype: torch.dtype) -> Any:
+    auto, architecture = _with_head_for(config, tokenizer, problem)
     own = own_labels(architecture, problem)
     labels = config.label_names
     if has_one_output := keeps_one_output(own, labels, problem, config):
@@ -104,16 +130,7 @@ def load_classifier(config: LabellingConfig, tokenizer: Any, problem: str, dtype
     outputs = [0] if has_one_output else _kept_outputs(own, config, problem)
     fresh = own != labels and (config.random_init or not own)
     if fresh:
-        _name_outputs(architecture, labels)
-    architecture.problem_type = PROBLEM_TYPES[problem] if fresh else architecture.problem_type
-    # A decoder looks for the last other one.
-    architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
-    if (
-        fresh
-        and getattr(architecture, "classifier_pooling", None) == "cls"
-        and architecture.local_attention < 64
-    ):
-        architecture.classifier_pooling = "mean"  # with so narrow a window, the first token sees little
+        _give_new_head(architecture, labels, PROBLEM_TYPES[problem])
     model = loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)
     if not fresh and own != labels:
         _relabel(model, outputs)

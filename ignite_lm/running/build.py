@@ -18,10 +18,10 @@ from ignite_lm.engine.parallel.ranks import Ranks, choose_device
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.models.patches import global_state
 from ignite_lm.plugins import blame
-from ignite_lm.running import python_objects
 from ignite_lm.running.resume import identity
 from ignite_lm.running.run import Run
 from ignite_lm.running.startup.sequence import Setup, start_up
+from ignite_lm.running.using import python_objects
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 

@@ -106,7 +106,7 @@ def write(
         data=" and ".join(dict.fromkeys(map(_data, data.split(" + ")))),
         step=step,
         lora=f" What trained were LoRA adapters of rank {rank}, which are merged in." if rank else "",
-        extras=_EXTRAS * bool(workload.objective.extra_tensors())
+        extras=_EXTRAS * bool(workload.objective.extra_tensors() and not workload.objective.sentence_modules)
         + _POOLED * bool(workload.objective.sentence_modules),
         format=_format(config),
         scores=_scores(splits),

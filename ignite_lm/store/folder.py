@@ -76,6 +76,10 @@ class RunFolder:
         return self.path / "reference.safetensors"
 
     @property
+    def kept(self) -> Path:
+        return self.path / "searched.safetensors"
+
+    @property
     def trained_rows(self) -> Path:
         return self.path / "rows.safetensors"
 

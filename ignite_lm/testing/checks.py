@@ -25,7 +25,7 @@ from ignite_lm.models.adapting import is_head
 from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.running.build import set_up_only
 from ignite_lm.running.run import Run
-from ignite_lm.running.trained import load
+from ignite_lm.running.using.trained import load
 from ignite_lm.store import checkpoint
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.testing.subject import HALF_WAY, UPDATES, Subject

@@ -29,11 +29,11 @@ from ignite_lm.engine.head import Head
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device, world_size
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.errors import InputError, RunError
-from ignite_lm.running import opening
 from ignite_lm.running.model.assembly import assemble
 from ignite_lm.running.resume import exported, identity, origins, trained_rows
 from ignite_lm.running.startup.datasets import dataset
-from ignite_lm.running.trained import Trained, load
+from ignite_lm.running.using import opening
+from ignite_lm.running.using.trained import Trained, load
 from ignite_lm.store import exports
 from ignite_lm.store.folder import RunFolder, run_around
 from ignite_lm.workloads.labelling import LabellingWorkload

@@ -17,9 +17,9 @@ from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError
 from ignite_lm.models import loading
-from ignite_lm.running import opening
 from ignite_lm.running.resume import exported
 from ignite_lm.running.startup import choices as choosing
+from ignite_lm.running.using import opening
 from ignite_lm.tools.scoring import Scored
 
 _TAKEN = (

@@ -19,11 +19,11 @@ from ignite_lm.engine.handlers.progress import EvaluationProgress
 from ignite_lm.engine.metrics.by_source import attach_for_sources
 from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.errors import InputError, RunError
-from ignite_lm.running import opening
 from ignite_lm.running.resume import exported, identity, trained_rows
 from ignite_lm.running.resume.plan import Plan
 from ignite_lm.running.startup import reference
 from ignite_lm.running.startup.datasets import build_datasets
+from ignite_lm.running.using import opening
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 

@@ -31,7 +31,7 @@ from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, loading, scratch
 from ignite_lm.workloads.in_use import C, InUse
-from ignite_lm.workloads.queries import Texts
+from ignite_lm.workloads.queries import Retriever, Texts
 
 _OF_A_FILE = (
     "source",
@@ -72,12 +72,14 @@ class Workload(Recipe, InUse[C], ABC):
     data_source: Source
     in_bf16: bool  # whether the model computes in bf16, and its own weights do not change
     objective: Objective
+    open_retriever: Callable[[str], Retriever]  # by its name, while the examples are made
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
     def __init__(self, config: C) -> None:
         self.config = config
+        self.kept: dict[str, np.ndarray] = {}  # what decided its examples, which the run's folder keeps
 
     @classmethod
     def is_built_in(cls) -> bool:

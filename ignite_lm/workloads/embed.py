@@ -1,6 +1,6 @@
 """A model gives each text a vector, so that texts which belong together have a high cosine."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,66 +13,27 @@ from ignite_lm import console
 from ignite_lm.config.option import Values
 from ignite_lm.config.recipes.finetuning import EmbedRecipe
 from ignite_lm.config.schema import EmbedConfig
-from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example, to_device
 from ignite_lm.data.files.columns import Account, Input
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.search.examples import EvaluatedExamples, TrainingExamples
-from ignite_lm.data.search.layouts import PASSAGES
+from ignite_lm.data.search.layouts import PASSAGES, Passages
 from ignite_lm.data.source import Source
-from ignite_lm.engine.metrics import retrieval
-from ignite_lm.engine.metrics.embeddings import OF_PAIRS, EmbeddingScores
+from ignite_lm.engine.metrics.embeddings import EmbeddingScores
 from ignite_lm.engine.metrics.whole_split import whole_split_scores
 from ignite_lm.engine.objectives.contrastive import Contrastive
 from ignite_lm.errors import InputError
-from ignite_lm.models import adapting, embedder
+from ignite_lm.models import adapting, embedder, sentence_modules
 from ignite_lm.models.decoding.settings import Decoding
-from ignite_lm.workloads.base import Prepared, Workload
-from ignite_lm.workloads.queries import Query, Searcher, Texts, Wanted
+from ignite_lm.workloads.queries import Query, Searcher, Wanted
+from ignite_lm.workloads.retrieving import Retrieving
 
 _QUERY, _NO_PROMPT = "query", "none"  # names of prompts
 
 
-def _has_scores(source: Source) -> bool:
-    """Whether the data is pairs with a similarity score."""
-    kinds = {
-        "score" in account["columns"]
-        for part in source.each
-        for account in part.read(read_splits, PASSAGES).accounts.values()
-    }
-    if len(kinds) > 1:
-        raise InputError(
-            "Some of the data is pairs with a score, and some is not. Train on one kind, and score the other "
-            "with `evaluate RUN --test`."
-        )
-    return True in kinds
-
-
-class Embed(EmbedRecipe, Workload[EmbedConfig]):
+class Embed(EmbedRecipe, Retrieving[EmbedConfig]):
     objective: Contrastive
-    best_metric = "ndcg_at_10"
-    scores_by_training_data = continues_text = False
-    _sample, _reader = "search", PASSAGES
-
-    @classmethod
-    def tokenizer_texts(cls, source: Source) -> Iterable[str]:
-        rows = source.read(read_splits, PASSAGES).rows["train"]
-        return (text for row in rows for text in (row.query, *row.texts))
-
-    @classmethod
-    def sample_texts(cls, source: Source) -> Iterable[Texts]:
-        for rows in source.read(read_splits, PASSAGES).rows.values():
-            for row in sampling.limited(rows, sampling.TRIED):
-                yield from (Texts([text]) for text in (row.query, *row.texts))
-
-    @classmethod
-    def divide(cls, source: Source) -> None:
-        source.read(read_splits, PASSAGES)
-
-    @classmethod
-    def configure_tokenizer(cls, tokenizer: Any, config: EmbedConfig) -> None:
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
 
     @classmethod
     def settings_from_data(cls, config: EmbedConfig, source: Source) -> Values:
@@ -81,17 +42,16 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
             return {}
         found = embedder.settings(config)
         if config.trains:
-            has_scores, asked = _has_scores(source), config.best_metric or ""
-            if asked.startswith(retrieval.SCORES if has_scores else OF_PAIRS):
-                raise InputError(f"--best-metric {asked} is no score of this kind of data. Drop it.")
+            found |= cls._first_settings(config, source)
             accounts = (part.read(read_splits, PASSAGES).accounts for part in source.each)
-            if config.batch_size == 1 and not any(
-                {"negatives", "matches"} & own["train"]["columns"].keys() for own in accounts
+            if (
+                config.batch_size == 1
+                and not config.mine_negatives
+                and not any({"negatives", "matches"} & own["train"]["columns"].keys() for own in accounts)
             ):
                 raise InputError(
                     "A pair is compared with the others of its batch, so raise --batch-size above 1."
                 )
-            found["best_metric"] = asked or ("spearman" if has_scores else cls.best_metric)
         return found
 
     @cached_property
@@ -102,34 +62,44 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
         config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
         model, modules = embedder.load(config, self.tokenizer, dtype)
         length = modules.max_length or config.max_length
+        prompted = {name: self._ids("", text, modules)[0] for name, text in modules.prompts.items() if text}
+        if any(len(ids) >= length for ids in prompted.values()):
+            raise InputError(f"A prompt leaves no room for a text in --max-length {length}. Raise that.")
+        if not modules.pools_prompts:
+            ending = bool(self.codec.suffix)
+            modules = modules._replace(unpooled={name: len(ids) - ending for name, ids in prompted.items()})
         objective = Contrastive(model, modules, length, config.smaller_sizes, config.similarity_scale)
+        if modules.dense and config.model and not config.random_init:
+            sentence_modules.load_dense(objective.dense, config.model)
         if max(objective.sizes) > objective.width:
             raise InputError(f"--matryoshka-dims: this model's vectors have only {objective.width} values.")
-        if any(len(self._ids("", text, length)[0]) >= length for text in modules.prompts.values() if text):
-            raise InputError(f"A prompt leaves no room for a text in --max-length {length}. Raise that.")
         return objective
 
-    def _ids(self, text: str, prompt: str, length: int | None = None) -> tuple[list[int], bool]:
-        codec, length = self.codec, length or self.max_length
-        ids = codec.encode_markup(prompt + codec.escape(text[: codec.most_characters(length)])).ids
+    def _ids(
+        self, text: str, prompt: str, modules: sentence_modules.Modules | None = None
+    ) -> tuple[list[int], bool]:
+        modules = modules or self.objective.sentence_modules
+        codec, length = self.codec, modules.max_length or self.max_length
+        text = text[: codec.most_characters(length)]
+        if modules.lowers:
+            prompt, text = prompt.lower(), text.lower()
+        ids = codec.encode_markup(prompt + codec.escape(text)).ids
         kept = codec.with_special_tokens(ids, length)
         return kept or [codec.pad_id], len(kept) < len(codec.prefix + ids + codec.suffix)
 
-    def prepare_source(self, source: Source) -> Prepared:
-        data, prompts = source.read(read_splits, PASSAGES), (self._prompts["passage"], self._prompts["query"])
-        key, found, accounts = (self.name, self.codec.identity, self.max_length, prompts), {}, {}
-        for split, rows in data.rows.items():
-            found[split] = own = (TrainingExamples if split == "train" else EvaluatedExamples)(
-                rows,
-                self._limit_of(split),
-                lambda text, is_query: self._ids(text, prompts[is_query]),
-                key,
-                source.cache,
-                self.codec.threadsafe,
-            )
-            own.check(split)
-            accounts[split] = data.accounts[split] | {"cut": own.counts["cut"]}
-        return Prepared(found, accounts)
+    def encode(self, text: str) -> list[int]:
+        return self._ids(text, "")[0]
+
+    def _examples(self, split: str, rows: Sequence[Passages], key: Any) -> tuple[Sequence[Example], int]:
+        prompts, modules = (self._prompts["passage"], self._prompts["query"]), self.objective.sentence_modules
+        found = (TrainingExamples if split == "train" else EvaluatedExamples)(
+            rows,
+            lambda text, is_query: self._ids(text, prompts[is_query]),
+            (key, self.name, self.codec.identity, self.max_length, prompts, modules.lowers),
+            self.data_source.cache,
+            self.codec.threadsafe,
+        )
+        return found, found.counts["cut"]
 
     def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
         modules, (width, *smaller) = self.objective.sentence_modules, self.objective.sizes
@@ -138,23 +108,15 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
             f"; {name} prompt {text!r}" for name in ("query", "passage") if (text := self._prompts[name])
         )
         unit = ", normalised" * modules.normalizes
-        return {"Vectors": f"{sizes}, {modules.pooling} pooling{unit}{''.join(prompts)}"}
-
-    def shown_parts(self, example: Example) -> list[tuple[str, Example]]:
-        texts = np.split(example["input_ids"], np.cumsum(example["sizes"]))[:-1]
-        names = ["query", "positive", *["negative"] * len(texts)]
-        if (score := example["about"].score) is not None:
-            names = ["text", f"with {score:g}"]
-        return [(name, {"input_ids": ids}) for name, ids in zip(names, texts, strict=False)]
+        return {
+            "Vectors": f"{sizes}, {modules.pooling} pooling{unit}{''.join(prompts)}"
+        } | self._search_line()
 
     def build_metrics(self) -> dict[str, Metric]:
         scorer = EmbeddingScores(self.objective)
         return whole_split_scores(scorer, scorer.names())
 
     # Using the trained model.
-
-    def takes_decoding(self) -> bool:
-        return False
 
     @classmethod
     def generates_nothing(cls) -> str:
@@ -167,17 +129,14 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
         for query in super().file_queries(given):
             yield query._replace(content=_QUERY) if are_queries else query
 
-    def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
-        return (text for example in examples for text in example["about"].shown["texts"])
-
-    def _prompt(self, query: Query, name: str | None) -> str:
+    def _prompt_name(self, query: Query, name: str | None) -> str:
         name = name or (_QUERY if query.content == _QUERY else self.objective.sentence_modules.default_prompt)
         if name is None and self._prompts["query"] != self._prompts["passage"]:
             raise InputError(
                 "The model has one prompt for queries and another for passages. Say which these texts are "
                 f"with --prompt-name query or passage, or use no prompt with --prompt-name {_NO_PROMPT}."
             )
-        return self._prompts.get(name or _QUERY, "")
+        return name or _QUERY
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
         return self._ids(query.text, "")[1]
@@ -198,7 +157,7 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
     def predict_queries(
         self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
     ) -> list[dict[str, Any]]:
-        texts = [(query.text, self._prompt(query, wanted.prompt_name)) for query in queries]
+        texts = [(query.text, self._prompt_name(query, wanted.prompt_name)) for query in queries]
         vectors = self._vectors(texts)[:, : wanted.dims]
         normalizes = self.objective.sentence_modules.normalizes
         return [
@@ -206,7 +165,10 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
         ]
 
     def _vectors(self, prompted: Sequence[tuple[str, str]]) -> Tensor:
-        inputs = self.objective.rows([self._ids(*each)[0] for each in prompted])
+        """Of texts with their prompts' names."""
+        ids = [self._ids(text, self._prompts.get(name, ""))[0] for text, name in prompted]
+        unpooled = self.objective.sentence_modules.unpooled
+        inputs = self.objective.rows(ids, [unpooled.get(name, 0) for _, name in prompted])
         return self.objective.vectors(to_device(inputs, self.objective.model.device))
 
     def searcher(self) -> Searcher:
@@ -218,6 +180,6 @@ class Embed(EmbedRecipe, Workload[EmbedConfig]):
             )
 
         def vectors(texts: Sequence[str], name: str) -> Tensor:
-            return functional.normalize(self._vectors([(text, self._prompts[name]) for text in texts]))
+            return functional.normalize(self._vectors([(text, name) for text in texts]))
 
         return Searcher(fits, vectors, (self.codec.identity, self.objective.sentence_modules))

@@ -37,6 +37,7 @@ from ignite_lm.store.folder import TOTALS
 from ignite_lm.workloads import json_outputs
 from ignite_lm.workloads.base import Prepared, Workload
 from ignite_lm.workloads.framings import Framing
+from ignite_lm.workloads.in_use import MANY
 from ignite_lm.workloads.queries import Cut, Query, Texts
 
 _LONGEST_TEXT = 1 << 16  # characters of a cell that a tokenizer is trained on
@@ -110,8 +111,8 @@ class Finetuning(Workload[P]):
         )
         return json_outputs.schema_of(given, self._memory.get(KEYS), self.codec, ends)
 
-    def makes_its_batches(self) -> bool:
-        return True
+    def queries_at_once(self) -> int:
+        return MANY
 
     def _generate(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Generated]:
         decoding = dataclasses.replace(decoding, json_schema=self.output_schema(decoding))

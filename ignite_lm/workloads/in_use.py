@@ -13,6 +13,7 @@ from ignite_lm.errors import InputError
 from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.workloads.queries import Cut, Query, Searcher, Wanted
 
+MANY = 1024  # queries, which are sorted by their length together
 C = TypeVar("C", bound=Config)
 
 
@@ -29,9 +30,9 @@ class InUse(Generic[C]):
     def takes_decoding(self) -> bool:
         return True
 
-    def makes_its_batches(self) -> bool:
-        """So that it is best given many queries at once."""
-        return False
+    def queries_at_once(self) -> int:
+        """A workload that makes its own batches takes MANY."""
+        return self.config.eval_batch_size
 
     def to_query(self, value: str | Sequence[str]) -> Query:
         """From a text, or from its parts."""
@@ -88,6 +89,10 @@ class InUse(Generic[C]):
             "A search needs vectors, and this model gives none. Name an `embed` run or an "
             "embedding model, or for a plain encoder add --workload embed."
         )
+
+    def relevance(self, pairs: Sequence[Sequence[str]]) -> Any:
+        """A tensor with the probability that each passage answers its query."""
+        raise InputError(f"--reranker names a {self.name} run. Name a `rerank` run or a cross-encoder.")
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
         """What these examples of the validation split were made from, for trying an export's tokenizer."""

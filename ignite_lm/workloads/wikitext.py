@@ -24,6 +24,7 @@ from ignite_lm.models import adapting, loading
 from ignite_lm.models.decoding.generation import generate
 from ignite_lm.models.decoding.settings import Decoding, prompt_room, set_decoding
 from ignite_lm.models.residual_dropout import add_residual_dropout
+from ignite_lm.workloads.in_use import MANY
 from ignite_lm.workloads.pretraining import Pretraining
 from ignite_lm.workloads.queries import Query
 
@@ -84,8 +85,8 @@ class Wikitext(WikitextRecipe, Pretraining[WikitextConfig]):
     def corrupt(self, example: Example, rng: np.random.Generator) -> Example:
         return self._masking(example, rng) if self.config.mlm else example
 
-    def makes_its_batches(self) -> bool:
-        return not self.config.mlm
+    def queries_at_once(self) -> int:
+        return super().queries_at_once() if self.config.mlm else MANY
 
     def cuts(self, query: Query, decoding: Decoding) -> bool:
         if self.config.mlm:  # it refuses a text that is too long

@@ -11,7 +11,7 @@ import ignite_lm
 import tiny
 from ignite_lm import InputError
 from ignite_lm.data.search import corpus
-from ignite_lm.running.trained import Trained
+from ignite_lm.running.using.trained import Trained
 from sample_files import table, write
 
 RNG = random.Random(0)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
-@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])
+@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed", "rerank"])
 def test_a_gpu_run_equals_the_cpus(name, precision, error):
     gpu, cpu = (
         tiny.build(name, device="cuda", precision=precision, max_steps=12),
@@ -26,7 +26,7 @@ def test_a_gpu_run_equals_the_cpus(name, precision, error):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])
+@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed", "rerank"])
 def test_a_steady_step_never_waits_for_the_gpu(name, precision, optimizer):
     run = tiny.build(
         name,
@@ -65,7 +65,7 @@ def test_packed_rows_reach_the_variable_length_kernel():
         assert varlen.agrees(torch.device("cuda"), torch.bfloat16, 64, window)
 
 
-@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])
+@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "reinforce", "embed", "rerank"])
 def test_no_workload_falls_to_the_math_kernel(name, capsys, monkeypatch):
     monkeypatch.setattr(gpu_attention, "_tried", set())
     monkeypatch.setattr(gpu_attention, "_reported", set())

@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 CASES = [(name, {}) for name in tiny.WORKLOADS]
 CASES += [("wikitext", {"arch": "nanochat", "optimizer": "muon"}), ("mlm", {"arch": "modernbert"})]
 CASES += [("embed", {"micro_batch_size": 200}), ("embed", {"arch": "modernbert", "local_window": 8})]
-CASES += [("prefer", {}), ("prefer", {"loss": "kto", "arch": "t5"})]
+CASES += [("rerank", {}), ("prefer", {}), ("prefer", {"loss": "kto", "arch": "t5"})]
 CASES += [("wikitext", {"arch": "llama", "sampled_softmax": 100})]
 CASES += [("seq2seq", {"arch": "bart"}), ("dialogue", {"arch": "llama"})]
 CASES += [("wikitext", {"arch": "lfm2", "num_layers": 2, "residual_dropout": 0.1, "induction_init": True})]
@@ -95,7 +95,7 @@ def test_muon_keeps_to_its_device_and_reads_nothing():
     assert {state["momentum"].device.type for state in optimizer.state.values()} == {"meta"}
 
 
-@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "embed"])
+@pytest.mark.parametrize("name", [*tiny.WORKLOADS, "prefer", "reinforce", "embed", "rerank"])
 def test_rounded_shapes_and_prefetching_change_no_result(name, monkeypatch):
     plain = tiny.fit(name)
     monkeypatch.setattr(acceleration, "rounds_shapes", lambda config, device: True)

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 from torch.nn import functional
 
 import ignite_lm
@@ -132,9 +133,9 @@ def test_running_out_of_memory_changes_nothing(capsys):
 def test_retrieval_scores_are_those_of_its_evaluator_and_of_bm25s(st, monkeypatch):
     import bm25s
 
-    from ignite_lm.engine.metrics import overlap, retrieval
+    from ignite_lm.engine.metrics import overlap, ranking
 
-    monkeypatch.setattr(retrieval, "_AT_ONCE", 200)
+    monkeypatch.setattr(ranking, "_AT_ONCE", 200)
     rows = pairs(30)
     rows += [
         rows[0] | {"positive": rows[1]["positive"]},
@@ -221,13 +222,13 @@ def test_sentence_transformers_gives_our_vectors(options, packs, st):
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
 def test_packed_texts_get_the_vectors_that_they_get_alone(family, pooling):
     model, texts = stock(family)[1].base_model.eval(), [[5, 6, 7, 8, 9], [4], [7, 7, 3]]
-    objective = Pooling(model, modules := sentence_modules.Modules(pooling, normalizes=False), 16)
+    objective = Pooling(model, sentence_modules.Modules(pooling, normalizes=False), 16)
     states = [model(torch.tensor([ids]))[0][0] for ids in texts]
     expected = torch.stack([{"mean": own.mean(0), "cls": own[0], "last": own[-1]}[pooling] for own in states])
     assert objective.packs
     torch.testing.assert_close(objective.vectors(objective.rows(texts)), expected)
     batch = collate([{"input_ids": ids} for ids in texts], 0)
-    torch.testing.assert_close(pooled(model(**batch)[0], batch["attention_mask"], modules), expected)
+    torch.testing.assert_close(pooled(model(**batch)[0], batch["attention_mask"], pooling), expected)
 
 
 def test_a_sentence_transformers_folder_keeps_its_settings(st):
@@ -255,10 +256,65 @@ def test_a_sentence_transformers_folder_keeps_its_settings(st):
             found = [row["prediction"] for row in rows]
             np.testing.assert_allclose(found, theirs(TEXTS), atol=1e-5)
     np.testing.assert_allclose(st.SentenceTransformer("copy").encode(TEXTS), model.encode(TEXTS), atol=1e-5)
-    saved("dense", parts.Dense(16, 8)), saved("max", pooling="max")
-    for name, said in (("dense", "the module .*Dense"), ("max", "the pooling max")):
+    saved("normed", parts.LayerNorm(16)), saved("max", pooling="max")
+    saved("residual", parts.Dense(16, 8, use_residual=True))
+    refused = {"normed": "the module .*LayerNorm", "max": "the pooling max", "residual": "use_residual"}
+    for name, said in refused.items():
         with pytest.raises(InputError, match=said):
             tiny.build("embed", model=name)
+
+
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 2}])
+def test_dense_layers_lower_case_and_unpooled_prompts_train_and_are_kept(more, st, cli):
+    onnxruntime, parts = pytest.importorskip("onnxruntime"), st.sentence_transformer.modules
+    body = parts.Transformer(str(tiny.fit("mlm", run_dir="mlm").dir / "best"), max_seq_length=24)
+    after = [parts.Dense(16, 12), parts.Dense(12, 8, bias=False, activation_function=None), parts.Normalize()]
+    modules = [body, parts.Pooling(16, include_prompt=False), *after]
+    st.SentenceTransformer(modules=modules, prompts={"query": "Old Man: "}).save(
+        "start", create_model_card=False
+    )
+    settings = Path("start/sentence_bert_config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": True}))
+    texts = ["Red FOX", "old man walks " * 30, "sun"]
+
+    def agreed(folder):
+        ours, theirs = ignite_lm.load(folder, precision="fp32"), st.SentenceTransformer(folder, device="cpu")
+        for name, encode in (("passage", theirs.encode_document), ("query", theirs.encode_query)):
+            found = [row["prediction"] for row in ours.predict(texts, prompt_name=name)]
+            np.testing.assert_allclose(found, encode(texts), atol=1e-5)
+        return np.array(found), theirs
+
+    before, start = agreed("start")
+    options = on(pairs(16), model="start", run_dir="run", **more)
+    tiny.interrupted(2, name="embed", **options)
+    tiny.fit("embed", **options), tiny.fit("embed", **options | {"run_dir": "whole"})
+    torch.testing.assert_close(tiny.last_weights("run"), tiny.last_weights("whole"), atol=0, rtol=0)
+    trained, end = agreed("run/best")
+    assert not np.allclose(trained, before, atol=1e-3) and not torch.equal(
+        end[2].linear.weight, start[2].linear.weight
+    )
+    rows = tiny.lines("rows.jsonl")
+    cosines = (
+        end.encode_query([r["query"] for r in rows]) @ end.encode_document([r["positive"] for r in rows]).T
+    )
+    loss = functional.cross_entropy(20 * torch.tensor(cosines), torch.arange(16))
+    assert tiny.metrics("run")["valid"]["loss"] == pytest.approx(float(loss), rel=1e-4)
+    assert "Use --format onnx" in cli("export", "run", "gguf", "--format", "gguf")[2]
+    if more:
+        return
+    assert cli("export", "run", "out", "--format", "onnx")[0] == 0
+    config = json.loads(Path("out/config.json").read_text())
+    encoded = Tokenizer.from_file("out/tokenizer.json").encode_batch(
+        [config["prompts"]["query"] + t for t in texts]
+    )
+    feed = {"input_ids": [e.ids for e in encoded], "attention_mask": [e.attention_mask for e in encoded]}
+    feed |= {
+        "token_type_ids": [e.type_ids for e in encoded],
+        "prompt_length": [config["prompt_lengths"]["query"]] * 3,
+    }
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession("out/model.onnx").run(None, feed)[0], trained, atol=1e-5
+    )
 
 
 def test_predict_writes_vectors(cli):

@@ -14,4 +14,5 @@ BUILT_IN: dict[str, type[Recipe]] = {
     "classify": finetuning.ClassifyRecipe,
     "tag": finetuning.TagRecipe,
     "embed": finetuning.EmbedRecipe,
+    "rerank": finetuning.RerankRecipe,
 }

@@ -14,9 +14,10 @@ _FINETUNING = _WARMING_UP | {"batch_size": 16, "warmup_steps": 30, "patience": 2
 _LABELLING = _WARMING_UP | {"model": "distilbert/distilbert-base-uncased", "max_length": 128, "lr": 1e-4}
 _LABELLING |= {"warmup_steps": 100, "weight_decay": 0.01, "eval_batch_size": 64}
 _LABELLING |= {"fit_head": True, "calibrate": True, "eval_first": True}
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENOUGH_FOR_ALL_LAYERS = 20_000  # examples, which may teach a generating model a new language
-_SENTENCE_ENCODERS = ("ibm-granite/granite-embedding-30m-english", "sentence-transformers/all-MiniLM-L6-v2")
+_SENTENCE_ENCODERS = ("ibm-granite/granite-embedding-30m-english", _EMBEDDER)
 _ENCODERS = ("distilbert/distilroberta-base", "distilbert/distilbert-base-uncased")
 _MULTILINGUAL_SENTENCE_ENCODERS = (
     "ibm-granite/granite-embedding-107m-multilingual",
@@ -231,7 +232,7 @@ class EmbedRecipe(Recipe):
     presets = {
         "quick": _WARMING_UP
         | {
-            "model": "sentence-transformers/all-MiniLM-L6-v2",
+            "model": _EMBEDDER,
             "max_length": 256,
             "batch_size": 64,
             "epochs": 1,
@@ -249,3 +250,27 @@ class EmbedRecipe(Recipe):
         size = config.batch_size if is_given else min(config.batch_size, max(16, examples // 128 * 16))
         found = {"epochs": math.ceil(_epochs(examples) / 2), "batch_size": size, "dropout": 0.0}
         return found | _upper_layers(config, layers, _rate(width, layers) * min(1, size / 64))
+
+
+class RerankRecipe(Recipe):
+    schema = schemas.RerankConfig
+    presets = {
+        "quick": _WARMING_UP
+        | {
+            "model": "cross-encoder/ms-marco-MiniLM-L6-v2",
+            "retriever": _EMBEDDER,
+            "mine_negatives": 4,
+            "max_length": 256,
+            "batch_size": 8,
+            "epochs": 1,
+            "lr": 5e-5,
+            "warmup_steps": 100,
+            "eval_batch_size": 4,
+            "eval_first": True,
+        }
+    }
+
+    @classmethod
+    def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
+        found = {"epochs": math.ceil(_epochs(examples) / 3), "dropout": 0.0}
+        return found | _upper_layers(config, layers, _rate(width, layers) / 4)

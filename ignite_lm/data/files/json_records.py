@@ -163,16 +163,24 @@ def is_json_line(line: str) -> bool:
         return False
 
 
-def records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    def pieces() -> Iterator[str]:
-        return text_encoding.pieces(path, encoding, _PIECE)
+def _document(path: Path, encoding: str | None) -> str:
+    most, sizes = text_encoding.MAX_DOCUMENT, map(len, text_encoding.pieces(path, encoding, _PIECE))
+    if any(size > most for size in itertools.accumulate(sizes)):
+        raise InputError(f"{path} is over {most:,} characters of JSON. Write it as JSON Lines.")
+    return "".join(text_encoding.pieces(path, encoding, _PIECE))
 
-    first, *more = list(itertools.islice(filter(str.strip, pieces()), 2)) or [""]
+
+def whole(path: Path, encoding: str | None) -> dict[str, Any]:
+    """Of a file that is one object."""
+    return _decode(path, _document(path, encoding).lstrip(), 0, 1)[0]
+
+
+def records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    pieces = text_encoding.pieces(path, encoding, _PIECE)
+
+    first, *more = list(itertools.islice(filter(str.strip, pieces), 2)) or [""]
     if more and first.lstrip().startswith("{") and (first.rstrip().endswith("}") or len(first) == _PIECE):
         for number, line in enumerate(text_encoding.lines(path, encoding), 1):
             yield from _values(path, line, number, alone=False)
         return
-    most = text_encoding.MAX_DOCUMENT
-    if any(size > most for size in itertools.accumulate(map(len, pieces()))):
-        raise InputError(f"{path} is over {most:,} characters of JSON. Write it as JSON Lines.")
-    yield from _values(path, "".join(pieces()), 1, alone=True)
+    yield from _values(path, _document(path, encoding), 1, alone=True)

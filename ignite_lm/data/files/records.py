@@ -19,6 +19,7 @@ from ignite_lm.errors import InputError, first_line
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON)
 ALIGNED = {".source": ".target", ".src": ".tgt"}
+JUDGED_TEXTS = ("queries.jsonl", "corpus.jsonl")
 
 
 class Reading(NamedTuple):
@@ -160,6 +161,22 @@ def partner(path: Path) -> Path | None:
     if (other := partner_name(path)) and not other.is_file():
         raise InputError(f"{path} needs {other} beside it, with one target on each line.")
     return other
+
+
+def judged_texts(path: Path) -> list[Path]:
+    """For a file in BEIR's qrels/, the files of the queries and of the passages that it names by id."""
+    folder = path.absolute().parent
+    if folder.name != "qrels":
+        return []
+    files = [folder.with_name(name) for name in JUDGED_TEXTS]
+    if lacking := [file for file in files if not file.is_file()]:
+        raise InputError(f"{path} names texts by their ids, and needs {lacking[0]}. Put it there.")
+    return files
+
+
+def with_partners(path: Path) -> list[Path]:
+    """All the files that its rows are made from."""
+    return [side for side in (path, partner(path), *judged_texts(path)) if side]
 
 
 def check_download(path: Path) -> None:

@@ -53,7 +53,7 @@ class Splits:
 
     def contents(self, split: str, cache: Cache) -> list[str]:
         """A hash of each of the split's files."""
-        files = [side for path in self.files[split] for side in (path, records.partner(path)) if side]
+        files = [side for path in self.files[split] for side in records.with_partners(path)]
         return [cache.content(path) for path in files]
 
     def fingerprint(self, cache: Cache) -> str:
@@ -151,6 +151,8 @@ class _Finder:
             return fetched
         if folder.is_dir():
             paths = [path for path in _under(folder) if (folder / path).resolve() not in taken]
+            if (folder / "qrels").is_dir():  # the judgments are the splits, and bring their texts
+                paths = [path for path in paths if path.name not in records.JUDGED_TEXTS]
             return {
                 s: [folder / f for f in files] for s, files in self._classify(paths, data, [*named]).items()
             }

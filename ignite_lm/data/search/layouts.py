@@ -1,14 +1,14 @@
-"""Rows for `embed`: a query with its passages, a pair with its score, or a text with its class."""
+"""Rows for search: a query with its passages, a pair with its score, or a text with its class."""
 
 import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ignite_lm import console
-from ignite_lm.config.schema import EmbedConfig
+from ignite_lm.config.schema import PassagesConfig
 from ignite_lm.data import held_out
 from ignite_lm.data.files.columns import Columns, Input, Table
 from ignite_lm.data.files.fields import Field, as_list
@@ -17,6 +17,7 @@ from ignite_lm.data.files.tables import normal
 from ignite_lm.data.labelled.names import number
 from ignite_lm.data.paired.conversation import trimmed
 from ignite_lm.data.rows import Empty, Layout, Reader, Unusable, layout_of
+from ignite_lm.data.search import judgments
 from ignite_lm.errors import InputError
 
 _QUERIES = ("query", "anchor", "question", "sentence1", "sentence_1", "question1", "text1", "sentence_a")
@@ -48,6 +49,19 @@ class Passages(NamedTuple):
     def restored(cls, *values: Any) -> "Passages":
         return cls(*values)
 
+    @property
+    def positives(self) -> list[str]:
+        return list(itertools.compress(self.texts, self.are_right))
+
+    @classmethod
+    def alone(cls, passage: str) -> "Passages":
+        """A passage of the corpus, which is searched and asks nothing."""
+        return cls(passage, (), ())
+
+    @property
+    def is_alone(self) -> bool:
+        return not self.texts and self.group is None
+
     def keys(self) -> tuple[int, int, int]:
         return held_out.key([self.query, *self.texts]), held_out.key([self.query]), len(self.texts)
 
@@ -60,7 +74,7 @@ def _texts(record: Record, field: Field, several: bool, spells_lists: bool) -> l
     return [text for part in parts if (text := trimmed(record.text(part, field.spec)))]
 
 
-def _pair(table: Table, config: EmbedConfig, taken: list[str]) -> tuple[str, str | None]:
+def _pair(table: Table, config: PassagesConfig, taken: list[str]) -> tuple[str, str | None]:
     """The columns of the query and of its passage, if it has one."""
     source, target = config.source or table.find(*_QUERIES), config.target
     used = [name for spec in (source, target, *taken) if spec for name in Field(spec, "").columns]
@@ -143,7 +157,7 @@ def _marked(record: Record, passages: list[str], marks: Field) -> list[bool]:
     return list(map(bool, values))
 
 
-def _with_its_columns(table: Table, config: EmbedConfig) -> Any:
+def _with_its_columns(table: Table, config: PassagesConfig) -> Any:
     """Other data that a model is scored on need not have the columns that its run had."""
 
     def is_there(spec: str) -> bool:
@@ -157,11 +171,13 @@ def _with_its_columns(table: Table, config: EmbedConfig) -> Any:
     return dataclasses.replace(config, negative=tuple(filter(is_there, config.negative)), **lacking)
 
 
-def _layout(given: Input, config: EmbedConfig, trained_on: Columns) -> Layout:
+def _layout(given: Input, config: PassagesConfig, trained_on: Columns) -> Layout:
+    if judged := judgments.read(given.path, given.reading):
+        given = given._replace(rows=judged.rows())
     if not (given.is_table or config.source) and not any(
         "\t" in line for line in itertools.islice(given.lines(), 20)
     ):
-        raise InputError(f"{given.path} holds texts alone, and `embed` learns from pairs. {_SEARCH_THEM}")
+        raise InputError(f"{given.path} holds texts alone, and training needs pairs. {_SEARCH_THEM}")
     specs = filter(None, (config.source, config.target, config.score_column, config.class_column))
     table = given.table([*specs, *_QUERIES, *_POSITIVES, *_SECONDS, *_CLASSES, "score"])
     is_unscored = config.score_column == "none"
@@ -218,6 +234,18 @@ def _layout(given: Input, config: EmbedConfig, trained_on: Columns) -> Layout:
     roles = {role: field.spec for role, field in fields.items()}
     roles |= {"matches": marks.spec} if marks else {}
     return layout_of(table, roles | ({"negatives": ", ".join(wrong)} if wrong else {}), columns, read)
+
+
+def pairs(given: Input, config: PassagesConfig) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """The query and the passage of each row that a reranker is asked about, with the row's fields."""
+    table = given.table([*_QUERIES, *_POSITIVES, *_SECONDS])
+    source = given.source or config.source or table.column(_QUERIES, "the queries", "--source")
+    target = given.second_source or config.target
+    target = target or table.column((*_SECONDS, *_POSITIVES), "the passages", "--second-source", source)
+    fields = table.field(source, "--source", True), table.field(target, "--second-source", True)
+    for record in table:
+        query, passage = ("".join(_texts(record, field, False, False)) for field in fields)
+        yield query, passage, record.fields
 
 
 PASSAGES = Reader(Passages, _layout, "passages")

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ignite_lm import console
 from ignite_lm.engine.handlers.losses import Losses
 from ignite_lm.engine.handlers.speed import Speed
-from ignite_lm.engine.metrics.directions import BM25, OF_WORDS, SEPARATOR, SIMPLE
+from ignite_lm.engine.metrics.directions import OF_WORDS, OTHER_SEARCHES, SEPARATOR, SIMPLE
 from ignite_lm.engine.trainer import Trainer
 from ignite_lm.store.folder import TOTALS
 
@@ -28,8 +28,8 @@ def show_scores(scores: Mapping[str, Any]) -> str:
     shown = {name: v for name, v in shown.items() if not name.startswith(SIMPLE)}  # the last lines have it
     if "field_f1" in scores:  # words say little of JSON
         shown = {name: v for name, v in shown.items() if name not in OF_WORDS}
-    if {"queries", "passages"} <= scores.keys():  # then BM25 has a line of its own
-        shown = {name: v for name, v in shown.items() if not name.startswith(BM25)}
+    if {"queries", "passages"} <= scores.keys():  # then the other searches have lines of their own
+        shown = {name: v for name, v in shown.items() if not name.startswith(tuple(OTHER_SEARCHES))}
     # Of a mixture's sources, only the first score.
     rest = [name for name in scores if SEPARATOR not in name][1:]
     shown = {

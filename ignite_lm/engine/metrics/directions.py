@@ -7,6 +7,10 @@ from typing import Any
 from ignite_lm.errors import InputError
 
 BM25 = "bm25_"  # before the name of a score that BM25 gets
+FUSED = "fused_"  # likewise, for the model's ranking fused with BM25's
+RETRIEVED = "retrieved_"  # likewise, for a search without its reranker
+# With their labels in a run's last lines.
+OTHER_SEARCHES = {BM25: "BM25", FUSED: "Fused", RETRIEVED: "Not reranked"}
 SIMPLE = "simple_"  # likewise, for the simplest method that learns labels
 SEPARATOR = "/"  # between a score's name and a source's
 OF_WORDS: tuple[str, ...] = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "bleu_rouge")
@@ -46,7 +50,10 @@ SIMPLE_METHODS = {
         "taking the commonest label": "majority_accuracy",
         "taking the longer reply": "longer_accuracy",
     },
-    **{name: {"BM25": BM25 + name} for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")},
+    **{
+        name: {"BM25": BM25 + name, "the search alone": RETRIEVED + name}
+        for name in ("ndcg_at_10", "recall_at_1", "recall_at_10", "mrr")
+    },
     "rouge1": {"taking the first sentence": "first_sentence_rouge1"},
     "chrf": {"copying the source": "copying_chrf"},
     "nll": {"token frequencies alone": "unigram_nll"},

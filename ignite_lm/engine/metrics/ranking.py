@@ -1,7 +1,7 @@
-"""Ranking passages by their words, and fusing rankings."""
+"""The one way in which passages are ranked: by vectors, by words, or by both."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,10 @@ import numpy as np
 
 from ignite_lm.engine.metrics import overlap
 
-_DEPTH, _DAMPING = 100, 60  # of reciprocal rank fusion (Cormack and others, 2009)
+FUSED_DEPTH, _DAMPING = 100, 60  # of reciprocal rank fusion (Cormack and others, 2009)
+_AT_ONCE = 1 << 24  # cosines
+RERANKED = 20  # of a query's first passages
+Embed = Callable[[Sequence[str], str], np.ndarray]  # from texts and their prompt's name, unit vectors
 
 
 def _library() -> Any:
@@ -54,17 +57,30 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     return places[np.argsort(-scores[places], kind="stable")]
 
 
-def by_words(scores: np.ndarray, count: int) -> np.ndarray:
-    """As `best`, of the passages that have a word of the query."""
-    found = np.flatnonzero(scores > 0)
-    return found[best(scores[found], count)]
+def cosines(queries: np.ndarray, passages: np.ndarray) -> Iterator[np.ndarray]:
+    """Of each query with all the passages."""
+    size = max(1, _AT_ONCE // len(passages))
+    for start in range(0, len(queries), size):
+        yield from queries[start : start + size] @ passages.T
 
 
-def fused(cosines: np.ndarray, bm25: np.ndarray, count: int) -> dict[int, float]:
-    """The best places with their scores, of which 1 means first in both rankings."""
-    depth, sums = max(count, _DEPTH), dict[int, float]()
-    rankings: Sequence[np.ndarray] = (best(cosines, depth), by_words(bm25, depth))
-    for ranking in rankings:
-        for rank, place in enumerate(ranking.tolist(), 1):
-            sums[place] = sums.get(place, 0) + (_DAMPING + 1) / (_DAMPING + rank) / len(rankings)
+def _best_above(scores: np.ndarray, least: float, count: int) -> np.ndarray:
+    places = best(scores, count)
+    return places[scores[places] > least]
+
+
+def found(by_vectors: np.ndarray | None, by_words: np.ndarray | None, count: int) -> dict[int, float]:
+    """The best places with their scores. Fused, a score of 1 means first in both rankings.
+
+    A passage is not found by words that it lacks, or with a score of minus infinity.
+    """
+    given: list[Any] = [own for own in ((by_vectors, -np.inf), (by_words, 0.0)) if own[0] is not None]
+    each = [(scores, _best_above(scores, least, max(count, FUSED_DEPTH))) for scores, least in given]
+    if len(each) == 1:
+        [(scores, places)] = each
+        return {place: float(scores[place]) for place in places[:count].tolist()}
+    sums: dict[int, float] = {}
+    for _, places in each:
+        for rank, place in enumerate(places.tolist(), 1):
+            sums[place] = sums.get(place, 0) + (_DAMPING + 1) / (_DAMPING + rank) / len(each)
     return dict(sorted(sums.items(), key=lambda own: -own[1])[:count])

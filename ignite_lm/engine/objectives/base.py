@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ignite_lm import console
-from ignite_lm.data.batches import Batch
+from ignite_lm.data.batches import Batch, lengths
 from ignite_lm.engine.objectives.shapes import Shapes
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, merging
@@ -106,6 +106,10 @@ class Objective(nn.Module):
     def tokens_in_training(self, prompt: float) -> float:
         """Of an example that has so many as it is read."""
         return prompt
+
+    def text_lengths(self, batch: Batch) -> np.ndarray:
+        """Of each text that the model reads by itself."""
+        return lengths(batch)
 
     def count(self, batch: Batch) -> dict[str, int]:
         """Counts that `terms` names, beside `examples` and `input_tokens`. The batch is on the CPU."""

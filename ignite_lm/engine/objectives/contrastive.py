@@ -24,6 +24,11 @@ def texts_of(batch: Batch) -> list[np.ndarray]:
     ]
 
 
+def abouts_of(batch: Batch) -> list[About]:
+    each = zip(batch["about"], batch["index"].numpy(), strict=True)
+    return [own._replace(shown=own.shown and own.shown | {"index": int(index)}) for own, index in each]
+
+
 def _on(device: torch.device, **arrays: Any) -> Batch:
     return to_device({name: torch.from_numpy(np.asarray(own)) for name, own in arrays.items()}, device)
 
@@ -32,18 +37,20 @@ def _false_negatives(examples: list[About], positives: np.ndarray, device: torch
     """[queries, passages]: true where the passage is the query, answers it, or is of its class."""
     distinct, texts = np.unique([key for each in examples for key in each.passages], return_inverse=True)
     numbers = {key: number for number, key in enumerate(distinct.tolist())}
-    groups, by_group = np.unique([each.group for each in examples], return_inverse=True)
+    classes = np.array([own for each in examples for own in each.classes])
+    groups, by_group = np.unique([*(each.group for each in examples), *classes], return_inverse=True)
+    by_group, by_class = np.split(by_group, [len(examples)])
     pairs = [
         (at, numbers[key])
         for at, each in enumerate(examples)
         for key in (each.query, each.positive, *each.known)
         if key in numbers
     ]
-    classed = np.flatnonzero(groups[by_group] != NONE)
+    classed = np.flatnonzero(classes != NONE)
     own = _on(
         device,
         pairs=np.array(pairs).T,
-        members=np.stack([by_group[classed], texts[positives[classed]]]),
+        members=np.stack([by_class[classed], texts[classed]]),
         by_group=by_group,
         texts=texts,
         positives=np.stack([np.arange(len(examples)), positives]),
@@ -72,15 +79,23 @@ class Contrastive(Pooling, GlobalObjective):
         self.sizes = list(dict.fromkeys([self.width, *smaller]))
         self.scale = scale
 
+    def text_lengths(self, batch: Batch) -> np.ndarray:
+        return np.concatenate(batch["sizes"])
+
     def prepare(self, batch: Batch) -> Batch:
-        return self.rows(texts_of(batch))
+        return self.rows(texts_of(batch), self.prompt_sizes_of(batch))
+
+    def prompt_sizes_of(self, batch: Batch) -> list[int]:
+        """For each text, how many of its first tokens are not pooled."""
+        each = zip(batch["queries"].numpy(), batch["sizes"], strict=True)
+        names = ("query" if at < queries else "passage" for queries, own in each for at in range(len(own)))
+        return [self.sentence_modules.unpooled.get(name, 0) for name in names]
 
     def forward(self, inputs: Batch) -> dict[str, Tensor]:
         return {"encoded": self.vectors(inputs)}
 
     def describe(self, batch: Batch) -> list[Any]:
-        each = zip(batch["about"], batch["index"].numpy(), strict=True)
-        return [own._replace(shown=own.shown and own.shown | {"index": int(index)}) for own, index in each]
+        return abouts_of(batch)
 
     def compare(self, encoded: Tensor, described: list[Any]) -> dict[str, Any]:
         examples, device = list(itertools.starmap(About, described)), encoded.device

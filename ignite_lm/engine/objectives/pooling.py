@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ignite_lm.data.batches import Batch, collate, widened
 from ignite_lm.engine.objectives import packing
@@ -19,25 +18,29 @@ from ignite_lm.models.patches.attention import known_padding
 _HALVES, _PADDED = ("long/", "short/"), ("input_ids", "attention_mask")
 
 
-def pooled(hidden: Tensor, mask: Tensor, modules: sentence_modules.Modules) -> Tensor:
-    """From [texts, length, width] with the padding on the right, for an export."""
+def pooled(hidden: Tensor, mask: Tensor, pooling: str | None) -> Tensor:
+    """From [texts, length, width], for an export."""
     weights, places = mask.to(hidden.dtype), mask.cumsum(1)
-    if modules.pooling != "mean":
-        weights = weights * (places == (1 if modules.pooling == "cls" else mask.sum(1, keepdim=True)))
-    vectors = (hidden * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
-    return functional.normalize(vectors) if modules.normalizes else vectors
+    if pooling != "mean":
+        weights = weights * (places == (1 if pooling == "cls" else mask.sum(1, keepdim=True)))
+    return (hidden * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
 
 
 class Pooling(Encoder):
+    needs_extras = False  # sentence-transformers' own files have them
+
     def __init__(self, model: Any, modules: sentence_modules.Modules, length: int) -> None:
         super().__init__(model)
-        self.sentence_modules = modules
+        self.sentence_modules, self.dense = modules, sentence_modules.dense_layers(modules)
         self._try_packing(length)
         with probe.probing(self):
             self.width = self.vectors(self.rows([[5]])).shape[1]
 
-    def rows(self, texts: Sequence[Any]) -> Batch:
-        """The inputs of `vectors`. `pooled` has the places of the tokens that count, text by text."""
+    def rows(self, texts: Sequence[Any], unpooled: Sequence[int] = ()) -> Batch:
+        """The inputs of `vectors`. `pooled` has the places of the tokens that count, text by text.
+
+        `unpooled` says how many of each text's first tokens do not.
+        """
         sizes = np.array(list(map(len, texts)))
         if self.packs:
             batch = collate([{"input_ids": ids} for ids in texts], 0)
@@ -45,6 +48,10 @@ class Pooling(Encoder):
             places = inputs.pop("places").numpy()[batch["attention_mask"].numpy() > 0]
         else:
             inputs, places = self._padded(texts, sizes)
+        if any(unpooled):
+            skipped = np.minimum(unpooled, sizes - 1)
+            places = places[np.arange(len(places)) >= np.repeat(sizes.cumsum() - sizes + skipped, sizes)]
+            sizes = sizes - skipped
         if (pooling := self.sentence_modules.pooling) != "mean":
             places, sizes = places[sizes.cumsum() - (sizes if pooling == "cls" else 1)], np.ones_like(sizes)
         return inputs | {"pooled": torch.from_numpy(places), "sizes": torch.from_numpy(sizes)}
@@ -72,7 +79,7 @@ class Pooling(Encoder):
     def vectors(self, inputs: Batch) -> Tensor:
         """[texts, width], before any normalising."""
         tokens, sizes = self._hidden(inputs).index_select(0, inputs["pooled"]).float(), inputs["sizes"]
-        return packing.sums(tokens, sizes) / sizes[:, None]
+        return self.dense(packing.sums(tokens, sizes) / sizes[:, None]).float()
 
     def _probed(self, inputs: Batch) -> Tensor:
         real = inputs["attention_mask"] > 0
@@ -82,4 +89,6 @@ class Pooling(Encoder):
 
     def export(self, folder: Path, tokenizer: Any) -> None:
         super().export(folder, tokenizer)
-        sentence_modules.write(folder, self.sentence_modules, self.width)
+        whole = self.whole or Tensor.detach
+        weights = {name: whole(param).cpu().contiguous() for name, param in self.dense.named_parameters()}
+        sentence_modules.write(folder, self.sentence_modules, self.width, weights)

@@ -18,6 +18,7 @@ from ignite_lm.config.schema import Config
 from ignite_lm.data.batches import IGNORE, lengths, sides
 from ignite_lm.data.loaders import Dataset, TrainingLoader
 from ignite_lm.engine.muon import orthogonalizing_flops
+from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.models.patches.gpu_attention import head_size
 from ignite_lm.models.patches.model import layer_stacks
 from ignite_lm.workloads.base import Workload
@@ -55,12 +56,12 @@ class Sizes(NamedTuple):
         return cls(length, length**2, scored_fraction * length)
 
     @classmethod
-    def of_rows(cls, train: Dataset, several_texts: bool) -> "Sizes":
+    def of_rows(cls, train: Dataset, objective: Objective) -> "Sizes":
         batch = next(TrainingLoader(train, _SAMPLE, seed=0))
         source, target = lengths(batch), lengths(batch, sides(batch)[-1])
-        texts, labels = np.concatenate(batch["sizes"]) if several_texts else source, batch.get("labels")
+        texts, labels = objective.text_lengths(batch), batch.get("labels")
         scored = (labels.numpy() != IGNORE) if isinstance(labels, Tensor) else target
-        each = (source, texts**2, scored, target, target * (target + source))
+        each = (texts, texts**2, scored, target, target * (target + source))
         return cls(*(float(amounts.sum()) / len(source) for amounts in each))
 
 
@@ -114,7 +115,7 @@ def cost(workload: Workload, train: Dataset) -> Cost:
         share = min(1, sampled / objective.model.get_output_embeddings().out_features) if sampled else 1
         sizes = Sizes.of_blocks(config.max_length, share * config.scored_fraction)
     else:
-        sizes = Sizes.of_rows(train, bool(objective.sentence_modules))
+        sizes = Sizes.of_rows(train, objective)
     models = objective.parts().values()
     per_example = sum(forward(model, sizes) + _backward(model, sizes) for model in models)
     if TeacherOptions.of(config).teacher and objective.teacher:

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, SIMPLE
+from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, RETRIEVED, SIMPLE
 from ignite_lm.running.reporting import comparison, ranking
 from ignite_lm.running.reporting.stored import Stored, differently_scored
 from ignite_lm.store.folder import TOTALS
@@ -136,7 +136,7 @@ def page(runs: Sequence[Stored], ranked: ranking.Ranked | None = None) -> str:
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
     scored = {name: name.split("/")[1] for name in logged if name.startswith("valid/")}
     drawn = [n for n in logged if n not in ("step", "epoch") and scored.get(n, n) not in _NOT_DRAWN]
-    drawn = [name for name in drawn if not scored.get(name, "").startswith((BM25, SIMPLE))]
+    drawn = [name for name in drawn if not scored.get(name, "").startswith((BM25, RETRIEVED, SIMPLE))]
     best = {run.settings.get("best_metric") for run in runs}  # the one that is drawn for each source too
     drawn = [
         n

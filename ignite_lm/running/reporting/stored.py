@@ -50,7 +50,7 @@ class Stored:
     @property
     def generates(self) -> bool:
         """Whether its predictions are texts that should be like their references."""
-        return not (self.labels_things or self.built_in in ("prefer", "reinforce", "embed"))
+        return not (self.labels_things or self.built_in in ("prefer", "reinforce", "embed", "rerank"))
 
     @cached_property
     def predicted_rows(self) -> str | None:

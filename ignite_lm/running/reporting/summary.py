@@ -8,7 +8,7 @@ from ignite_lm.config.groups import TeacherOptions
 from ignite_lm.data.files.splits import Splits
 from ignite_lm.engine.handlers.evaluation import examples_of
 from ignite_lm.engine.handlers.progress import show_scores
-from ignite_lm.engine.metrics.directions import BM25, DIRECTIONS, SIMPLE_METHODS
+from ignite_lm.engine.metrics.directions import DIRECTIONS, OTHER_SEARCHES, SIMPLE_METHODS
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 
@@ -97,14 +97,14 @@ def show_thresholds(metrics: Mapping[str, Any]) -> None:
         )
 
 
-def bm25_line(label: str, scores: Mapping[str, Any]) -> dict[str, str]:
-    own = {name.removeprefix(BM25): value for name, value in scores.items() if name.startswith(BM25)}
-    sizes = "  ({queries:,} queries, {passages:,} passages)"
-    return (
-        {label: show_scores(own) + sizes.format_map(scores)}
-        if own and {"queries", "passages"} <= scores.keys()
-        else {}
-    )
+def other_searches(scores: Mapping[str, Any], ending: str = "") -> dict[str, str]:
+    """`ending` follows each line's label."""
+    found: dict[str, str] = {}
+    for prefix, label in OTHER_SEARCHES.items() if {"queries", "passages"} <= scores.keys() else ():
+        if own := {name.removeprefix(prefix): v for name, v in scores.items() if name.startswith(prefix)}:
+            sizes = "" if found else "  ({queries:,} queries, {passages:,} passages)".format_map(scores)
+            found[label + ending] = show_scores(own) + sizes
+    return found
 
 
 def against_simple(scores: Mapping[str, Any], split: str) -> dict[str, str]:
@@ -140,7 +140,7 @@ def summarize(
         if metrics.get(key)
     }
     for split in ("valid", "test"):
-        rows |= bm25_line(f"BM25, {split}", metrics.get(split, {}))
+        rows |= other_searches(metrics.get(split, {}), f", {split}")
     split = "test" if metrics.get("test", {}).get("examples") else "valid"
     rows |= against_simple(metrics.get(split, {}), "test" if split == "test" else "validation")
     if (speed := metrics["speed"])["train_seconds"]:

@@ -1,9 +1,14 @@
 """What a run started from, kept in its folder so that a resume needs nothing else but the data."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
 from ignite_lm import console
 from ignite_lm.config.option import Trait, Values, defaults_of, named
@@ -103,10 +108,20 @@ def save(folder: RunFolder, workload: Workload) -> None:
     if not folder.tokenizer.is_dir() or exports.damaged_file(folder.tokenizer):
         with atomic.new_folder(folder.tokenizer) as aside:
             workload.tokenizer.save_pretrained(aside)
+    if workload.kept:
+        with atomic.new_file(folder.kept) as aside:
+            save_file(workload.kept, aside)
     if (workload.config.model or workload.config.weights) and workload.config.loads_model:
         with atomic.new_folder(folder.architecture) as aside:
             for name, model in workload.objective.parts().items():
                 loading.save_architecture(model, aside / name)
+
+
+def kept(folder: RunFolder | None) -> dict[str, np.ndarray]:
+    """What is lost is made again."""
+    with contextlib.suppress(OSError, SafetensorError):
+        return load_file(folder.kept) if folder else {}
+    return {}
 
 
 def saved_tokenizer(folder: RunFolder) -> Any:

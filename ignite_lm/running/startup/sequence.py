@@ -272,6 +272,7 @@ def _with_model(
     workload = assemble(workload_class, config, source, codec, stand_in, Use(in_bf16))
     if earlier:
         origins.check_base(earlier.folder, workload)
+        workload.kept = origins.kept(earlier.folder)
     if teacher:
         teaching.attach(teacher, workload)
     return workload

@@ -56,6 +56,7 @@ CASES: dict[str, dict[str, Any]] = {
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert"},
     "embed": {"arch": "bert"},
+    "rerank": {"arch": "bert", "retriever": "none"},
 }
 
 

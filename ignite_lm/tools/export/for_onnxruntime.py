@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer, normalizers, processors
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ignite_lm.data.batches import Batch, collate
 from ignite_lm.engine.objectives.base import Objective
@@ -37,19 +38,32 @@ class Outputs(nn.Module):
         self.inputs = ["input_ids", "attention_mask"] + ["token_type_ids"] * (
             getattr(model.config, "type_vocab_size", 0) > 1
         )
+        self.dense = objective.get_submodule("dense") if self.modules_after else nn.Identity()
+        self.inputs += ["prompt_length"] * bool(self.modules_after and not self.modules_after.pools_prompts)
         self._more = {"use_cache": False} if lm_type_of(model.config) != "masked" else {}
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        token_type_ids: Tensor | None = None,
+        prompt_length: Tensor | None = None,
     ) -> Tensor:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         found = self.model(input_ids=input_ids, attention_mask=attention_mask, **types, **self._more)[
             self.name
         ]
-        return pooled(found, attention_mask, self.modules_after) if self.modules_after else found
+        if not self.modules_after:
+            return found
+        if prompt_length is not None:
+            attention_mask = attention_mask * (attention_mask.cumsum(1) > prompt_length[:, None])
+        vectors = self.dense(pooled(found, attention_mask, self.modules_after.pooling))
+        return functional.normalize(vectors) if self.modules_after.normalizes else vectors
 
     def feed(self, batch: Batch) -> dict[str, Tensor]:
-        return {name: batch.get(name, torch.zeros_like(batch["input_ids"])) for name in self.inputs}
+        zeros = torch.zeros_like(batch["input_ids"])
+        given = {"token_type_ids": zeros, "prompt_length": zeros.sum(1)} | batch
+        return {name: given[name] for name in self.inputs}
 
 
 @contextlib.contextmanager
@@ -93,7 +107,7 @@ class Plan:
     def _export(self, file: Path) -> None:
         rows = [{"input_ids": [5] * length} for length in (min(7, self._workload.max_length), 2, 3)]
         feed = self.outputs.feed(collate(rows, self._workload.codec.pad_id))
-        shapes = {name: {0: "batch", 1: "length"} for name in feed}
+        shapes = {name: dict(enumerate(("batch", "length")[: feed[name].ndim])) for name in feed}
         try:
             program: Any = torch.onnx.export(
                 self.outputs,
@@ -125,6 +139,9 @@ class Plan:
         name = workload.tokenizer.convert_ids_to_tokens
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        if self.outputs.modules_after and self.outputs.modules_after.lowers:
+            steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
+            tokenizer.normalizer = normalizers.Sequence(list(steps))
         if not tokenizer.num_special_tokens_to_add(True) and not (codec.prefix or codec.suffix):
             # GPT-2's would run a pair of texts together.
             end = (name(codec.end_id), codec.end_id)
@@ -159,5 +176,8 @@ class Plan:
         config = copy.deepcopy(self._subject.model.config)
         config.name_or_path = ""
         if modules := self.outputs.modules_after:
-            config.prompts = modules.prompts
+            config.update(
+                {"prompts": modules.prompts}
+                | ({"prompt_lengths": modules.unpooled} if modules.unpooled else {})
+            )
         config.save_pretrained(folder)

@@ -101,9 +101,9 @@ class Check:
         for batch in (collate(numbered[at : at + size], 0) for at in range(0, len(numbered), size)):
             described += objective.describe(batch)
             before.append(objective.vectors(objective.prepare(batch)))
-            after.append(
-                run(collate([{"input_ids": ids} for ids in texts_of(batch)], self._workload.codec.pad_id))
-            )
+            each = zip(texts_of(batch), objective.prompt_sizes_of(batch), strict=True)
+            rows = [{"input_ids": ids, "prompt_length": prompt} for ids, prompt in each]
+            after.append(run(collate(rows, self._workload.codec.pad_id)))
         scorer = EmbeddingScores(objective)
         old, new = (scorer(torch.cat(vectors), described) for vectors in (before, after))
         name = "spearman" if "spearman" in old else "ndcg_at_10"

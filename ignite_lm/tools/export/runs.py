@@ -6,9 +6,9 @@ from pathlib import Path
 from ignite_lm import console
 from ignite_lm.errors import InputError
 from ignite_lm.models.merging import ADAPTER
-from ignite_lm.running import opening
 from ignite_lm.running.model_folder import write_folder
 from ignite_lm.running.resume import exported, origins
+from ignite_lm.running.using import opening
 from ignite_lm.store import atomic, checkpoint, exports
 from ignite_lm.store.folder import RunFolder
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.errors import InputError, RunError
-from ignite_lm.running.opening import Spec
+from ignite_lm.running.using.opening import Spec
 from ignite_lm.store import atomic
 from ignite_lm.tools.export import for_onnxruntime, onnx_check
 from ignite_lm.tools.export.llama_cpp import checking, runtime, writing

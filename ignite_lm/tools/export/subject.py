@@ -12,9 +12,9 @@ from ignite_lm import console
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.errors import InputError, first_line
-from ignite_lm.running import opening
 from ignite_lm.running.resume import identity
 from ignite_lm.running.startup.datasets import build_datasets
+from ignite_lm.running.using import opening
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.tools.export import texts
 from ignite_lm.tools.export.runs import export_run

@@ -48,7 +48,13 @@ class Plan:
 
     def __init__(self, subject: Subject, quantize: str | None) -> None:
         model, workload = subject.model, subject.workload
-        self._pooling = workload.objective.sentence_modules and workload.config.pooling
+        modules = workload.objective.sentence_modules
+        self._pooling = modules and workload.config.pooling
+        if modules and (modules.dense or modules.lowers or modules.unpooled):
+            raise InputError(
+                "llama.cpp would lack this model's Dense layer, its lower case, or its pooling without the "
+                "prompt. Use --format onnx."
+            )
         if self._pooling and lm_type_of(model.config) != "masked":
             raise InputError("Of embedding models, only encoders can be written as GGUF. Use --format onnx.")
         self._subject, self._quantize, self.converted = subject, quantize, families.convert(model)

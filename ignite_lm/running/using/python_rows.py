@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite_lm.data.files.columns import Input
 from ignite_lm.errors import InputError
-from ignite_lm.running.python_objects import plain, rows_of
+from ignite_lm.running.using.python_objects import plain, rows_of
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.queries import Query
 

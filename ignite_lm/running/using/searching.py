@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +21,31 @@ from ignite_lm.data.stored import Stored, as_bytes, key_of
 from ignite_lm.engine.metrics import ranking
 from ignite_lm.errors import InputError
 from ignite_lm.store import atomic
+from ignite_lm.workloads.queries import Retriever
 
 RANKINGS = ("both", "vectors", "words")
-_EMBEDDED_AT_ONCE, _COSINES_AT_ONCE = 4096, 1 << 25
-Embed = Callable[[Sequence[str], str], np.ndarray]  # from texts and their prompt's name, unit vectors
+_EMBEDDED_AT_ONCE = 4096
+
+
+class Hit(NamedTuple):
+    fields: dict[str, Any]
+    text: str  # the part that was found
+    is_whole: bool
+    score: float
+
+    def row(self) -> dict[str, Any]:
+        is_shown = self.is_whole and self.text in self.fields.values()
+        return beside(self.fields, ({} if is_shown else {"part": self.text}) | {"score": self.score})
+
+
+def reranked(
+    queries: Sequence[str], found: Iterator[list[Hit]], relevance: Callable[[list[Any]], np.ndarray]
+) -> Iterator[list[Hit]]:
+    each = list(found)
+    pairs = [(query, hit.text) for query, hits in zip(queries, each, strict=True) for hit in hits]
+    scores = iter(relevance(pairs).tolist() if pairs else ())
+    for hits in each:
+        yield sorted((hit._replace(score=next(scores)) for hit in hits), key=lambda hit: -hit.score)
 
 
 def checksum(model: torch.nn.Module) -> int:
@@ -49,15 +70,13 @@ def _parts(given: Input, fits: Callable[[str], bool], account: dict[str, Any]) -
 
 
 class Index:
-    """`model` is a hash of all that decides a vector. Vectors and words are made when first needed."""
+    """Vectors and words are made when first needed."""
 
-    def __init__(
-        self, given: Input, cache: Cache, model: str, fits: Callable[[str], bool], embed: Embed
-    ) -> None:
-        self._given, self._cache, self._model, self._embed = given, cache, model, embed
+    def __init__(self, given: Input, cache: Cache, model: Retriever, fits: Callable[[str], bool]) -> None:
+        self._given, self._cache, self._model, self._embed = given, cache, model.identity, model.embed
         self.identity = corpus.identity(given, cache)
         self._parts = Stored(
-            cache, ("corpus", self.identity, model), lambda own: _parts(given, fits, own), given.path
+            cache, ("corpus", self.identity, self._model), lambda own: _parts(given, fits, own), given.path
         )
         self._starts = self._parts.numbers("starts")
 
@@ -100,30 +119,22 @@ class Index:
 
         return ranking.Words.load(self._cache.entry("vectors", ("words", self._parts.identity), write))
 
-    def _cosines(self, queries: Sequence[str]) -> Iterator[np.ndarray]:
-        size = max(1, _COSINES_AT_ONCE // len(self._parts))
-        for start in range(0, len(queries), size):
-            yield from self._embed(queries[start : start + size], "query") @ self._vectors.T
+    def _of_passages(self, of_parts: np.ndarray | None) -> np.ndarray | None:
+        if of_parts is None or len(self._starts) == len(of_parts):
+            return of_parts
+        return np.maximum.reduceat(of_parts, self._starts)
 
-    def _of_passages(self, of_parts: np.ndarray) -> np.ndarray:
-        return of_parts if len(self._starts) == len(of_parts) else np.maximum.reduceat(of_parts, self._starts)
-
-    def _hit(self, passage: int, score: float, of_parts: np.ndarray) -> dict[str, Any]:
+    def _hit(self, passage: int, score: float, of_parts: Any) -> Hit:
         first, end = [*self._starts[passage : passage + 2].tolist(), len(of_parts)][:2]
-        text, fields = self._parts[first]
-        is_shown = end - first == 1 and text in fields.values()
-        part = {} if is_shown else {"part": self._parts[first + int(of_parts[first:end].argmax())][0]}
-        return beside(fields, part | {"score": score})
+        best = first + int(of_parts[first:end].argmax())
+        return Hit(self._parts[first][1], self._parts[best][0], end - first == 1, score)
 
-    def hits(self, queries: Sequence[str], count: int, by: str) -> Iterator[list[dict[str, Any]]]:
+    def hits(self, queries: Sequence[str], count: int, by: str) -> Iterator[list[Hit]]:
         """For each query. A passage is as good as its best part."""
-        each = itertools.repeat(np.empty(0)) if by == "words" else self._cosines(queries)
+        each: Iterator[np.ndarray | None] = itertools.repeat(None)
+        if by != "words" and queries:
+            each = ranking.cosines(self._embed(queries, "query"), self._vectors)
         for query, cosines in zip(queries, each, strict=False):
-            of_parts = self._words.scores(query) if by == "words" else cosines
-            scores = self._of_passages(of_parts)
-            if by == "both":
-                found = ranking.fused(scores, self._of_passages(self._words.scores(query)), count)
-            else:
-                places = (ranking.by_words if by == "words" else ranking.best)(scores, count)
-                found = dict(zip(places.tolist(), scores[places].tolist(), strict=True))
-            yield [self._hit(passage, score, of_parts) for passage, score in found.items()]
+            bm25 = None if by == "vectors" else self._words.scores(query)
+            found = ranking.found(self._of_passages(cosines), self._of_passages(bm25), count)
+            yield [self._hit(*own, bm25 if cosines is None else cosines) for own in found.items()]

@@ -21,23 +21,24 @@ from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
 from ignite_lm.data.search.corpus import identity as corpus_identity
 from ignite_lm.engine.acceleration import set_to_work
+from ignite_lm.engine.metrics.ranking import RERANKED
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device
 from ignite_lm.engine.precision import Precision, is_bf16
 from ignite_lm.errors import InputError, RunError
 from ignite_lm.models.decoding.settings import Decoding
 from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
-from ignite_lm.running import python_rows
 from ignite_lm.running.model.assembly import Use
-from ignite_lm.running.opening import open_any
-from ignite_lm.running.searching import RANKINGS, Index, checksum
+from ignite_lm.running.using import python_rows
+from ignite_lm.running.using.opening import open_any, run_of
+from ignite_lm.running.using.searching import RANKINGS, Index, checksum, reranked
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
-from ignite_lm.workloads.queries import Cut, Query, Wanted
+from ignite_lm.workloads.in_use import MANY
+from ignite_lm.workloads.queries import Cut, Query, Retriever, Wanted
 
 T = TypeVar("T")
 _Work = Callable[[list[Query], Decoding], list[T]]
-_SORTED_AT_ONCE = 1024  # queries
 
 
 class _NotFinite(Exception): ...
@@ -77,14 +78,13 @@ class Trained:
         precision: str | None,
         batch_size: int | None = None,
     ) -> None:
-        self._batch_size = batch_size or (
-            _SORTED_AT_ONCE if workload.makes_its_batches() else workload.config.eval_batch_size
-        )
+        self._batch_size = batch_size or workload.queries_at_once()
         self.workload, self.config, self._folder = workload, workload.config, folder
         self.dir = folder and folder.path
         self.model = workload.objective.model
         self.tokenizer = workload.tokenizer
         self._index: Index | None = None  # of the corpus that was last searched
+        self._rerankers: dict[Any, Trained] = {}  # likewise
         config = replace(self.config, precision=precision or self.config.precision)
         self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
 
@@ -126,6 +126,7 @@ class Trained:
         corpus: Any,
         top_k: int = 5,
         by: str = "both",
+        reranker: "str | Path | Trained | None" = None,
         source: str | None = None,
         corpus_column: str | None = None,
         corpus_encoding: str | None = None,
@@ -137,36 +138,63 @@ class Trained:
         reading = Reading(corpus_encoding, corpus_no_header, corpus_sheet)
         rows = None if is_path else python_rows.as_dicts(corpus, "corpus")
         given = Input(Path(corpus if is_path else "corpus").expanduser(), reading, rows, source=corpus_column)
-        return list(self.found(self._queries(queries, source, None), given, top_k, by))
+        return list(self.found(self._queries(queries, source, None), given, top_k, by, reranker))
 
-    def found(self, queries: Iterable[Query], corpus: Input, count: int, by: str) -> Iterator[dict[str, Any]]:
+    def found(
+        self, queries: Iterable[Query], corpus: Input, count: int, by: str, reranker: Any = None
+    ) -> Iterator[dict[str, Any]]:
         """A row for each query. An empty one has no hits."""
         if by not in RANKINGS or not (type(count) is int and count > 0):
             raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(RANKINGS)}.")
+        relevance = reranker and self._reranker(reranker).relevance
         index, each = self._index_of(corpus), iter(queries)
-        while chunk := list(itertools.islice(each, _SORTED_AT_ONCE)):
-            hits = index.hits([query.text for query in chunk if query.text.strip()], count, by)
-            yield from (row_of(query, {"hits": next(hits) if query.text.strip() else []}) for query in chunk)
+        while chunk := list(itertools.islice(each, MANY)):
+            texts = [query.text for query in chunk if query.text.strip()]
+            found = index.hits(texts, max(count, RERANKED) if relevance else count, by)
+            found = reranked(texts, found, relevance) if relevance else found
+            for query in chunk:
+                hits = next(found)[:count] if query.text.strip() else []
+                yield row_of(query, {"hits": [hit.row() for hit in hits]})
+
+    def _reranker(self, named: "str | Path | Trained") -> "Trained":
+        if isinstance(named, Trained):
+            return named
+        if named not in self._rerankers:
+            device, cache = self.model.device.type, self.config.cache_dir
+            self._rerankers = {named: load_as("rerank", named, device, self._precision.name, cache_dir=cache)}
+        return self._rerankers[named]
 
     def _index_of(self, corpus: Input) -> Index:
-        searcher, cache = self.workload.searcher(), self.workload.data_source.cache
+        fits, cache = self.workload.searcher().fits, self.workload.data_source.cache
         if not self._index or self._index.identity != corpus_identity(corpus, cache):
-            model = digest(checksum(self.model), searcher.settings, self._precision.name)
-            self._index = Index(corpus, cache, model, searcher.fits, self._embedded)
+            self._index = Index(corpus, cache, self.retriever, fits)
         return self._index
 
-    def _embedded(self, texts: Sequence[str], prompt: str) -> np.ndarray:
-        """Texts of like length go together."""
-        order, vectors = (
-            np.argsort([-len(text) for text in texts], kind="stable"),
-            self.workload.searcher().vectors,
+    @property
+    def retriever(self) -> Retriever:
+        settings = self.workload.searcher().settings
+        return Retriever(
+            self._embedded, digest(checksum(self.workload.objective), settings, self._precision.name)
         )
 
-        def work(batch: list[Any], decoding: Decoding) -> list[np.ndarray]:
-            return [vectors(batch, prompt).cpu().numpy()]
+    def _embedded(self, texts: Sequence[str], prompt: str) -> np.ndarray:
+        vectors = self.workload.searcher().vectors
+        return self._in_batches(lambda batch: vectors(batch, prompt), texts, list(map(len, texts)))
 
+    def relevance(self, pairs: Sequence[Sequence[str]]) -> np.ndarray:
+        return self._in_batches(self.workload.relevance, pairs, [sum(map(len, pair)) for pair in pairs])
+
+    def _in_batches(
+        self, compute: Callable[[list[Any]], torch.Tensor], items: Sequence[Any], sizes: list[int]
+    ) -> np.ndarray:
+        """Items of like size go together."""
+
+        def work(batch: list[Any], decoding: Decoding) -> list[np.ndarray]:
+            return [compute(batch).cpu().numpy()]
+
+        order = np.argsort(np.negative(sizes), kind="stable")
         batches = np.array_split(order, -(-len(order) // self._batch_size))
-        found = [self._finite(work, [texts[at] for at in batch], Decoding())[0] for batch in batches]
+        found = [self._finite(work, [items[at] for at in batch], Decoding())[0] for batch in batches]
         return np.concatenate(found)[order.argsort()]
 
     def _queries(self, rows: Any, source: str | None, second_source: str | None) -> Iterator[Query]:
@@ -266,7 +294,7 @@ class Trained:
             return ((query, found.get(at)) for at, query in enumerate(chunk))
 
         each = iter(queries)
-        chunks = iter(lambda: list(itertools.islice(each, size * max(1, _SORTED_AT_ONCE // size))), [])
+        chunks = iter(lambda: list(itertools.islice(each, size * max(1, MANY // size))), [])
         rows = itertools.chain.from_iterable(map(answered, chunks))
         # A bar would draw over what a streamer prints.
         yield from rows if decoding.streamer else console.watched("Predicting", rows, total, "row")
@@ -333,3 +361,8 @@ def load(
         return Trained(
             *open_any(path, workload, changes, use), device, precision, changes.get("eval_batch_size")
         )
+
+
+def load_as(workload: str, path: str | Path, device: str, precision: str, **changes: Any) -> Trained:
+    """A model in the role of this workload. A run stays what it is, and says if it cannot serve."""
+    return load(path, None if run_of(Path(path).expanduser()) else workload, device, precision, **changes)
