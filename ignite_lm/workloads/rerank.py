@@ -110,7 +110,7 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
         return "A rerank run scores pairs, and generates no text. Use `search --reranker`, or `predict`."
 
     def queries_at_once(self) -> int:
-        return 8 * self.config.eval_batch_size  # which counts queries with all their passages
+        return 32 * self.config.eval_batch_size  # which counts queries with all their passages
 
     def to_query(self, value: str | Sequence[str]) -> Query:
         text = value.rstrip("\n") if isinstance(value, str) else "\t".join(value)

@@ -265,7 +265,7 @@ class RerankRecipe(Recipe):
             "epochs": 1,
             "lr": 5e-5,
             "warmup_steps": 100,
-            "eval_batch_size": 4,
+            "eval_batch_size": 1,
             "eval_first": True,
         }
     }
