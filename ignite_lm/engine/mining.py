@@ -1,7 +1,7 @@
 """What a search finds for each query of a collection: candidates to rerank, and hard negatives."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,28 +26,55 @@ def _scored(
     return zip(collection.queries, cosines, words, strict=False)
 
 
+def _table(each: Iterable[list[int]], count: int) -> np.ndarray:
+    """[queries, count]: the places of their passages, and then -1."""
+    return np.array([own + [-1] * (count - len(own)) for own in each], np.int32)
+
+
 def candidates(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
-    """[queries, count]: the places of the passages that `search` would give, and then -1."""
-    found = np.full((len(collection.queries), count), -1, np.int32)
-    for row, (_, cosines, bm25) in zip(found, _scored(collection, embed), strict=True):
-        places = list(ranking.found(cosines, bm25, count))
-        row[: len(places)] = places
-    return found
+    """What `search` would give."""
+    return _table(
+        (list(ranking.found(one, other, count)) for _, one, other in _scored(collection, embed)), count
+    )
+
+
+def _unlikely(
+    collection: Collection, query: Asked, cosines: np.ndarray | None, bm25: np.ndarray, count: int
+) -> list[int]:
+    """What is found without the answers, and without what scores nearly as well as the best of them."""
+    answers, judged = collection.answers(query), bm25 if cosines is None else cosines
+    best = judged[answers].max()
+    is_barred = judged > best - _MARGIN * abs(best)
+    is_barred[[*answers, *collection.itself(query)]] = True
+    bm25[is_barred] = judged[is_barred] = -np.inf
+    places = list(ranking.found(cosines, bm25, count))
+    if len(places) < count:  # too few have a word of the query
+        is_barred[places] = True
+        places += _drawn(np.flatnonzero(~is_barred), count - len(places), query)
+    return places
+
+
+def _drawn(places: Sequence[int] | np.ndarray, count: int, query: Asked) -> list[int]:
+    rng = sampling.generator(sampling.PARTNER, key_of(query.text))
+    return rng.choice(places, min(len(places), count), replace=False).tolist()
 
 
 def negatives(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
-    """As `candidates`, without the answers and what scores nearly as well as the best of them."""
-    found = np.full((len(collection.queries), count), -1, np.int32)
-    for row, (query, cosines, bm25) in zip(found, _scored(collection, embed), strict=True):
-        answers, judged = collection.answers(query), bm25 if cosines is None else cosines
-        best = judged[answers].max()
-        is_barred = judged > best - _MARGIN * abs(best)
-        is_barred[[*answers, *collection.itself(query)]] = True
-        bm25[is_barred] = judged[is_barred] = -np.inf
-        places = list(ranking.found(cosines, bm25, count))
-        if len(places) < count:  # too few have a word of the query
-            is_barred[places] = True
-            free, rng = np.flatnonzero(~is_barred), sampling.generator(sampling.PARTNER, key_of(query.text))
-            places += rng.choice(free, min(len(free), count - len(places)), replace=False).tolist()
-        row[: len(places)] = places
-    return found
+    """The hardest that are no likely answer."""
+    return _table((_unlikely(collection, *own, count) for own in _scored(collection, embed)), count)
+
+
+def to_tell_apart(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
+    """A sample of what a reranker will be given.
+
+    Where a class says which are right, those stay. With the hardest negatives alone, each would be nearer
+    to its query than the positive is, and the model would learn to turn the order round.
+    """
+
+    def sample(query: Asked, cosines: np.ndarray | None, bm25: np.ndarray) -> list[int]:
+        depth = max(count, ranking.RERANKED)
+        if query.groups:
+            return _drawn(list(ranking.found(cosines, bm25, depth)), count, query)
+        return _drawn(_unlikely(collection, query, cosines, bm25, depth), count, query)
+
+    return _table(itertools.starmap(sample, _scored(collection, embed)), count)

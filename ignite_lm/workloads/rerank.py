@@ -35,6 +35,7 @@ from ignite_lm.workloads.retrieving import Retrieving
 
 class Rerank(RerankRecipe, Retrieving[RerankConfig]):
     objective: Relevance
+    _mine = staticmethod(mining.to_tell_apart)
 
     @staticmethod
     def _read_together(row: Passages) -> Iterable[Texts]:

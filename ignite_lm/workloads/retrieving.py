@@ -84,6 +84,7 @@ class Retrieving(Workload[P]):
     best_metric = "ndcg_at_10"
     scores_by_training_data = continues_text = False
     _sample, _reader = "search", PASSAGES
+    _mine = staticmethod(mining.negatives)
 
     @classmethod
     def tokenizer_texts(cls, source: Source) -> Iterable[str]:
@@ -161,7 +162,7 @@ class Retrieving(Workload[P]):
         mined: dict[str, list[str]] = {}
         for part in parts:
             collection = Collection([*part, *sampling.limited(more, _MINED_TOGETHER)])
-            mined |= self._searched(collection, mining.negatives, self.config.mine_negatives)
+            mined |= self._searched(collection, self._mine, self.config.mine_negatives)
         added = (mined.get(row.query, []) for row in rows)
         return [
             row._replace(texts=[*row.texts, *own], are_right=[*row.are_right, *[False] * len(own)])

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ignite_lm.data.batches import Batch, collate, lengths, to_device
-from ignite_lm.data.search.examples import About
+from ignite_lm.data.search.examples import NONE, About
 from ignite_lm.engine.objectives.contrastive import abouts_of, texts_of
 from ignite_lm.engine.objectives.labelling import Labelling
 
@@ -18,7 +18,11 @@ Join = Callable[[list[list[int]]], dict[str, Any]]  # from the ids of two texts,
 def targets_of(about: About) -> list[float]:
     if about.score is not None:
         return [about.score]
-    return [float(key == about.positive or key in about.known) for key in about.passages]
+    classes = about.classes or [NONE] * len(about.passages)
+    return [
+        float(key == about.positive or key in about.known or group == about.group != NONE)
+        for key, group in zip(about.passages, classes, strict=True)
+    ]
 
 
 class Relevance(Labelling):
