@@ -273,4 +273,4 @@ class RerankRecipe(Recipe):
     @classmethod
     def for_pretrained(cls, config: Any, examples: int, width: int, layers: int) -> Values:
         found = {"epochs": math.ceil(_epochs(examples) / 3), "dropout": 0.0}
-        return found | _upper_layers(config, layers, _rate(width, layers) / 4)
+        return found | _upper_layers(config, layers, _rate(width, layers))
