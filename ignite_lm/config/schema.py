@@ -48,6 +48,11 @@ class Config(groups.SavingOptions, groups.EvaluationOptions, groups.HardwareOpti
     lacks_because: ClassVar[Mapping[type, str]] = {groups.AdapterOptions: "Derive its schema from ignite_lm.ModelConfig, and call load_model().", groups.TeacherOptions: _OWN_TEACHER}
 
     @property
+    def scored_together_with(self) -> str | None:
+        """Another model that has a part in the scores."""
+        return None
+
+    @property
     def trains(self) -> bool:
         return not (self.eval_only or self.epochs == 0 or self.max_steps == 0)
 
@@ -252,6 +257,10 @@ class RerankConfig(PassagesConfig):
     @property
     def retrieves(self) -> bool:
         return True
+
+    @property
+    def scored_together_with(self) -> str | None:
+        return self.retriever
 
 
 @dataclass(frozen=True, kw_only=True)

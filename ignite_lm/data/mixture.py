@@ -35,6 +35,10 @@ class Mixture(Sequence[Example]):
         number = self._number(index)
         return sampling.in_pass(self._parts[number], index - self._starts[number], seed, pass_)
 
+    @property
+    def counted(self) -> int:
+        return sum(map(sampling.counted, self._parts))
+
     def source_of(self, index: int) -> str:
         return self.names[self._number(index)]
 

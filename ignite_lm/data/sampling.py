@@ -28,6 +28,11 @@ def in_pass(items: Sequence[T], index: int, seed: int, number: int) -> T:
     return own(index, seed, number) if own else items[index]
 
 
+def counted(items: Sequence[Any]) -> int:
+    """The examples, without any that only serve the others, as the passages of a corpus do."""
+    return getattr(items, "counted", len(items))
+
+
 class Subset(Sequence[T]):
     def __init__(self, items: Sequence[T], indices: list[int]) -> None:
         self._items, self._indices = items, indices

@@ -18,10 +18,11 @@ _SETTINGS = (
     "teacher",
     "generator",
     "reference",
+    "retriever",
     "chat_template",
     "cache_dir",
 )
-_NO_PATHS = ("sample", "train", "chatml")
+_NO_PATHS = ("sample", "train", "chatml", "none")
 
 
 def _homes(record: dict[str, Any], run: Path) -> list[Path]:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from ignite.metrics import Metric
 from torch import Tensor
 
@@ -20,12 +19,12 @@ from ignite_lm.data.search.examples import NONE, About, TrainingExamples, joined
 from ignite_lm.data.search.layouts import Passages
 from ignite_lm.data.source import Source
 from ignite_lm.data.stored import key_of
+from ignite_lm.data.tokenization.codec import keep_pairs_apart
 from ignite_lm.engine import mining
 from ignite_lm.engine.metrics import reranking
 from ignite_lm.engine.metrics.ranking import RERANKED
 from ignite_lm.engine.metrics.whole_split import whole_split_scores
-from ignite_lm.engine.objectives.contrastive import cosent
-from ignite_lm.engine.objectives.relevance import Relevance
+from ignite_lm.engine.objectives.relevance import Relevance, targets_of
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, classifier, loading
 from ignite_lm.models.decoding.settings import Decoding
@@ -46,6 +45,10 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
         is_new = config.trains and not config.has_read_its_data
         return cls._first_settings(config, source) | {"has_read_its_data": True} if is_new else {}
 
+    @classmethod
+    def complete_tokenizer(cls, tokenizer: Any, config: RerankConfig) -> None:
+        keep_pairs_apart(tokenizer)
+
     def build_objective(self) -> Relevance:
         config, dtype = self.config, adapting.base_dtype(self.config, self.in_bf16)
         model = classifier.load_scorer(config, self.tokenizer, dtype)
@@ -65,10 +68,9 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
 
     def _training_examples(self, rows: Sequence[Passages], key: Any) -> TrainingExamples:
         if rows[0].score is not None:  # the loss takes them as probabilities
-            scores = np.array([row.score for row in rows])
-            scaled = ((scores - scores.min()) / (np.ptp(scores) or 1)).tolist()
+            scaled = reranking.from_0_to_1([row.score for row in rows]).tolist()
             rows = [row._replace(score=own) for row, own in zip(rows, scaled, strict=True)]
-        elif all(all(row.are_right) for row in rows):
+        elif self.config.trains and all(all(row.are_right) for row in rows):
             raise InputError(
                 "No query has a wrong passage to learn from. Give rows with different answers, or a column "
                 "of negatives, and keep --mine-negatives above 0."
@@ -100,9 +102,11 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
     def opening_lines(self, accounts: Mapping[str, Account]) -> dict[str, str]:
         return self._search_line()
 
+    def _roles(self, about: About) -> list[str]:
+        return ["positive" if target else "negative" for target in targets_of(about)]
+
     def build_metrics(self) -> dict[str, Metric]:
-        scorer = functools.partial(reranking.scores, loss_of_pairs=cosent)
-        return whole_split_scores(scorer, reranking.NAMES, "logits")
+        return whole_split_scores(reranking.scores, reranking.NAMES, "logits")
 
     # Using the trained model.
 

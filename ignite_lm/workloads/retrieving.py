@@ -13,10 +13,12 @@ from ignite_lm.config.schema import PassagesConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Example
 from ignite_lm.data.cache import digest
+from ignite_lm.data.files import records
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.rows import Rows, read_splits
 from ignite_lm.data.search import judgments
 from ignite_lm.data.search.collection import Collection
+from ignite_lm.data.search.examples import About
 from ignite_lm.data.search.layouts import PASSAGES, Passages
 from ignite_lm.data.source import Source
 from ignite_lm.data.stored import key_of
@@ -67,13 +69,13 @@ def _check(rows: Sequence[Passages], split: str) -> None:
 
 
 def _corpus_of(source: Source, path: Path) -> list[str]:
-    judged = judgments.read(path, Reading.of(source.config))
-    return list(filter(None, judged.corpus.values())) if judged else []
+    return list(filter(None, judgments.corpus(path, Reading.of(source.config))))
 
 
 def _more_passages(source: Source, rows: Rows, known: Iterable[Passages]) -> list[Passages]:
     """Those of the rows' corpus, where they have one, that the `known` rows lack."""
-    corpus = dict.fromkeys(text for file in rows.files for text in source.read(_corpus_of, file.path))
+    paths = ([file.path, *records.judged_texts(file.path)][-1] for file in rows.files)
+    corpus = dict.fromkeys(text for path in paths for text in source.read(_corpus_of, path))
     for row in known if corpus else ():
         for text in row.texts:
             corpus.pop(text, None)
@@ -130,7 +132,17 @@ class Retrieving(Workload[P]):
     @cached_property
     def _retriever(self) -> Retriever | None:
         name = self.config.retriever
-        return self.open_retriever(name) if name and name != _WORDS_ALONE else None
+        if not name or name == _WORDS_ALONE:
+            return None
+        retriever, known = self.open_retriever(name), dict[tuple[str, str], np.ndarray]()
+
+        def embed(texts: Sequence[str], prompt: str) -> np.ndarray:
+            """Each split searches the same corpus."""
+            if new := [text for text in texts if (prompt, text) not in known]:
+                known.update(zip(((prompt, text) for text in new), retriever.embed(new, prompt), strict=True))
+            return np.stack([known[prompt, text] for text in texts])
+
+        return retriever._replace(embed=embed)
 
     def _searched(
         self,
@@ -145,10 +157,10 @@ class Retrieving(Workload[P]):
         def write(folder: Path) -> None:
             np.save(folder / "found", search(collection, self._retriever and self._retriever.embed, count))
 
-        if (name := digest(job, self.config.retriever)) not in self.kept and collection.queries:
+        if job not in self.kept and collection.queries:
             entry = cache.entry("vectors", (job, self._retriever and self._retriever.identity), write)
-            self.kept[name] = np.load(entry / "found.npy")
-        each = zip(collection.queries, self.kept.get(name, ()), strict=True)
+            self.kept[job] = np.load(entry / "found.npy")
+        each = zip(collection.queries, self.kept.get(job, ()), strict=True)
         return {query.text: [collection.passages[at] for at in own if at >= 0] for query, own in each}
 
     def _with_negatives(self, source: Source, whole: Rows, rows: list[Passages]) -> list[Passages]:
@@ -201,9 +213,12 @@ class Retrieving(Workload[P]):
             else {}
         )
 
+    def _roles(self, about: About) -> list[str]:
+        return ["positive", *["negative"] * len(about.passages)]
+
     def shown_parts(self, example: Example) -> list[tuple[str, Example]]:
         texts = np.split(example["input_ids"], np.cumsum(example["sizes"]))[:-1]
-        names = ["query", "positive", *["negative"] * len(texts)]
+        names = ["query", *self._roles(example["about"])]
         if (score := example["about"].score) is not None:
             names = ["text", f"with {score:g}"]
         return [(name, {"input_ids": ids}) for name, ids in zip(names, texts, strict=False)]

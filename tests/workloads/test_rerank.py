@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import tiny
 from ignite_lm import InputError
 from ignite_lm.data.search.collection import Collection
 from ignite_lm.data.search.layouts import Passages
+from ignite_lm.engine.objectives.relevance import targets_of
 
 RNG = random.Random(0)
 TEXTS = list(dict.fromkeys(tiny.sentence(RNG, 6, 12) for _ in range(64)))
@@ -120,8 +122,9 @@ def test_texts_with_a_class_are_ranked_among_each_other():
         for word, text in zip(tiny.WORDS[:4] * 12, TEXTS, strict=False)
     ]
     run = tiny.fit("rerank", **on(Path(), rows[:32], rows[32:]))
-    for row in run._setup.datasets["train"].examples.rows:
-        assert len(row.texts) == 2 and all(text.split()[0] != row.group for text in row.texts)
+    examples = run._setup.datasets["train"].examples
+    for row, example in zip(examples.rows, examples, strict=True):
+        assert targets_of(example["about"]) == [1, *(text.split()[0] == row.group for text in row.texts)]
     predicted = tiny.lines(run.dir / "predictions/valid.jsonl")
     assert len(predicted) == 16 and all(row["prediction"] != row["source"] for row in predicted)
     right = np.mean([row["prediction"].split()[0] == row["label"] for row in predicted])
@@ -137,3 +140,40 @@ def test_what_is_refused(runs):
         ignite_lm.load(runs[0]).search("red", TEXTS, reranker=runs[0])
     with pytest.raises(InputError, match="Put a tab between them"):
         ignite_lm.load(runs[1]).predict("red fox")
+
+
+def test_a_model_is_scored_with_no_training_and_from_any_folder(runs, cli, monkeypatch):
+    folder = runs[1].parent
+    options = {"model": runs[1] / "best", "eval_only": True, "max_steps": None, "mine_negatives": None}
+    found = tiny.fit("rerank", **on(Path()), retriever=str(runs[0]), **options)
+    assert tiny.metrics(found.dir)["valid"] == pytest.approx(tiny.metrics(runs[1])["valid"])
+    shutil.copytree(runs[0], "retriever")
+    tiny.fit("rerank", **on(Path()), retriever="retriever", run_dir="run", max_steps=1)
+    tiny.write_rows("elsewhere/few.jsonl", tiny.lines(folder / "valid.jsonl")[:9])
+    monkeypatch.chdir("elsewhere")
+    assert json.loads(cli("evaluate", "../run", "--test", "few.jsonl", "--json")[1])["test"]["examples"] > 7
+
+
+def test_rows_that_the_retriever_was_trained_on_are_not_scored(runs):
+    options = {"data": tiny.write_rows("all.jsonl", ROWS), "valid_size": 0.5, "eval_limit": None}
+    run = tiny.fit("rerank", **options, retriever=str(runs[0]), max_steps=1)
+    scored = {row["positive"] for row in tiny.lines(run.dir / "predictions/valid.jsonl")}
+    assert scored and scored.isdisjoint(TEXTS[:24])
+
+
+def test_a_passage_of_the_querys_class_is_right_whatever_its_other_classes():
+    rows = [{"query": f"{at} red", "positive": TEXTS[at % 5], "kind": "abc"[at % 3]} for at in range(12)]
+    run = tiny.build(
+        "rerank", **on(Path(), rows, [row | {"kind": "d"} for row in ROWS[24:]]), class_column="kind"
+    )
+    examples = run._setup.datasets["train"].examples
+    for row, example in zip(examples.rows, examples, strict=True):
+        right = {own["positive"] for own in rows if own["kind"] == row.group}
+        assert targets_of(example["about"]) == [text in right for text in dict.fromkeys(row.texts)]
+
+
+def test_a_decoder_keeps_its_two_texts_apart_in_other_programs_too():
+    start = tiny.fit("dialogue", max_steps=1).dir / "best"
+    run = tiny.fit("rerank", **on(Path()), model=start, max_steps=2)
+    found = [row["prediction"] for row in ignite_lm.load(run.dir, precision="fp32").predict(PAIRS[1:2])]
+    assert found == pytest.approx(cross_encoder(run.dir / "best").predict(PAIRS[1:2]), abs=1e-5)

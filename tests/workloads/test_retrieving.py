@@ -149,3 +149,19 @@ def test_a_changed_corpus_is_other_data():
         file.write('{"_id": "new", "text": "red"}\n')
     with pytest.raises(InputError, match="other data|differ|not what"):
         tiny.fit("embed", data="beir", run_dir="run")
+
+
+def test_an_export_is_scored_on_other_judgments_and_a_corpus_is_no_validation_rows(cli):
+    run = tiny.fit("embed", data=beir(), eval_limit=None, run_dir="run")
+    assert "6 valid" in run._setup.describe()["Data"]
+    shutil.copytree("run/best", "copy")
+    assert cli("evaluate", "copy", "--test", "beir/qrels/test.tsv")[0] == 0
+    assert "was trained on" in cli("evaluate", "copy", "--test", "beir/qrels/train.tsv")[2]
+    assert "Name one file in its qrels/" in cli("evaluate", "copy", "--test", "beir")[2]
+
+
+def test_a_model_that_has_diverged_is_called_so(cli):
+    run = tiny.build("embed", **on())
+    run.model.get_input_embeddings().weight.data.fill_(torch.nan)
+    run.objective.export(Path("model"), run.tokenizer)
+    assert "not finite" in cli("evaluate", "model", "--test", "valid.jsonl")[2]

@@ -53,8 +53,11 @@ class Splits:
 
     def contents(self, split: str, cache: Cache) -> list[str]:
         """A hash of each of the split's files."""
-        files = [side for path in self.files[split] for side in records.with_partners(path)]
-        return [cache.content(path) for path in files]
+        found = []
+        for path in self.files[split]:
+            own = list(map(cache.content, records.with_partners(path)))
+            found += [digest(own)] if records.judged_texts(path) else own  # the splits share those texts
+        return found
 
     def fingerprint(self, cache: Cache) -> str:
         if self.sources:
@@ -102,6 +105,8 @@ class _Finder:
         path = Path(spec).expanduser()
         if path.is_file():
             return [path]
+        if (path / "qrels").is_dir():
+            raise InputError(f"{option} {spec} has the judgments of all splits. Name one file in its qrels/.")
         if path.is_dir():
             used = _data_among(seen := _under(path))
             self._account(spec, seen, used)

@@ -34,23 +34,25 @@ class Collection:
                 query.groups.add(row.group)
                 members.setdefault(row.group, set()).update(right)
         self.passages = sorted(passages, key=key_of)  # which breaks ties alike in every run
-        self._places = {text: at for at, text in enumerate(self.passages)}
+        self.places = {text: at for at, text in enumerate(self.passages)}
         self._members = {group: self._places_of(texts) for group, texts in members.items()}
-        self.queries = [query for query in queries.values() if len(self.answers(query))]
+        self.queries = [query for query in queries.values() if query.positives or len(self.answers(query))]
 
     def _places_of(self, texts: Iterable[str]) -> np.ndarray:
-        return np.array(sorted(map(self._places.__getitem__, texts)), np.int64)
+        return np.array(sorted(map(self.places.__getitem__, texts)), np.int64)
 
     def answers(self, query: Asked) -> np.ndarray:
         """Their places, in order."""
         classes = (self._members[group] for group in query.groups)
-        others = [places[places != self._places.get(query.text)] for places in classes]
+        others = [places[places != self.places.get(query.text)] for places in classes]
+        if len(others) == 1 and query.text not in query.positives:  # which has its positives already
+            return others[0]
         return np.unique(np.concatenate([self._places_of(query.positives), *others]))
 
     def itself(self, query: Asked) -> list[int]:
         """The place of a passage that equals the query, which would always be found first."""
-        is_there = query.text in self._places and query.text not in query.positives
-        return [self._places[query.text]] if is_there else []
+        is_there = query.text in self.places and query.text not in query.positives
+        return [self.places[query.text]] if is_there else []
 
     def references(self, query: Asked) -> list[str]:
         """A few of its answers, to show."""

@@ -50,7 +50,7 @@ def _encode(number: int, row: Passages, encode: Encode) -> tuple[list[_Stored], 
         about = About(key_of(row.query), positive, keys, group, score)
         found.append(_Stored(number, list(about), [query, *(passages[key][0] for key in keys)]))
     is_cut = cut or any(own for _, own in passages.values())
-    return found, {"cut": is_cut and not row.is_alone}
+    return found, {"cut": is_cut and not row.is_alone, "alone": row.is_alone}
 
 
 def _queries_in(about: About, size: int) -> int:
@@ -58,6 +58,11 @@ def _queries_in(about: About, size: int) -> int:
     if about.positive == about.group == NONE:
         return 0
     return size if about.score is not None or about.positive == NONE else 1
+
+
+def _nearest_class(classes: np.ndarray, of_the_query: int) -> int:
+    """Of a passage, which rows may put in several."""
+    return of_the_query if of_the_query in classes else int(classes.max(initial=NONE))
 
 
 def joined(ids: list[list[int]], about: About, queries: int = 1) -> Example:
@@ -118,10 +123,8 @@ class TrainingExamples(_Examples):
             about = about._replace(positive=other.query, passages=[other.query, *about.passages])
             ids = [ids[0], theirs[0], *ids[1:]]
         known = np.unique(self._matching(0, about.query)).tolist()
-        classes = [
-            about.group,
-            *(int(self._matching(4, key).max(initial=NONE)) for key in about.passages[1:]),
-        ]
+        each = (self._matching(4, key) for key in about.passages[1:])
+        classes = [about.group, *(_nearest_class(own, about.group) for own in each)]
         return joined(ids, about._replace(known=known, classes=classes), queries)
 
     def __getitem__(self, index: Any) -> Any:
@@ -130,6 +133,10 @@ class TrainingExamples(_Examples):
 
 class EvaluatedExamples(_Examples):
     """A passage is in the first example that has it, and so is encoded once."""
+
+    @property
+    def counted(self) -> int:
+        return len(self) - self.counts["alone"]
 
     @cached_property
     def _first(self) -> dict[int, int]:

@@ -73,6 +73,13 @@ def _of_file(path: Path, reading: Reading) -> Judged:
     return Judged(path, queries, corpus, {key: list(map(str, own)) for key, own in relevant.items()})
 
 
+def corpus(path: Path, reading: Reading) -> list[str]:
+    """Of BEIR's corpus.jsonl, or of LlamaIndex's file."""
+    if path.name == records.JUDGED_TEXTS[1] and path.with_name("qrels").is_dir():
+        return list(_by_id(path, Reading(reading.encoding)).values())
+    return list(judged.corpus.values()) if (judged := read(path, reading)) else []
+
+
 def read(path: Path, reading: Reading) -> Judged | None:
     """None for any other file."""
     if texts := records.judged_texts(path):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 from ignite_lm.data.cache import digest
 from ignite_lm.errors import InputError
@@ -202,6 +202,15 @@ class PythonCodec(Codec):
     @cached_property
     def _size(self) -> int:
         return max(len(self.tokenizer), max(self.tokenizer.get_vocab().values()) + 1)
+
+
+def keep_pairs_apart(tokenizer: Any, backend: Any = None) -> None:
+    """As `with_pair` does, in a tokenizer such as GPT-2's, which would run two texts together."""
+    backend = backend or getattr(tokenizer, "backend_tokenizer", None)
+    if backend and not backend.num_special_tokens_to_add(True):
+        end_id = codec_of(tokenizer).end_id
+        end = tokenizer.convert_ids_to_tokens(end_id)
+        backend.post_processor = processors.TemplateProcessing("$A", ["$A", end, "$B"], [(end, end_id)])
 
 
 def codec_of(tokenizer: Any) -> Codec:

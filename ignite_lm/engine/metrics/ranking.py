@@ -51,6 +51,8 @@ class Words:
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the highest, in order. Of equal ones the first comes first."""
+    if np.isnan(scores.max()):  # of a model that has diverged, which its loss shows
+        scores = np.nan_to_num(scores)
     least = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
     above, equal = np.flatnonzero(scores > least), np.flatnonzero(scores == least)
     places = np.concatenate([above, equal[: count - len(above)]])

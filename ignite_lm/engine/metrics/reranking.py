@@ -2,11 +2,13 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ignite_lm.data.search.collection import Asked, Collection
 from ignite_lm.data.search.examples import NONE, About
@@ -19,23 +21,29 @@ NAMES = [*retrieval.SCORES, *OF_PAIRS, "loss", *(RETRIEVED + name for name in re
 NAMES += ["queries", "passages", "predictions"]
 
 
+def from_0_to_1(scores: Sequence[Any]) -> np.ndarray:
+    values = np.array(scores, float)
+    return (values - values.min()) / (np.ptp(values) or 1)
+
+
 def about(collection: Collection, query: Asked, found: Sequence[str]) -> About:
     """Of a query with the passages that were found for it."""
-    answers = {collection.passages[at] for at in collection.answers(query)}
+    answers = collection.answers(query)
     shown: dict[str, Any] = {
         "texts": [query.text, *found],
         "fields": query.fields,
         "references": collection.references(query),
     }
     shown |= {"answers": len(answers), "has_a_class": bool(query.groups), "among": len(collection.passages)}
-    right = [key_of(text) for text in found if text in answers]
+    right = [key_of(text) for text in found if collection.places[text] in answers]
     return About(key_of(query.text), NONE, list(map(key_of, found)), NONE, None, right, shown)
 
 
-def scores(logits: Tensor, described: list[Any], loss_of_pairs: Callable[..., Tensor]) -> dict[str, Any]:
+def scores(logits: Tensor, described: list[Any]) -> dict[str, Any]:
     examples = list(itertools.starmap(About, described))
     if examples[0].score is not None:
-        loss = loss_of_pairs(logits[:, 0], np.array([each.score for each in examples]))
+        targets = torch.from_numpy(from_0_to_1([each.score for each in examples]))
+        loss = functional.binary_cross_entropy_with_logits(logits[:, 0].double(), targets)
         return of_pairs(examples, logits[:, 0].sigmoid().numpy()) | {"loss": float(loss)}
     of_each = np.split(logits[:, 0].numpy(), np.cumsum([len(each.passages) for each in examples]))
     before, after, losses, predictions = [], [], [], []

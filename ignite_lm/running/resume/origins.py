@@ -117,10 +117,11 @@ def save(folder: RunFolder, workload: Workload) -> None:
                 loading.save_architecture(model, aside / name)
 
 
-def kept(folder: RunFolder | None) -> dict[str, np.ndarray]:
-    """What is lost is made again."""
-    with contextlib.suppress(OSError, SafetensorError):
-        return load_file(folder.kept) if folder else {}
+def kept(folder: RunFolder | None, config: Config) -> dict[str, np.ndarray]:
+    """What the run's own retriever found. What is lost is searched again."""
+    if folder and folder.require()["settings"].get("retriever") == getattr(config, "retriever", None):
+        with contextlib.suppress(OSError, SafetensorError):
+            return load_file(folder.kept)
     return {}
 
 

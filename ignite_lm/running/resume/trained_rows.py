@@ -105,9 +105,11 @@ def after(folder: RunFolder | None) -> np.ndarray:
 
 
 def before(folder: RunFolder | None, config: Config) -> np.ndarray:
-    """What the model that a run starts from was trained on. `folder` is that run's, if it has one yet."""
+    """What the models that a run starts from were trained on. `folder` is that run's, if it has one yet."""
     own = _read(folder)
-    return own["before"] if own else after(parent_of(config))
+    if own:
+        return own["before"]
+    return np.concatenate([after(parent_of(config)), after(run_around(config.scored_together_with))])
 
 
 def save(folder: RunFolder, source: Source) -> None:

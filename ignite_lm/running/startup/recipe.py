@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ignite_lm.config.groups import MetricOptions
 from ignite_lm.config.option import Trait, Values, named
 from ignite_lm.config.schema import Config
+from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
 from ignite_lm.models import loading
@@ -38,7 +39,7 @@ def for_the_model(workload_class: type[Workload], config: Config, source: Source
 
 
 def has_few_rows(config: Config, datasets: Mapping[str, Dataset]) -> bool:
-    return config.follows_data and config.trains and len(datasets["valid"].examples) < _FEW
+    return config.follows_data and config.trains and sampling.counted(datasets["valid"].examples) < _FEW
 
 
 def for_the_validation(workload: Workload, data: Data) -> Values:

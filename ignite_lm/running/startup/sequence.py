@@ -13,6 +13,7 @@ from ignite_lm.config.amounts import parse_budget
 from ignite_lm.config.groups import ChoicesOptions
 from ignite_lm.config.option import Trait, Values, values_of
 from ignite_lm.config.schema import Config, PretrainingConfig
+from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.source import Source
 from ignite_lm.engine import capacity
@@ -77,7 +78,7 @@ class Setup:
             return "the built-in sample, which only shows that all works. Name your own with --data"
         if self.workload.data_source.splits.validates_on_training:
             return "--valid names the training rows, so its scores say nothing about new ones"
-        size = len(self.datasets["valid"].examples) if self.config.trains else 0
+        size = sampling.counted(self.datasets["valid"].examples) if self.config.trains else 0
         if self.config.follows_data and 0 < size < summary.ROUGH and "test" not in self.datasets:
             return f"with {size} in validation, the scores are rough. Name more rows with --valid or --test"
         return ""
@@ -94,7 +95,7 @@ class Setup:
         return {split: own for split, own in self.datasets.items() if split not in skipped} | more
 
     def describe(self) -> dict[str, str]:
-        examples = {split: len(own.examples) for split, own in self.datasets.items()}
+        examples = {split: sampling.counted(own.examples) for split, own in self.datasets.items()}
         train = self.datasets.get("train")
         rows = summary.describe_data(
             self.workload.data_source.splits,
@@ -272,7 +273,7 @@ def _with_model(
     workload = assemble(workload_class, config, source, codec, stand_in, Use(in_bf16))
     if earlier:
         origins.check_base(earlier.folder, workload)
-        workload.kept = origins.kept(earlier.folder)
+        workload.kept = origins.kept(earlier.folder, config)
     if teacher:
         teaching.attach(teacher, workload)
     return workload

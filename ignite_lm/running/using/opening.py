@@ -115,7 +115,7 @@ def _opened(
     if not folder:
         config = replace(config, **texts.lengths(config, None, codec, workload_class.lm_type_for(config)))
     workload = assemble(workload_class, config, source, codec, stand_in, use)
-    workload.kept, record = origins.kept(folder), exported.read(config.model)
+    workload.kept, record = origins.kept(folder, config), exported.read(config.model)
     workload.source_columns = (
         exported.source_columns(folder.require()["data"]) if folder else record.get("source_columns", [])
     )

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, normalizers, processors
+from tokenizers import Tokenizer, normalizers
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ignite_lm.data.batches import Batch, collate
+from ignite_lm.data.tokenization.codec import keep_pairs_apart
 from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.engine.objectives.pooling import pooled
 from ignite_lm.errors import InputError, RunError, first_line
@@ -142,10 +143,7 @@ class Plan:
         if self.outputs.modules_after and self.outputs.modules_after.lowers:
             steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
             tokenizer.normalizer = normalizers.Sequence(list(steps))
-        if not tokenizer.num_special_tokens_to_add(True) and not (codec.prefix or codec.suffix):
-            # GPT-2's would run a pair of texts together.
-            end = (name(codec.end_id), codec.end_id)
-            tokenizer.post_processor = processors.TemplateProcessing("$A", ["$A", end[0], "$B"], [end])
+        keep_pairs_apart(workload.tokenizer, tokenizer)
         tokenizer.enable_truncation(workload.max_length)
         tokenizer.enable_padding(pad_id=codec.pad_id, pad_token=name(codec.pad_id))
         return tokenizer
