@@ -24,8 +24,8 @@ RUNS = {
     "mined": "embed --mine-negatives 1",
     "reranker": f"rerank --eval-only --model {RERANKER}",
     "rerank": "rerank",
-    "plain": f"embed --model {DISTILBERT}",
-    "plain-mined": f"embed --model {DISTILBERT} --mine-negatives 1",
+    "plain": f"embed --model {DISTILBERT} --epochs 1",
+    "plain-mined": f"embed --model {DISTILBERT} --epochs 1 --mine-negatives 1",
 }
 STAGES = {
     "BM25": ("start", "bm25_"),

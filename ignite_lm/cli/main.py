@@ -151,9 +151,7 @@ def predict(
 @click.option(
     "--by",
     type=click.Choice(["both", "vectors", "words"]),
-    default="both",
-    show_default=True,
-    help="Rank by the model's vectors, by BM25, or by both.",
+    help="Rank by the model's vectors, by BM25, or by both. Default: both, unless the run did better without.",
 )
 @click.option(
     "--reranker", metavar="MODEL", help="A `rerank` run or a cross-encoder, to order the first 20 hits."
@@ -169,7 +167,7 @@ def predict(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each query.")
 @own_workload
 def search(
-    model: str, corpus: Path, top_k: int, by: str, reranker: str | None, as_json: bool, **options: Any
+    model: str, corpus: Path, top_k: int, by: str | None, reranker: str | None, as_json: bool, **options: Any
 ) -> None:
     """Find the passages of --corpus that answer each QUERY, --input or standard input.
 

@@ -1,6 +1,7 @@
 """`search`: for each query, the passages of a corpus that answer it best."""
 
 import inspect
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from ignite_lm.data.files import text_encoding, writing
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.records import TABLES, Reading
 from ignite_lm.errors import InputError
-from ignite_lm.running.using.trained import Trained, load
+from ignite_lm.running.using.searching import Hit
+from ignite_lm.running.using.trained import Trained, load, row_of_hits
 
 
-def _line(hit: dict[str, Any]) -> str:
+def _line(hit: Hit) -> str:
     """For a person to read."""
-    text = hit.get("part") or max((own for own in hit.values() if isinstance(own, str)), key=len)
-    place = f"{hit['file']}: " if hit.keys() == {"file", "part", "score"} else ""
-    return f"{hit['score']:.3f}  {place}{console.excerpt(text, 300)}"
+    place = f"{hit.fields['file']}: " if hit.fields.keys() == {"file"} else ""
+    return f"{hit.score:.3f}  {place}{console.excerpt(hit.text, 300)}"
 
 
 def opened(
@@ -43,21 +44,25 @@ def opened(
 
 
 def search(
-    model: Trained, asked: Asked, corpus: Input, count: int, by: str, reranker: str | None, as_json: bool
+    model: Trained,
+    asked: Asked,
+    corpus: Input,
+    count: int,
+    by: str | None,
+    reranker: str | None,
+    as_json: bool,
 ) -> None:
     with asked.queries(model) as queries:
-        rows = model.found(queries(), corpus, count, by, reranker)
+        found = model.found(queries(), corpus, count, by, reranker)
         if asked.output:
-            output = writing.Output(asked.output, found := list(rows), last=["hits"])
-            output.write(found)
+            rows = list(itertools.starmap(row_of_hits, found))
+            (output := writing.Output(asked.output, rows, last=["hits"])).write(rows)
             console.say(f"Wrote {output.rows:,} rows to {asked.output}.")
             return
-        for row in rows:
+        for query, hits in found:
             if as_json:
-                console.say(writing.json_line(row)[:-1])
+                console.say(writing.json_line(row_of_hits(query, hits))[:-1])
                 continue
-            *own, hits = row.values()
-            heading = [] if len(asked.texts) == 1 else [console.excerpt("  ".join(map(str, own)), 300)]
-            console.say(
-                "\n".join([*heading, *map(_line, hits)] if hits else [*heading, "Nothing was found."])
-            )
+            if len(asked.texts) != 1:
+                console.say(console.excerpt("  ".join(map(str, query.fields.values())) or query.text, 300))
+            console.say("\n".join(map(_line, hits)) or "Nothing was found.")

@@ -14,15 +14,17 @@ _MARGIN = 0.05  # a passage within this share of the answer's score may be one t
 
 
 def _scored(
-    collection: Collection, embed: ranking.Embed | None
+    collection: Collection, retriever: ranking.Retriever | None
 ) -> Iterator[tuple[Asked, np.ndarray | None, np.ndarray]]:
     """Each query with its cosines, if there is a model, and its BM25 scores."""
     cosines: Iterable[np.ndarray | None] = itertools.repeat(None)
-    if embed:
-        queries = embed([query.text for query in collection.queries], "query")
-        every = ranking.cosines(queries, embed(collection.passages, "passage"))
+    if retriever:
+        queries = retriever.embed([query.text for query in collection.queries], "query")
+        every = ranking.cosines(queries, retriever.embed(collection.passages, "passage"))
         cosines = retrieval.without_itself(collection, every)
-    words = retrieval.by_words(collection, ranking.Words.of(collection.passages))
+    words: Iterable[np.ndarray] = (np.zeros(len(collection.passages)) for _ in collection.queries)
+    if not retriever or retriever.gains_from_words:
+        words = retrieval.by_words(collection, ranking.Words.of(collection.passages))
     return zip(collection.queries, cosines, words, strict=False)
 
 
@@ -31,10 +33,10 @@ def _table(each: Iterable[list[int]], count: int) -> np.ndarray:
     return np.array([own + [-1] * (count - len(own)) for own in each], np.int32)
 
 
-def candidates(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
+def candidates(collection: Collection, retriever: ranking.Retriever | None, count: int) -> np.ndarray:
     """What `search` would give."""
     return _table(
-        (list(ranking.found(one, other, count)) for _, one, other in _scored(collection, embed)), count
+        (list(ranking.found(one, other, count)) for _, one, other in _scored(collection, retriever)), count
     )
 
 
@@ -59,12 +61,12 @@ def _drawn(places: Sequence[int] | np.ndarray, count: int, query: Asked) -> list
     return rng.choice(places, min(len(places), count), replace=False).tolist()
 
 
-def negatives(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
+def negatives(collection: Collection, retriever: ranking.Retriever | None, count: int) -> np.ndarray:
     """The hardest that are no likely answer."""
-    return _table((_unlikely(collection, *own, count) for own in _scored(collection, embed)), count)
+    return _table((_unlikely(collection, *own, count) for own in _scored(collection, retriever)), count)
 
 
-def to_tell_apart(collection: Collection, embed: ranking.Embed | None, count: int) -> np.ndarray:
+def to_tell_apart(collection: Collection, retriever: ranking.Retriever | None, count: int) -> np.ndarray:
     """A sample of what a reranker will be given.
 
     Where a class says which are right, those stay. With the hardest negatives alone, each would be nearer
@@ -77,4 +79,4 @@ def to_tell_apart(collection: Collection, embed: ranking.Embed | None, count: in
             return _drawn(list(ranking.found(cosines, bm25, depth)), count, query)
         return _drawn(_unlikely(collection, query, cosines, bm25, depth), count, query)
 
-    return _table(itertools.starmap(sample, _scored(collection, embed)), count)
+    return _table(itertools.starmap(sample, _scored(collection, retriever)), count)

@@ -116,6 +116,9 @@ def load_scorer(config: Config, tokenizer: Any, dtype: torch.dtype) -> Any:
     outputs = len(own_labels(architecture, None))
     if outputs > 1 and not config.trains:
         raise InputError(f"{config.model} has {outputs} labels, and a reranker has one output. Name another.")
+    if config.trains:  # these would keep `CrossEncoder` from taking the sigmoid
+        for name in ("sbert_ce_default_activation_function", "sentence_transformers"):
+            vars(architecture).pop(name, None)
     if fresh := outputs != 1:
         _give_new_head(architecture, ["relevant"], None)
     return loading.load_with_head(auto, architecture, config, tokenizer, dtype, new_head=fresh)

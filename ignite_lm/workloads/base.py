@@ -25,13 +25,14 @@ from ignite_lm.data.rows import Reader, read_files
 from ignite_lm.data.source import Source, divide_rows, table_rows
 from ignite_lm.data.tokenization.codec import Codec
 from ignite_lm.data.tokenization.tokenizer import typed_token
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.engine.metrics.sums import Sum, count, mean
 from ignite_lm.engine.metrics.whole_split import whole_split_scores
 from ignite_lm.engine.objectives.base import Objective
 from ignite_lm.errors import InputError
 from ignite_lm.models import adapting, loading, scratch
 from ignite_lm.workloads.in_use import C, InUse
-from ignite_lm.workloads.queries import Retriever, Texts
+from ignite_lm.workloads.queries import Texts
 
 _OF_A_FILE = (
     "source",

@@ -87,12 +87,14 @@ class InUse(Generic[C]):
     def searcher(self) -> Searcher:
         raise InputError(
             "A search needs vectors, and this model gives none. Name an `embed` run or an "
-            "embedding model, or for a plain encoder add --workload embed."
+            "embedding model. A cross-encoder goes to --reranker, and a plain encoder needs --workload embed."
         )
 
     def relevance(self, pairs: Sequence[Sequence[str]]) -> Any:
         """A tensor with the probability that each passage answers its query."""
-        raise InputError(f"--reranker names a {self.name} run. Name a `rerank` run or a cross-encoder.")
+        raise InputError(
+            f"--reranker names a model for `{self.name}`. Name a `rerank` run or a cross-encoder."
+        )
 
     def validation_texts(self, examples: Sequence[Example]) -> Iterable[str]:
         """What these examples of the validation split were made from, for trying an export's tokenizer."""

@@ -37,13 +37,6 @@ class Searcher(NamedTuple):
     settings: Any  # what decides them beside the weights
 
 
-class Retriever(NamedTuple):
-    """An embedding model that is ready for use."""
-
-    embed: Callable[[Sequence[str], str], Any]  # unit vectors, for texts that are each a `query` or `passage`
-    identity: str  # a hash of all that decides them
-
-
 class Wanted(NamedTuple):
     """The options of `predict` that only some workloads have."""
 

@@ -25,11 +25,11 @@ from ignite_lm.data.stored import key_of
 from ignite_lm.engine import mining
 from ignite_lm.engine.metrics import retrieval
 from ignite_lm.engine.metrics.embeddings import OF_PAIRS
-from ignite_lm.engine.metrics.ranking import Embed
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.errors import InputError
 from ignite_lm.models import sentence_modules
 from ignite_lm.workloads.base import Prepared, Workload
-from ignite_lm.workloads.queries import Retriever, Texts
+from ignite_lm.workloads.queries import Texts
 
 _WORDS_ALONE = "none"
 _MINED_TOGETHER = 50_000  # rows, and passages of a corpus. With more, the time would grow with their square
@@ -147,7 +147,7 @@ class Retrieving(Workload[P]):
     def _searched(
         self,
         collection: Collection,
-        search: Callable[[Collection, Embed | None, int], np.ndarray],
+        search: Callable[[Collection, Retriever | None, int], np.ndarray],
         count: int,
     ) -> dict[str, list[str]]:
         """Each query's passages. The run keeps them, as another machine may order close ones otherwise."""
@@ -155,10 +155,10 @@ class Retrieving(Workload[P]):
         job, cache = digest(search.__name__, count, collection.passages, asked), self.data_source.cache
 
         def write(folder: Path) -> None:
-            np.save(folder / "found", search(collection, self._retriever and self._retriever.embed, count))
+            np.save(folder / "found", search(collection, self._retriever, count))
 
         if job not in self.kept and collection.queries:
-            entry = cache.entry("vectors", (job, self._retriever and self._retriever.identity), write)
+            entry = cache.entry("vectors", (job, self._retriever and self._retriever[1:]), write)
             self.kept[job] = np.load(entry / "found.npy")
         each = zip(collection.queries, self.kept.get(job, ()), strict=True)
         return {query.text: [collection.passages[at] for at in own if at >= 0] for query, own in each}
@@ -206,7 +206,7 @@ class Retrieving(Workload[P]):
 
     def _search_line(self) -> dict[str, str]:
         name, count = self.config.retriever, self.config.mine_negatives
-        by = "BM25" if name in (None, _WORDS_ALONE) else f"{name} and BM25"
+        by = "BM25" if name in (None, _WORDS_ALONE) else f"a search with {name}"
         return (
             {"Negatives": f"up to {count} for each query, found by {by}"}
             if count and self.config.trains

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -179,3 +180,17 @@ def test_embed_refuses_texts_alone_and_a_single_class():
     file = tiny.write_rows("rows.jsonl", [{"text": text, "label": "a"} for text in PASSAGES])
     with pytest.raises(InputError, match="one class"):
         tiny.build("embed", data=file)
+
+
+def test_a_person_is_shown_the_text_that_was_found(folder, cli):
+    write(table([("red fox", "https://example.com/a/longer/field")], ("text", "url")), "rows.csv")
+    assert cli("search", folder, "fox", "--corpus", "rows.csv")[1].split()[1:] == ["red", "fox"]
+
+
+@pytest.mark.parametrize(("fused", "by"), [(0.4, "vectors"), (0.5, "both")])
+def test_a_run_searches_in_the_way_that_its_validation_found_better(fused, by, folder):
+    scores = tiny.metrics(shutil.copytree(folder, "run"))
+    scores["valid"] |= {"ndcg_at_10": 0.5, "fused_ndcg_at_10": fused}
+    Path("run/metrics.json").write_text(json.dumps(scores))
+    model = ignite_lm.load("run")
+    assert model.search(QUERIES, PASSAGES) == model.search(QUERIES, PASSAGES, by=by)

@@ -15,6 +15,7 @@ from ignite_lm import InputError
 from ignite_lm.data.search.collection import Collection
 from ignite_lm.data.search.layouts import Passages
 from ignite_lm.engine import mining
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.workloads import retrieving
 from sample_files import write
 
@@ -57,7 +58,9 @@ def test_negatives_are_the_nearest_that_are_no_likely_answer():
     vectors = {text: [np.cos(np.radians(own)), np.sin(np.radians(own))] for text, own in angles.items()}
     rows = [Passages("q", ["right"], [True], "a"), Passages("far", ["kin"], [True], "a")]
     collection = Collection([*rows, *map(Passages.alone, angles)])
-    found = mining.negatives(collection, lambda texts, _: np.array([vectors[text] for text in texts]), 4)[0]
+    found = mining.negatives(
+        collection, Retriever(lambda texts, _: np.array([vectors[text] for text in texts])), 4
+    )[0]
     assert [collection.passages[at] if at >= 0 else None for at in found] == ["hard", "next", "far", None]
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,14 @@ from ignite_lm.engine.metrics import overlap
 FUSED_DEPTH, _DAMPING = 100, 60  # of reciprocal rank fusion (Cormack and others, 2009)
 _AT_ONCE = 1 << 24  # cosines
 RERANKED = 20  # of a query's first passages
-Embed = Callable[[Sequence[str], str], np.ndarray]  # from texts and their prompt's name, unit vectors
+
+
+class Retriever(NamedTuple):
+    """An embedding model that is ready for use."""
+
+    embed: Callable[[Sequence[str], str], np.ndarray]  # from texts and their prompt's name, unit vectors
+    identity: str = ""  # a hash of all that decides them
+    gains_from_words: bool = True
 
 
 def _library() -> Any:

@@ -109,7 +109,9 @@ def before(folder: RunFolder | None, config: Config) -> np.ndarray:
     own = _read(folder)
     if own:
         return own["before"]
-    return np.concatenate([after(parent_of(config)), after(run_around(config.scored_together_with))])
+    other = config.scored_together_with
+    its_run = run_around(other) or run_around(other and f"{other}/best")
+    return np.concatenate([after(parent_of(config)), after(its_run)])
 
 
 def save(folder: RunFolder, source: Source) -> None:

@@ -10,10 +10,10 @@ from ignite_lm.data.files.columns import Account, summed
 from ignite_lm.data.loaders import Dataset
 from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.source import Source
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.errors import InputError
-from ignite_lm.running.using.trained import load_as
+from ignite_lm.running.using.trained import load
 from ignite_lm.workloads.base import Prepared, Workload
-from ignite_lm.workloads.queries import Retriever
 
 
 class Data(NamedTuple):
@@ -60,7 +60,7 @@ def _joined(each: Mapping[str, Prepared], config: Config) -> Prepared:
 def build_datasets(workload: Workload, source: Source) -> Data:
     def open_retriever(name: str) -> Retriever:
         own = workload.config
-        return load_as("embed", name, own.device, own.precision, cache_dir=own.cache_dir).retriever
+        return load(name, None, own.device, own.precision, cache_dir=own.cache_dir).retriever
 
     workload.open_retriever = open_retriever
     each = {name: _prepared(workload, part) for name, part in source.parts.items()}

@@ -19,9 +19,9 @@ from ignite_lm.data.files.writing import beside
 from ignite_lm.data.search import corpus
 from ignite_lm.data.stored import Stored, as_bytes, key_of
 from ignite_lm.engine.metrics import ranking
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.errors import InputError
 from ignite_lm.store import atomic
-from ignite_lm.workloads.queries import Retriever
 
 RANKINGS = ("both", "vectors", "words")
 _EMBEDDED_AT_ONCE = 4096

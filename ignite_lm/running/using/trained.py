@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,21 +22,24 @@ from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
 from ignite_lm.data.search.corpus import identity as corpus_identity
 from ignite_lm.engine.acceleration import set_to_work
-from ignite_lm.engine.metrics.ranking import RERANKED
+from ignite_lm.engine.metrics.directions import FUSED
+from ignite_lm.engine.metrics.ranking import RERANKED, Retriever
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device
 from ignite_lm.engine.precision import Precision, is_bf16
 from ignite_lm.errors import InputError, RunError
+from ignite_lm.models.classifier import own_labels
 from ignite_lm.models.decoding.settings import Decoding
+from ignite_lm.models.loading import read_architecture
 from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running.model.assembly import Use
 from ignite_lm.running.using import python_rows
 from ignite_lm.running.using.opening import open_any, run_of
-from ignite_lm.running.using.searching import RANKINGS, Index, checksum, reranked
+from ignite_lm.running.using.searching import RANKINGS, Hit, Index, checksum, reranked
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.in_use import MANY
-from ignite_lm.workloads.queries import Cut, Query, Retriever, Wanted
+from ignite_lm.workloads.queries import Cut, Query, Wanted
 
 T = TypeVar("T")
 _Work = Callable[[list[Query], Decoding], list[T]]
@@ -125,7 +129,7 @@ class Trained:
         queries: Any,
         corpus: Any,
         top_k: int = 5,
-        by: str = "both",
+        by: str | None = None,
         reranker: "str | Path | Trained | None" = None,
         source: str | None = None,
         corpus_column: str | None = None,
@@ -138,12 +142,14 @@ class Trained:
         reading = Reading(corpus_encoding, corpus_no_header, corpus_sheet)
         rows = None if is_path else python_rows.as_dicts(corpus, "corpus")
         given = Input(Path(corpus if is_path else "corpus").expanduser(), reading, rows, source=corpus_column)
-        return list(self.found(self._queries(queries, source, None), given, top_k, by, reranker))
+        found = self.found(self._queries(queries, source, None), given, top_k, by, reranker)
+        return list(itertools.starmap(row_of_hits, found))
 
     def found(
-        self, queries: Iterable[Query], corpus: Input, count: int, by: str, reranker: Any = None
-    ) -> Iterator[dict[str, Any]]:
-        """A row for each query. An empty one has no hits."""
+        self, queries: Iterable[Query], corpus: Input, count: int, by: str | None, reranker: Any = None
+    ) -> Iterator[tuple[Query, list[Hit]]]:
+        """An empty query has no hits."""
+        by = by or ("both" if self._gains_from_words else "vectors")
         if by not in RANKINGS or not (type(count) is int and count > 0):
             raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(RANKINGS)}.")
         relevance = reranker and self._reranker(reranker).relevance
@@ -152,16 +158,29 @@ class Trained:
             texts = [query.text for query in chunk if query.text.strip()]
             found = index.hits(texts, max(count, RERANKED) if relevance else count, by)
             found = reranked(texts, found, relevance) if relevance else found
-            for query in chunk:
-                hits = next(found)[:count] if query.text.strip() else []
-                yield row_of(query, {"hits": [hit.row() for hit in hits]})
+            yield from ((query, next(found)[:count] if query.text.strip() else []) for query in chunk)
+
+    @cached_property
+    def _gains_from_words(self) -> bool:
+        """Unless its run's validation shows that BM25 makes its ranking worse."""
+        scores = self.metrics.get("valid") or {}
+        return scores.get(f"{FUSED}ndcg_at_10", 1) >= scores.get("ndcg_at_10", 0)
 
     def _reranker(self, named: "str | Path | Trained") -> "Trained":
         if isinstance(named, Trained):
             return named
+        if not isinstance(named, str | os.PathLike):
+            raise InputError(
+                f"A reranker is a name, a path or what `load` gives, not a {type(named).__name__}."
+            )
         if named not in self._rerankers:
-            device, cache = self.model.device.type, self.config.cache_dir
-            self._rerankers = {named: load_as("rerank", named, device, self._precision.name, cache_dir=cache)}
+            # By itself, a cross-encoder would be opened as a classifier.
+            has_head = not run_of(Path(named).expanduser()) and own_labels(
+                read_architecture(str(named)), None
+            )
+            settings = (self.model.device.type, self._precision.name)
+            found = load(named, "rerank" if has_head else None, *settings, cache_dir=self.config.cache_dir)
+            self._rerankers = {named: found}
         return self._rerankers[named]
 
     def _index_of(self, corpus: Input) -> Index:
@@ -173,9 +192,8 @@ class Trained:
     @property
     def retriever(self) -> Retriever:
         settings = self.workload.searcher().settings
-        return Retriever(
-            self._embedded, digest(checksum(self.workload.objective), settings, self._precision.name)
-        )
+        identity = digest(checksum(self.workload.objective), settings, self._precision.name)
+        return Retriever(self._embedded, identity, self._gains_from_words)
 
     def _embedded(self, texts: Sequence[str], prompt: str) -> np.ndarray:
         vectors = self.workload.searcher().vectors
@@ -348,6 +366,10 @@ def row_of(query: Query, prediction: dict[str, Any]) -> dict[str, Any]:
     return beside(query.fields or {"text": query.text}, prediction)
 
 
+def row_of_hits(query: Query, hits: list[Hit]) -> dict[str, Any]:
+    return row_of(query, {"hits": [hit.row() for hit in hits]})
+
+
 def load(
     path: str | Path, workload: Any = None, device: str = "auto", precision: str | None = None, **changes: Any
 ) -> Trained:
@@ -361,8 +383,3 @@ def load(
         return Trained(
             *open_any(path, workload, changes, use), device, precision, changes.get("eval_batch_size")
         )
-
-
-def load_as(workload: str, path: str | Path, device: str, precision: str, **changes: Any) -> Trained:
-    """A model in the role of this workload. A run stays what it is, and says if it cannot serve."""
-    return load(path, None if run_of(Path(path).expanduser()) else workload, device, precision, **changes)
