@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="ignite-lm",
-    version="0.2.0",
+    version="0.3.0",
     description="Train small and mid-sized language models on PyTorch-Ignite.",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -19,14 +19,18 @@ from typing import Any
 from outcome.cells import DISTILBERT, MINILM, SMOLLM, Row
 from outcome.labelling import has_bf16
 from outcomes import HERE, timed, write
+from retrieval import RERANKER
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+QUERY = "How is a model made smaller?"
 SIZES = {
     "classify": (300, 2400),
     "tag": (100, 540),
     "lora": (32, 160),
     "predict": (100, 4000),
     "vectors": (100, 4000),
+    "corpus": (100, 1500),
+    "rerank": (64, 480),
 }
 EQUAL = "--epochs 1 --batch-size 16 --lr 1e-4 --no-eval-first --freeze-layers 0 --no-freeze-embeddings"
 
@@ -43,12 +47,41 @@ def rows_of(job: str, data: Path) -> list[Row]:
 
     if job == "tag":
         return [{"tokens": row["sent_tokens"], "tags": tags(row)} for row in read("chemner-plus/train.json")]
+    if job == "corpus":  # so short that neither side cuts or splits them
+        return [{"text": " ".join(row["source"])[:700]} for row in read("scitldr/train.jsonl")]
+    if job == "rerank":
+        rows = read("snips/train.jsonl")
+        answers = [row["response"] for row in rows]
+        return [
+            {"query": row["prompt"], "positive": answers[at], "negatives": answers[at + 1 : at + 5]}
+            for at, row in enumerate(rows[:-4])
+        ]
     if job == "lora":
         return read("snips/train.jsonl")
     return [
         {"text": row["prompt"], "label": json.loads(row["response"])["intent"]}
         for row in read("snips/train.jsonl")
     ]
+
+
+def their_reranker(rows: list[Row], folder: Path) -> None:
+    from datasets import Dataset
+    from sentence_transformers import cross_encoder
+
+    pairs = [
+        {"query": row["query"], "passage": text, "label": float(at == 0)}
+        for row in rows
+        for at, text in enumerate([row["positive"], *row["negatives"]])
+    ]
+    options = {"bf16": has_bf16(), "use_cpu": True, "optim": "adamw_torch_fused", "report_to": "none"}
+    arguments = cross_encoder.CrossEncoderTrainingArguments(
+        str(folder / "out"), per_device_train_batch_size=5 * 16, num_train_epochs=1, **options
+    )
+    config = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}  # as ours has
+    model = cross_encoder.CrossEncoder(RERANKER, config_kwargs=config)
+    trainer = cross_encoder.CrossEncoderTrainer(model, arguments, Dataset.from_list(pairs))
+    trainer.train()
+    trainer.save_model()
 
 
 def theirs(job: str, folder: Path) -> None:
@@ -62,6 +95,13 @@ def theirs(job: str, folder: Path) -> None:
         SentenceTransformer(MINILM, model_kwargs={"dtype": dtype}).encode(
             [row["text"] for row in rows], batch_size=64
         )
+    elif job == "corpus":
+        from sentence_transformers import SentenceTransformer
+
+        model = SentenceTransformer(MINILM, model_kwargs={"dtype": dtype})
+        model.similarity(model.encode(QUERY), model.encode([row["text"] for row in rows], batch_size=8))
+    elif job == "rerank":
+        their_reranker(rows, folder)
     elif job == "predict":
         import transformers
 
@@ -107,6 +147,9 @@ def commands(job: str, folder: Path) -> tuple[list[str], list[str]]:
             "--output",
             f"{folder}/{output}",
         ], other
+    if job == "corpus":
+        options = ["--by", "vectors", "--cache-dir", f"{folder}-run-cache"]
+        return [*ours, "search", MINILM, QUERY, "--corpus", f"{folder}/train.jsonl", *options], other
     shared = [
         "--data",
         str(folder),
@@ -116,6 +159,8 @@ def commands(job: str, folder: Path) -> tuple[list[str], list[str]]:
         f"{folder}-run-cache",
         *EQUAL.split(),
     ]
+    if job == "rerank":
+        return [*ours, job, "--mine-negatives", "0", "--retriever", "none", "--dropout", "0", *shared], other
     if job == "lora":
         return [*ours, "dialogue", "--model", SMOLLM, "--lora-rank", "8", "--no-generate", *shared], other
     settings = json.dumps({"model": DISTILBERT, "epochs": 1, "batch_size": 16, "lr": 1e-4})

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ignite_lm.running.using.trained import load
     from ignite_lm.workloads.base import Workload
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "GlobalObjective",

@@ -90,9 +90,10 @@ def rows(name):
 @pytest.fixture(scope="module")
 def subjects(tmp_path_factory):
     """By name, each with the spec that a command line would give."""
-    manual = re.search(r"# answering.py\n(.*?)```", (tiny.ROOT / "docs/own-workload.md").read_text(), re.S)
-    (answering := tmp_path_factory.mktemp("manual") / "answering.py").write_text(manual[1])
-    files = {"answering": answering, "wider": tiny.ROOT / "tests/own_workloads/wider.py"}
+    files = {
+        "answering": tiny.ROOT / "examples/answering.py",
+        "wider": tiny.ROOT / "tests/own_workloads/wider.py",
+    }
     files["released"] = tiny.ROOT / "tests/stored/classify.py"
 
     @functools.cache

@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
-import random
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,13 +14,13 @@ from huggingface_hub import constants
 from torch.distributed.run import get_args_parser
 
 import tiny
-from ignite_lm import testing
+from ignite_lm.cli import listing, main
 from ignite_lm.config import resolve
+from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.running.budget import timing
 from ignite_lm.running.resume.plan import Plan
-from sample_files import table, write
 
-PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
+PAGES = [tiny.ROOT / "README.md", tiny.ROOT / "CHANGELOG.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
 MODELS = {
     "distilbert/distilgpt2": "dialogue",
     "HuggingFaceTB/SmolLM2-135M": "dialogue",
@@ -30,7 +29,6 @@ MODELS = {
     "ibm-granite/granite-embedding-107m-multilingual": "mlm",
     "distilbert/distilroberta-base": "mlm",
     "distilbert/distilbert-base-multilingual-cased": "mlm",
-    "openai-community/gpt2": "dialogue",
     "google-t5/t5-small": "seq2seq",
     "distilbert/distilbert-base-uncased": "mlm",
     "sentence-transformers/all-MiniLM-L6-v2": "embed",
@@ -46,49 +44,7 @@ def stand_ins(tmp_path_factory):
             run = tiny.build(workload, max_length=1024, embed_dim=128 if workload == "embed" else 16)
             run.objective.export(Path(name), run.tokenizer)
         shutil.rmtree("runs")
-        shutil.copytree(tiny.ROOT / "handlers", "handlers")
-        for name in ("my_corpus", "data/wikitext-2"):
-            shutil.copytree(tiny.DATA["text"], name)
-        shutil.copy("my_corpus/test.txt", "data/wiki.test.raw")
-        for name in ("my_pairs", "data/scitldr", "data/chemner-plus", "data/sgd-dialogue"):
-            for file in tiny.DATA["pairs"].iterdir():
-                tiny.write_rows(Path(name, file.name), [row | {"title": "A"} for row in tiny.lines(file)])
-        rng = random.Random(0)
-        Path("reviews.csv").write_text(
-            "text,label\n" + "".join(f"{tiny.sentence(rng)},{'ab'[n % 2]}\n" for n in range(40))
-        )
-        rows = [(tiny.sentence(rng), tiny.sentence(rng)) for _ in range(20)]
-        for name in ("questions.csv", "new_questions.csv"):
-            write(table(rows, ("question", "answer")), name)
-        write(
-            table([(*row, row[1].split()[1]) for row in rows], ("question", "context", "answer")),
-            "passages.csv",
-        )
-        write(
-            "".join(f"{word}\tB-x\n{n}\tO\n\n" for n, word in enumerate(tiny.WORDS)),
-            "my_entities/train.conll",
-        )
-        shutil.copy("reviews.csv", "new_reviews.csv")
-        for name, words in (("requests.jsonl", tiny.WORDS[:9]), ("more_requests.jsonl", tiny.WORDS[9:])):
-            tiny.write_rows(name, ({"prompt": w, "response": json.dumps({"city": w})} for w in words))
-        write(re.search(r'{"type".*', (tiny.ROOT / "docs/json.md").read_text())[0], "schema.json")
-        tiny.write_rows(
-            "questions.jsonl", ({"question": q, "choices": [a, q], "label": 0} for q, a in rows[:4])
-        )
-        tiny.write_rows(
-            "data/blimp/test.jsonl", ({"sentence_good": q, "sentence_bad": a} for q, a in rows[:4])
-        )
-        tiny.write_rows("preferences.jsonl", ({"prompt": q, "chosen": a, "rejected": q} for q, a in rows))
-        spans = (
-            {"text": f"{word} ran {n}", "label": [[0, len(word), "x"]]} for n, word in enumerate(tiny.WORDS)
-        )
-        tiny.write_rows("annotations.jsonl", spans)
-        for name in ("snips-500", "snips-50", "snips-other"):
-            write(
-                Path("requests.jsonl").read_text().replace('"prompt": "', f'"prompt": "{name} '),
-                f"data/{name}/train.jsonl",
-            )
-        write(Path("reviews.csv").read_text(), "data/banking77/train.csv")
+        shutil.copytree(tiny.ROOT / "examples", "examples")
         return Path.cwd()
 
 
@@ -104,10 +60,17 @@ def arguments(line):
     return None
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
-)
-def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
+def shape(line):
+    """A table's row is its label and its scores' names. In any other line, words and numbers may differ."""
+    label, *rest = re.split("  +", line.strip(), maxsplit=1)
+    if rest:
+        return {label, *(f"{label} {name}" for name in re.findall(r"(\w+) \d+\.\d+", rest[0]))}
+    return {re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", line))}
+
+
+@pytest.fixture
+def run_line(stand_ins, cli, monkeypatch):
+    """It gives what a line of shell prints. Runs are cut short."""
     shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -123,22 +86,44 @@ def test_commands_and_code_run(page, stand_ins, cli, monkeypatch):
     monkeypatch.setattr(Plan, "of", short)
     monkeypatch.setattr(timing, "seconds_per_update", lambda *_: 100.0)  # so that an hour buys a tiny model
     monkeypatch.setattr(resolve, "resolve", small)
-    monkeypatch.setattr(
-        testing, "check_workload", lambda *_, **__: {}
-    )  # test_contract.py runs it on this page's workload
+
+    def run(line):
+        if line.startswith("python examples/"):
+            return subprocess.check_output([sys.executable, *shlex.split(line)[1:]], text=True)
+        if not (words := arguments(line)) or words[0] == "check":  # which has its own tests, and takes long
+            return ""
+        redirected = words[-2:-1] == [">"]
+        status, output, errors = cli(*(words[:-2] if redirected else words))
+        assert status == 0, f"{line}\n{errors}"
+        if redirected:
+            Path(words[-1]).write_text(output)
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
+)
+def test_commands_and_code_run_and_print_what_is_shown(page, run_line):
+    printed = ""
     for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
-        if named := re.match(r"# (\w+\.py)\n", block):
-            Path(named[1]).write_text(block)
-        elif language == "python":
+        if language == "python":
             exec(block, {"__name__": "__main__"})
-        for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if (words := arguments(line)) and words[0] != "check":  # which has its own tests, and takes long
-                redirected = words[-2:-1] == [">"]
-                status, output, errors = cli(*(words[:-2] if redirected else words))
-                assert status == 0, f"{line}\n{errors}"
-                if redirected:
-                    Path(words[-1]).write_text(output)
-    sys.modules.pop("answering", None)
+        elif language == "sh":
+            printed = "".join(map(run_line, block.splitlines()))
+        elif language == "text":
+            shown, found = (set().union(*map(shape, text.splitlines())) for text in (block, printed))
+            assert shown <= found, printed
+
+
+def test_help_lists_every_command_whole_and_ends_each_with_an_example_that_runs(run_line, cli):
+    assert list(listing.EXAMPLES.keys() ^ {*BUILT_IN, *main.cli.commands}) == []
+    assert "..." not in cli("--help")[1].split("\n", 1)[1]
+    for name, example in listing.EXAMPLES.items():
+        assert cli(name, "--help")[1].strip().endswith(example)
+        run_line(example)
+    assert "--adam-eps" not in cli("tag", "--help")[1] and "--adam-eps" in cli("tag", "--help-all")[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -147,5 +132,6 @@ def test_links_lead_somewhere(page):
         assert (path := page.parent / (target or page.name)).exists()
         if anchor:
             assert anchor in [
-                text.lower().replace(" ", "-") for text in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+                for text in re.findall(r"^#+ (.*)", path.read_text(), re.M)
             ]

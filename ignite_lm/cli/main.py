@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import click
 
 from ignite_lm import __version__, console, workloads
+from ignite_lm.cli import listing
 from ignite_lm.cli.failure import ending_cleanly, fail
 from ignite_lm.cli.model_options import (
     DECODING,
@@ -72,10 +74,21 @@ class Commands(click.Group):
         return [*BUILT_IN, *self.commands]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command = super().get_command(ctx, cmd_name)
         if cmd_name in BUILT_IN or "." in cmd_name or ":" in cmd_name:
             recipe = BUILT_IN.get(cmd_name) or workloads.find(cmd_name)
-            return WorkloadCommand(cmd_name, recipe, functools.partial(_train, cmd_name))
-        return super().get_command(ctx, cmd_name)
+            command = WorkloadCommand(cmd_name, recipe, functools.partial(_train, cmd_name))
+        if command and (example := listing.EXAMPLES.get(cmd_name)) and example not in (command.epilog or ""):
+            command.epilog = f"{command.epilog or ''}\n\n\b\nExample:\n  {example}".lstrip("\n")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, names in listing.GROUPS.items():
+            helps = {name: getattr(self.get_command(ctx, name), "help", "") for name in names}
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(f"{name:9}", inspect.cleandoc(own).split("\n")[0]) for name, own in helps.items()]
+                )
 
 
 @click.group(
@@ -97,9 +110,10 @@ def cli(context: click.Context) -> None:
 @cli.add_command
 @model_command
 def generate(**options: Any) -> None:
-    """Put TEXT, --input or standard input through a run's best model, and print what it writes.
+    """Print what a model writes for each input.
 
-    RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
+    The inputs are TEXT, --input or standard input. RUN may also be a checkpoint, a model's folder
+    or a name on the hub. Settings default to the run's.
     """
     from ignite_lm.cli import generate as command
 
@@ -118,9 +132,10 @@ def generate(**options: Any) -> None:
 def predict(
     threshold: float | None, prompt_name: str | None, dims: int | None, as_json: bool, **options: Any
 ) -> None:
-    """Give each row of TEXT, --input or standard input its prediction, such as a label or a vector.
+    """Give each input its prediction, such as a label or a vector.
 
-    RUN may also be a checkpoint, a model's folder or a name on the hub. Settings default to the run's.
+    The inputs are TEXT, --input or standard input. RUN may also be a checkpoint, a model's folder
+    or a name on the hub. Settings default to the run's.
     """
     from ignite_lm.cli import predict as command
     from ignite_lm.workloads.queries import Wanted
@@ -144,14 +159,14 @@ def predict(
 @click.option(
     "--corpus-column", help="The table's column with the passages, or a Jinja template over its columns."
 )
-@click.option("--corpus-encoding", help="Its encoding, where it is not UTF-8 or UTF-16.")
-@click.option("--corpus-sheet", help="Its sheet, in a workbook that has several with data.")
-@click.option("--corpus-no-header", is_flag=True, help="It has no header.")
+@click.option("--corpus-encoding", help="The corpus's encoding, where it is not UTF-8 or UTF-16.")
+@click.option("--corpus-sheet", help="The corpus's sheet, in a workbook that has several with data.")
+@click.option("--corpus-no-header", is_flag=True, help="The corpus has no header.")
 @click.option("--top-k", type=click.IntRange(1), default=5, show_default=True, help="Hits for each query.")
 @click.option(
     "--by",
     type=click.Choice(["both", "vectors", "words"]),
-    help="Rank by the model's vectors, by BM25, or by both. Default: both, unless the run did better without.",
+    help="Rank by the model's vectors, by BM25, or by both. Default: what the run found best, or both.",
 )
 @click.option(
     "--reranker", metavar="MODEL", help="A `rerank` run or a cross-encoder, to order the first 20 hits."
@@ -160,18 +175,19 @@ def predict(
     "--input", "table", type=PATH, **ONCE, help="A table of queries, or a text file with one a line."
 )
 @click.option("--source", help="That table's column with the queries.")
-@click.option("--encoding", help="Its encoding.")
-@click.option("--sheet", help="Its sheet.")
-@click.option("--no-header", is_flag=True, default=None, help="It has no header.")
+@click.option("--encoding", help="The input's encoding, where it is not UTF-8 or UTF-16.")
+@click.option("--sheet", help="The sheet to read, in a workbook that has several with data.")
+@click.option("--no-header", is_flag=True, default=None, help="The input has no header.")
 @click.option("--output", type=PATH, help="A .csv, .tsv, .xlsx, .jsonl, .json or .parquet table.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each query.")
 @own_workload
 def search(
     model: str, corpus: Path, top_k: int, by: str | None, reranker: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Find the passages of --corpus that answer each QUERY, --input or standard input.
+    """Find the passages that answer each query.
 
-    MODEL is an `embed` run, or any embedding model in a folder or on the hub.
+    The queries are QUERY, --input or standard input. MODEL is an `embed` run, or any embedding model in a
+    folder or on the hub.
     """
     from ignite_lm.cli import search as command
 
@@ -259,7 +275,7 @@ def evaluate(run_dir: Path, test: str | None, as_json: bool, workload: str | Non
 
 @cli.command()
 @click.argument("run_dirs", nargs=-1, required=True, type=PATH)
-@click.option("--output", type=PATH, default="report.html", show_default=True)
+@click.option("--output", type=PATH, default="report.html", show_default=True, help="The page to write.")
 @click.option("--json", "as_json", is_flag=True, help="Print the ranking as JSON.")
 def report(run_dirs: list[Path], output: Path, as_json: bool) -> None:
     """Write one HTML page about one run, several or a sweep, and rank them."""
@@ -305,7 +321,10 @@ def sweep(
     seeds: int,
     run_dir: Path,
 ) -> None:
-    """Search for the settings with the best validation score. OPTIONS are those of the WORKLOAD."""
+    """Search for the settings with the best validation score.
+
+    OPTIONS are those of the WORKLOAD.
+    """
     from ignite_lm.cli import sweep as command
     from ignite_lm.tools.sweeping.sweep import Sweep
 
@@ -366,7 +385,9 @@ def export(
 
 
 @cli.command()
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
+@click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto", help="Where to compute."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def check(device: str, as_json: bool) -> None:
     """Try every workload on this machine, offline, and measure its speed."""
@@ -378,7 +399,7 @@ def check(device: str, as_json: bool) -> None:
 
 @cli.command()
 @click.option("--cache-dir", help="Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.")
-@click.option("--clear", is_flag=True, help="Empty it. No run may be live.")
+@click.option("--clear", is_flag=True, help="Empty the cache. No run may be active.")
 def cache(cache_dir: str | None, clear: bool) -> None:
     """Show where the cache is and how large, or empty it."""
     from ignite_lm.data.cache import Cache

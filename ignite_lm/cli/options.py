@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ignite_lm.config import reference
+from ignite_lm.cli import listing
 from ignite_lm.config.given import hint
 from ignite_lm.config.option import Setting, Trait, declared, flag, named
 from ignite_lm.config.recipes.base import Recipe
@@ -41,7 +41,7 @@ class WorkloadCommand(click.Command):
     """Its help comes in sections, with the workload's own settings first."""
 
     def __init__(self, name: str, recipe: type[Recipe], callback: Any) -> None:
-        general = [
+        self.general = [
             click.Option(
                 ["--config"], metavar="FILE", **ONCE, help="Settings from TOML, or from a run's config.json."
             ),
@@ -51,9 +51,17 @@ class WorkloadCommand(click.Command):
                 ["--prepare-only"], is_flag=True, help="Tokenize into the cache, and stop. Needs no GPU."
             ),
         ]
-        self._sections, self._schema = {"Options": general}, recipe.schema
-        settings, defaults = declared(recipe.schema), reference.defaults(recipe)
-        for heading, names in reference.sections(recipe.schema).items():
+        everything = click.Option(
+            ["--help-all"],
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=self._show_all,
+            help="Show the settings that a recipe chooses too.",
+        )
+        self._sections, self._schema = {"Options": [*self.general, everything]}, recipe.schema
+        settings, defaults = declared(recipe.schema), listing.defaults(recipe)
+        for heading, names in listing.sections(recipe.schema).items():
             helps = {
                 key: f"{settings[key].rules.help} {f'[{defaults[key]}]' if defaults[key] else ''}"
                 for key in names
@@ -67,10 +75,17 @@ class WorkloadCommand(click.Command):
         hidden = [
             option_for(key, setting, hidden=True) for key, setting in accepted.items() if key not in visible
         ]
-        epilog = f"In brackets are the defaults of the quick preset. `presets {name}` lists the presets."
+        epilog = "In brackets are the defaults of the quick preset. The data and the model may change them."
+        self._rare = set(named(recipe.schema, Trait.RECIPE))
         super().__init__(
             name, params=[*shown, *hidden], callback=callback, help=recipe.schema.__doc__, epilog=epilog
         )
+
+    def _show_all(self, ctx: click.Context, option: click.Parameter, is_asked: bool) -> None:
+        if is_asked:
+            self._rare = set()
+            click.echo(ctx.get_help())
+            ctx.exit()
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -81,6 +96,7 @@ class WorkloadCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, options in self._sections.items():
-            if rows := [row for option in options if (row := option.get_help_record(ctx))]:
+            usual = (option for option in options if option.name not in self._rare)
+            if rows := [row for option in usual if (row := option.get_help_record(ctx))]:
                 with formatter.section(heading):
                     formatter.write_dl([(names.split(" / ")[0], text) for names, text in rows])

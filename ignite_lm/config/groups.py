@@ -42,7 +42,7 @@ class DataOptions(Group):
     test_size: float = option(0.0, "What to hold out where there is no test split.", low=0, traits=Trait.SPLITTING)
     train_limit: int | None = option(None, "Train on a fixed sample of this many examples.", low=1, needs=(TRAINING,), elsewhere=("max_train_samples",))
     cache_dir: str | None = option(None, "Where tokens are cached. Default: $IGNITE_LM_CACHE or ~/.cache/ignite_lm.", also=("dataset_cache",), free=True, traits=Trait.NAME)
-    num_workers: int | None = option(None, "Threads that prepare batches ahead of the step. Default: 1 on a GPU, 0 on a CPU.", low=0, free=True, elsewhere=("dataloader_num_workers",))
+    num_workers: int | None = option(None, "Threads that prepare batches ahead of the step. Default: 1 on a GPU, 0 on a CPU.", low=0, free=True, elsewhere=("dataloader_num_workers",), traits=Trait.RECIPE)
 
     def _check(self) -> None:
         data_weights(self.data_weights, self.data)
@@ -80,16 +80,16 @@ class ScratchOptions(Group):
     _heading = "A model from scratch"
     arch: str | None = option(None, "Architecture of a model from scratch.", choices=ARCHS, traits=Trait.SCRATCH | Trait.LOADING, replaces=("model",), elsewhere=("model_type",))
     embed_dim: int | None = option(None, "Its width.", low=1, traits=Trait.SCRATCH | Trait.LOADING, elsewhere=("hidden_size",))
-    hidden_dim: int | None = option(None, "Its feed-forward width. Default: 2 to 4 times the width.", low=1, traits=Trait.SCRATCH | Trait.LOADING, elsewhere=("intermediate_size",))
+    hidden_dim: int | None = option(None, "Its feed-forward width. Default: 2 to 4 times the width.", low=1, traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING, elsewhere=("intermediate_size",))
     num_layers: int | None = option(None, "Its layers.", low=1, traits=Trait.SCRATCH | Trait.LOADING)
-    num_heads: int | None = option(None, "Its attention heads.", low=1, traits=Trait.SCRATCH | Trait.LOADING)
-    local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2, traits=Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch == "modernbert", "without --arch modernbert"),))
-    init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",), traits=Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch != "t5", "with --arch t5"),))
-    sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.", traits=Trait.SCRATCH | Trait.LOADING)
-    embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3, traits=Trait.SCRATCH)
-    embedding_gain: float = option(1.0, "The first gain of the norm after a masked model's embeddings.", low=1e-3, high=1e3, traits=Trait.SCRATCH | Trait.LOADING)
-    local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.", traits=Trait.SCRATCH | Trait.LOADING)
-    induction_init: bool = option(False, "Start lfm2 with the circuit that copies names and phrases from its context.", traits=Trait.SCRATCH | Trait.LOADING)
+    num_heads: int | None = option(None, "Its attention heads.", low=1, traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING)
+    local_window: int | None = option(None, "Tokens that the local layers of modernbert see.", low=2, traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch == "modernbert", "without --arch modernbert"),))
+    init_std: float | None = option(None, "Standard deviation of its initialisation.", low=0, also=("initializer_range",), traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING, needs=(Need(lambda config: config.arch != "t5", "with --arch t5"),))
+    sinusoidal_embeddings: bool = option(False, "Fixed sinusoidal positions in place of learned ones.", traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING)
+    embedding_scale: float = option(1.0, "A masked model's embeddings and their learning rate are multiplied by this. Small ones fine-tune sooner.", low=1e-3, high=1e3, traits=Trait.RECIPE | Trait.SCRATCH)
+    embedding_gain: float = option(1.0, "The first gain of the norm after a masked model's embeddings.", low=1e-3, high=1e3, traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING)
+    local_init: bool = option(False, "Start the heads of bert or electra attending to neighbouring tokens.", traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING)
+    induction_init: bool = option(False, "Start lfm2 with the circuit that copies names and phrases from its context.", traits=Trait.RECIPE | Trait.SCRATCH | Trait.LOADING)
 
     def _check(self: Any) -> None:
         if self.model and (sizes := changed(self, Trait.SCRATCH)):
@@ -103,25 +103,25 @@ class TrainingOptions(Group):
     _heading = "Training"
     batch_size: int = option(16, "Examples per update, over all ranks.", low=1, needs=(TRAINING,))
     micro_batch_size: int | None = option(None, "Most examples per forward pass on a rank. Affects only memory and speed.", low=1, free=True, needs=(TRAINING,), elsewhere=("per_device_train_batch_size",))
-    train_batch_size: int | None = option(None, "Per rank: sets the micro-batch and, in a new run, --batch-size.", low=1, free=True, needs=(TRAINING,))
-    gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True, needs=(TRAINING,))
+    train_batch_size: int | None = option(None, "Per rank: sets the micro-batch and, in a new run, --batch-size.", low=1, free=True, needs=(TRAINING,), traits=Trait.RECIPE)
+    gradient_accumulation_steps: int | None = option(None, "Micro-batches per update, with --train-batch-size.", low=1, free=True, needs=(TRAINING,), traits=Trait.RECIPE)
     epochs: int | None = option(None, "The run's length in passes over the data. 0 only evaluates. In fine-tuning the default follows the number of rows.", low=0, also=("n_epochs",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,), elsewhere=("num_train_epochs", "num_epochs"))
     max_steps: int | None = option(None, "The run's length in updates.", low=0, also=("total_iteration",), traits=Trait.LENGTH, replaces=(Trait.LENGTH,))
-    min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0, traits=Trait.LENGTH, needs=(TRAINING, _COUNTS_EPOCHS))
+    min_steps: int | None = option(None, "Add epochs until the run has this many updates.", low=0, traits=Trait.RECIPE | Trait.LENGTH, needs=(TRAINING, _COUNTS_EPOCHS))
     optimizer: str = option("adamw", "Muon takes the hidden matrices and leaves the rest to AdamW.", choices=("adamw", "muon"), needs=(TRAINING,), elsewhere=("optim",))
     lr: float = option(1e-3, "Peak learning rate.", low=0, needs=(TRAINING,), elsewhere=("learning_rate",))
-    embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0, needs=(TRAINING,))
-    residual_lr_scale: float = option(1.0, "The learning rate of the projections that add to the residual stream, as a multiple of --lr.", low=1e-3, high=1e3, needs=(TRAINING,))
+    embedding_lr_scale: float = option(1.0, "The token embeddings' learning rate, as a multiple of --lr.", low=0, needs=(TRAINING,), traits=Trait.RECIPE)
+    residual_lr_scale: float = option(1.0, "The learning rate of the projections that add to the residual stream, as a multiple of --lr.", low=1e-3, high=1e3, needs=(TRAINING,), traits=Trait.RECIPE)
     schedule: str = option("cosine", "The learning rate after warm-up. With `none` it is left to handlers.", choices=("cosine", "linear", "constant", "wsd", "none"), needs=(TRAINING,), elsewhere=("lr_scheduler_type",))
     warmup_steps: int = option(0, "Updates over which the learning rate rises.", low=0, also=("n_warmup", "warm_up_steps"), needs=(TRAINING, _SCHEDULE), replaces=("max_warmup_share",))
-    max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1, needs=(TRAINING, _SCHEDULE))
-    decay_share: float = option(0.6, "The last fraction of the run, over which wsd decays.", low=1e-9, high=1, needs=(TRAINING, Need(lambda config: config.schedule == "wsd", "without --schedule wsd")))
+    max_warmup_share: float = option(1.0, "Warm-up takes at most this fraction of the run.", low=0, high=1, needs=(TRAINING, _SCHEDULE), traits=Trait.RECIPE)
+    decay_share: float = option(0.6, "The last fraction of the run, over which wsd decays.", low=1e-9, high=1, needs=(TRAINING, Need(lambda config: config.schedule == "wsd", "without --schedule wsd")), traits=Trait.RECIPE)
     weight_decay: float = option(0.0, "Decoupled weight decay; never on biases and norms.", low=0, also=("wd",), needs=(TRAINING,))
-    adam_beta1: float = option(0.9, "AdamW's first beta.", low=0, high=0.999999, needs=(TRAINING,))
-    adam_beta2: float = option(0.999, "AdamW's second beta.", low=0, high=0.999999, needs=(TRAINING,))
-    adam_eps: float = option(1e-8, "AdamW's epsilon.", low=0, also=("Adam_eps",), needs=(TRAINING,), elsewhere=("adam_epsilon",))
-    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", low=0, also=("max_norm",), needs=(TRAINING,))
-    max_skipped: int | None = option(None, "Non-finite updates in a row that end the run. Default: 10, or 25 in fp16.", low=1, free=True, needs=(TRAINING,))
+    adam_beta1: float = option(0.9, "AdamW's first beta.", low=0, high=0.999999, needs=(TRAINING,), traits=Trait.RECIPE)
+    adam_beta2: float = option(0.999, "AdamW's second beta.", low=0, high=0.999999, needs=(TRAINING,), traits=Trait.RECIPE)
+    adam_eps: float = option(1e-8, "AdamW's epsilon.", low=0, also=("Adam_eps",), needs=(TRAINING,), elsewhere=("adam_epsilon",), traits=Trait.RECIPE)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", low=0, also=("max_norm",), needs=(TRAINING,), traits=Trait.RECIPE)
+    max_skipped: int | None = option(None, "Non-finite updates in a row that end the run. Default: 10, or 25 in fp16.", low=1, free=True, needs=(TRAINING,), traits=Trait.RECIPE)
     seed: int = option(0, "Decides the initialisation, data order, masks and dropout.", low=0, high=2**32 - 1)
 
     def _check(self: Any) -> None:
@@ -150,8 +150,8 @@ class EvaluationOptions(Group):
     skip_test: bool = option(False, "Leave the test split unscored, for `evaluate` to score later.", free=True, traits=Trait.STICKY, needs=(TRAINING,))
     best_metric: str | None = option(None, "The validation score that picks the best model and stops early.", elsewhere=("metric_for_best_model",))
     patience: int | None = option(None, "Stop after this many evaluations without gain; 0 never stops.", low=0, needs=(TRAINING,), elsewhere=("early_stopping_patience",))
-    min_epochs: int = option(0, "Do not stop early before this many epochs.", low=0, needs=(TRAINING, Need(lambda config: config.patience, "without --patience")))
-    plateau_patience: int | None = option(None, "Halve the learning rate after this many evaluations without gain.", low=0, needs=(TRAINING,))
+    min_epochs: int = option(0, "Do not stop early before this many epochs.", low=0, needs=(TRAINING, Need(lambda config: config.patience, "without --patience")), traits=Trait.RECIPE)
+    plateau_patience: int | None = option(None, "Halve the learning rate after this many evaluations without gain.", low=0, needs=(TRAINING,), traits=Trait.RECIPE)
 
     def _check(self: Any) -> None:
         if self.eval_only and not (self.model or self.weights):
@@ -201,7 +201,7 @@ class TeacherOptions(Group):
     _heading = "Distillation"
     teacher: str | None = option(None, "Hub name or folder of a trained model with the same tokenizer, whose predictions are learnt too.", traits=Trait.NAME | Trait.ONCE | Trait.ORIGIN, needs=(TRAINING,))
     teacher_weight: float = option(0.5, "The teacher's part of the loss. The labels have the rest.", low=1e-9, high=1, needs=(TRAINING,))
-    teacher_temperature: float = option(1.0, "Both models' logits are divided by this in the teacher's part.", low=0.1, high=100, needs=(TRAINING,))
+    teacher_temperature: float = option(1.0, "Both models' logits are divided by this in the teacher's part.", low=0.1, high=100, needs=(TRAINING,), traits=Trait.RECIPE)
 
     def _check(self) -> None:
         for name in () if self.teacher else ("teacher_weight", "teacher_temperature"):
@@ -229,7 +229,7 @@ class PretrainingOptions(Group):
     budget: str | None = option(None, "Choose the model and its recipe for this much training: a time (30m, 2h) or FLOPs (2e14).", needs=(TRAINING,))
     documents: str | None = option(None, "Where a document ends. A table's row counts as one line. Default: at each row of a table, and at the end of a text file.", choices=("line", "blank-line", "file"), traits=Trait.READING | Trait.FORMAT)
     mlm_probability: float = option(0.15, "The fraction of tokens that become masked positions.", low=1e-9, high=1, traits=Trait.FORMAT, needs=(Need(lambda config: config.masks, "without --mlm"),))
-    recut: bool = option(False, "Cut the training text into blocks at new places in each epoch.", needs=(TRAINING,))
+    recut: bool = option(False, "Cut the training text into blocks at new places in each epoch.", needs=(TRAINING,), traits=Trait.RECIPE)
     budget_flops: float | None = decided(None)  # what --budget came to, or the preset's own
 
     def _check(self: Any) -> None:

@@ -29,6 +29,7 @@ class Trait(enum.Flag):
     DECODING = enum.auto()
     PROMPT = enum.auto()  # text that is put into every input
     CODE = enum.auto()  # it may name functions, which are run only if the command itself names them
+    RECIPE = enum.auto()  # it is seldom worth changing, and so is not in the short help
     LIST = enum.auto()  # given once, it has commas between its values
     # Unless it is given, the data decides it, and it does not carry over to other runs.
     INFERRED = enum.auto()

@@ -85,8 +85,8 @@ class WikitextConfig(groups.TeacherOptions, groups.AdapterOptions, PretrainingCo
 
     mlm: bool = option(False, "Masked in place of causal language modelling.", traits=Trait.FORMAT)
     stride: int | None = option(None, "Tokens between causal evaluation windows. Default: --max-length, so no overlap.", low=1, traits=Trait.FORMAT)
-    residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures whose --dropout is in attention alone.", low=0, high=0.99, traits=Trait.TUNING, needs=(TRAINING,))
-    sampled_softmax: int = option(0, "In training, score about this many of the vocabulary's tokens: the batch's targets and a sample of the rest. 0 scores all.", low=0, traits=Trait.TUNING, needs=(TRAINING,))
+    residual_dropout: float = option(0.0, "Dropout on the embeddings and on what each layer adds, for architectures whose --dropout is in attention alone.", low=0, high=0.99, traits=Trait.RECIPE | Trait.TUNING, needs=(TRAINING,))
+    sampled_softmax: int = option(0, "In training, score about this many of the vocabulary's tokens: the batch's targets and a sample of the rest. 0 scores all.", low=0, traits=Trait.RECIPE | Trait.TUNING, needs=(TRAINING,))
 
     inherits_from = ("wikitext",)
 
@@ -104,10 +104,10 @@ class ElectraConfig(PretrainingConfig):
     """Pretrain an encoder to detect replaced tokens."""
 
     generator: str | None = option(None, "The generator that goes with --model. Default: its generator/ folder.", traits=Trait.NAME | Trait.ORIGIN | Trait.TUNING)
-    generator_size: float = option(0.25, "The generator's fraction of the width (modernbert: of the layers).", low=1e-9, high=1, traits=Trait.SCRATCH)
-    embedding_size: int | None = option(None, "Width of the shared embeddings. Default: --embed-dim.", low=1, traits=Trait.SCRATCH, needs=(Need(lambda config: config.arch == "electra", "without --arch electra"),))
-    d_loss_weight: float = option(50.0, "Weight of the discriminator's loss.", low=0, traits=Trait.FORMAT)
-    correction_weight: float = option(0.0, "Weight of a loss in which the discriminator names the original tokens too.", low=0, traits=Trait.FORMAT)
+    generator_size: float = option(0.25, "The generator's fraction of the width (modernbert: of the layers).", low=1e-9, high=1, traits=Trait.RECIPE | Trait.SCRATCH)
+    embedding_size: int | None = option(None, "Width of the shared embeddings. Default: --embed-dim.", low=1, traits=Trait.RECIPE | Trait.SCRATCH, needs=(Need(lambda config: config.arch == "electra", "without --arch electra"),))
+    d_loss_weight: float = option(50.0, "Weight of the discriminator's loss.", low=0, traits=Trait.RECIPE | Trait.FORMAT)
+    correction_weight: float = option(0.0, "Weight of a loss in which the discriminator names the original tokens too.", low=0, traits=Trait.RECIPE | Trait.FORMAT)
 
     inherits_from = ("electra",)
     lacks_because = dict.fromkeys((groups.AdapterOptions, groups.TeacherOptions), "ELECTRA trains two whole models together, and its generator is its teacher.")
@@ -184,7 +184,7 @@ class PreferConfig(FurtherTuningConfig):
     loss: str = option("dpo", "The loss. Ratings of single replies take kto.", choices=("dpo", "ipo", "simpo", "kto"), traits=Trait.FORMAT, elsewhere=("loss_type",))
     beta: float = option(0.1, "What log-probabilities are multiplied by in the loss. A higher one keeps the model nearer to its reference. With simpo the default is 2.", low=1e-9, high=1e3, traits=Trait.FORMAT)
     sft_weight: float = option(0.0, "Weight of the chosen replies' NLL, which keeps them likely.", low=0, traits=Trait.FORMAT, elsewhere=("rpo_alpha", "cpo_alpha"))
-    simpo_gamma: float = option(0.5, "The margin that simpo asks for.", low=0, traits=Trait.FORMAT, needs=(Need(lambda config: config.loss == "simpo", "without --loss simpo"),))
+    simpo_gamma: float = option(0.5, "The margin that simpo asks for.", low=0, traits=Trait.RECIPE | Trait.FORMAT, needs=(Need(lambda config: config.loss == "simpo", "without --loss simpo"),))
     rejected_weight: float = option(1.0, "In kto, the weight of a bad reply, where a good one has 1.", low=1e-9, traits=Trait.FORMAT, needs=(Need(lambda config: config.loss == "kto", "without --loss kto"),), elsewhere=("undesirable_weight",))
     reference: str | None = option(None, "Hub name or folder of the model that rewards are measured from. Default: the model that the run starts from.", traits=Trait.NAME | Trait.ONCE | Trait.ORIGIN | Trait.FORMAT, elsewhere=("ref_model",))
     target: str | None = option(None, "The column with the chosen reply, or with the reply that is rated.")
@@ -271,7 +271,7 @@ class EmbedConfig(PassagesConfig):
     query_prompt: str | None = option(None, "Text put before every query, such as 'query: '. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("prompts",))
     passage_prompt: str | None = option(None, "Text put before every passage. Default: the model's own.", traits=Trait.FORMAT | Trait.PROMPT, elsewhere=("document_prompt",))
     matryoshka_dims: str | None = option(None, "Train the vector's first values to work alone too, for sizes such as 128,64.", traits=Trait.FORMAT)
-    similarity_scale: float = option(20.0, "What cosines are multiplied by in the loss: 1 over the temperature.", low=1, high=1e3, traits=Trait.FORMAT, elsewhere=("scale", "temperature"))
+    similarity_scale: float = option(20.0, "What cosines are multiplied by in the loss: 1 over the temperature.", low=1, high=1e3, traits=Trait.RECIPE | Trait.FORMAT, elsewhere=("scale", "temperature"))
     modules: str = decided("")  # what a sentence-transformers folder says beside those, as JSON
 
     inherits_from = ("embed",)

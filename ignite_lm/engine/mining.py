@@ -46,7 +46,8 @@ def _unlikely(
     """What is found without the answers, and without what scores nearly as well as the best of them."""
     answers, judged = collection.answers(query), bm25 if cosines is None else cosines
     best = judged[answers].max()
-    is_barred = judged > best - _MARGIN * abs(best)
+    floor = max(0, judged[np.isfinite(judged)].min())  # some models give every pair a high cosine
+    is_barred = judged > best - _MARGIN * abs(best - floor)
     is_barred[[*answers, *collection.itself(query)]] = True
     bm25[is_barred] = judged[is_barred] = -np.inf
     places = list(ranking.found(cosines, bm25, count))

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from chats import base_model
 from ignite_lm import InputError
-from ignite_lm.config import reference
+from ignite_lm.cli import reference
 from ignite_lm.config.given import gather
 from ignite_lm.config.option import values_of
 from ignite_lm.config.recipes import BUILT_IN
@@ -56,9 +56,7 @@ def test_printed_presets_read_back(name, cli):
 def test_the_manuals_reference_is_that_of_the_schemas():
     assert (tiny.ROOT / "docs/options.md").read_text() == reference.page(), reference.__doc__
     names = {name for recipe in BUILT_IN.values() for name in values_of(recipe.schema())}
-    assert {
-        name.replace("-", "_") for name in re.findall(r"^\| `--([\w-]+)", reference.page(), re.M)
-    } == names
+    assert {name.replace("-", "_") for name in re.findall(r"^- `--([\w-]+)", reference.page(), re.M)} == names
 
 
 def test_help_has_the_groups_that_a_workload_honours_with_their_defaults(cli):

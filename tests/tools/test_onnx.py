@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -68,10 +68,8 @@ def test_a_tagger_in_int8_has_its_score_before_and_after(cli):
     )
     assert found["equal_tokenizations"] == 1 and 1e-4 < found["largest_difference"] < 0.5
     assert found["bytes"] < 0.6 * (run.dir / "best/model.safetensors").stat().st_size
-    manual = {}
-    for block in re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs/shipping.md").read_text(), re.S):
-        exec(block.replace("intents-onnx", "out").rpartition("print(")[0] or block, manual)
-    assert manual["tags_of"]("fox red old blue") == [
+    model = runpy.run_path(str(tiny.ROOT / "examples/with_onnx.py"))["Model"]("out")
+    assert model.tag("fox red old blue") == [
         ("fox", "O"),
         ("red", "B-colour"),
         ("old", "O"),

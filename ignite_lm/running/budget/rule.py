@@ -1,7 +1,7 @@
 """The rule of --budget: from FLOPs and a corpus's size to a model and its recipe.
 
 The width decides the model. The tokens that the FLOPs then buy decide the batch, the learning rate and
-the regularisation. docs/budget.md says which constants were measured, and where the others come from.
+the regularisation. docs/pretraining.md says what was measured, and where the others come from.
 """
 
 import math
