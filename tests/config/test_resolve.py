@@ -7,7 +7,7 @@ import pytest
 import tiny
 from chats import base_model
 from ignite_lm import InputError
-from ignite_lm.cli import reference
+from ignite_lm.cli import main, reference
 from ignite_lm.config.given import gather
 from ignite_lm.config.option import values_of
 from ignite_lm.config.recipes import BUILT_IN
@@ -56,7 +56,11 @@ def test_printed_presets_read_back(name, cli):
 def test_the_manuals_reference_is_that_of_the_schemas():
     assert (tiny.ROOT / "docs/options.md").read_text() == reference.page(), reference.__doc__
     names = {name for recipe in BUILT_IN.values() for name in values_of(recipe.schema())}
-    assert {name.replace("-", "_") for name in re.findall(r"^- `--([\w-]+)", reference.page(), re.M)} == names
+    training, others = reference.page().split("## generate")
+    listed = {name.replace("-", "_") for name in re.findall(r"^- `--([\w-]+)", training, re.M)}
+    assert listed == names | {"config", "dry_run", "json", "prepare_only"}
+    for command, section in zip(main.cli.commands.values(), others.split("\n## "), strict=True):
+        assert all(f"`{own.opts[0]}`" in section for own in command.params if own.opts[0].startswith("-"))
 
 
 def test_help_has_the_groups_that_a_workload_honours_with_their_defaults(cli):
