@@ -142,7 +142,7 @@ class HardwareOptions(Group):
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Group):
     _heading = "Evaluation"
-    eval_every: int | None = option(None, "Updates between evaluations. Default: each epoch. Always at the end too.", low=1, needs=(TRAINING,), elsewhere=("eval_steps", "eval_strategy"))
+    eval_every: int | None = option(None, "Updates between evaluations. Default: each epoch, but at most four times if the data chose the epochs. Always at the end too.", low=1, needs=(TRAINING,), elsewhere=("eval_steps", "eval_strategy"))
     eval_limit: int | None = option(None, "Evaluate on a fixed sample of this many examples of each split.", low=1, elsewhere=("max_eval_samples",))
     eval_batch_size: int = option(16, "Examples per evaluation pass. Affects only memory and speed.", low=1, also=("valid_batch_size",), free=True, elsewhere=("per_device_eval_batch_size",))
     eval_first: bool = option(False, "Evaluate before training too, as a baseline.", elsewhere=("eval_on_start",))

@@ -302,3 +302,10 @@ def test_bigbird_is_exported_to_onnx_or_refused(cli):
     folders.write("big_bird", "ForSequenceClassification", hidden_size=16, block_size=2, num_random_blocks=1)
     status, _, errors = cli("export", "model", "onnx", "--format", "onnx")
     assert "Traceback" not in errors and (status == 0 or "big_bird" in errors)
+
+
+def test_a_random_start_gets_as_many_updates_as_the_pretrained_one():
+    options = {"model": tiny.fit("mlm", max_steps=1).dir / "best", "data": "sample", "train_limit": 40}
+    trained, random = (ignite_lm.build("tag", **options, random_init=own).config for own in (False, True))
+    assert (random.epochs, random.batch_size) == (trained.epochs, trained.batch_size) and random.epochs > 3
+    assert not random.freeze_embeddings

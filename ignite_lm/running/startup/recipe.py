@@ -32,10 +32,13 @@ def for_the_model(workload_class: type[Workload], config: Config, source: Source
         return {}
     shape = loading.read_architecture(config.model).get_text_config()
     width, layers = getattr(shape, "hidden_size", 0), getattr(shape, "num_hidden_layers", 0)
-    if config.random_init or not (width and layers):
+    if not (width and layers):
         return {}
     rows = min(sum(map(workload_class.training_rows, source.each)), config.train_limit or math.inf)
-    return _where_silent(config, workload_class.for_pretrained(config, max(1, int(rows)), width, layers))
+    found = workload_class.for_pretrained(config, max(1, int(rows)), width, layers)
+    if config.random_init:  # it is compared with the pretrained start, and so gets as many updates
+        found = {name: value for name, value in found.items() if name in ("epochs", "batch_size")}
+    return _where_silent(config, found)
 
 
 def has_few_rows(config: Config, datasets: Mapping[str, Dataset]) -> bool:
