@@ -128,6 +128,9 @@ def mixture(subject: Subject) -> None:
     if run.config.reads_running_text:  # a block of the joined text may span both sources
         totals = (name for name in ("examples", "tokens", "words") if name in scores)
         joined = {name: first[name] + scores[f"{name}/second"] for name in totals}
+    elif run.config.scored_together_with:  # which searches each source by itself
+        name, share = str(run.config.best_metric), first["examples"] / scores["examples"]
+        joined = {name: share * first[name] + (1 - share) * scores[f"{name}/second"]}
     _agree(joined, scores, "The joined rows of a mixture")
 
 

@@ -119,11 +119,7 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
 
     def to_query(self, value: str | Sequence[str]) -> Query:
         text = value.rstrip("\n") if isinstance(value, str) else "\t".join(value)
-        pair = text.split("\t", 1) if isinstance(value, str) else value
-        if text.strip() and len(pair) != 2:
-            shown = console.excerpt(text, 60)
-            raise InputError(f"{shown!r}: the model takes a query and a passage. Put a tab between them.")
-        return Query(text, pair)
+        return Query(text, text.split("\t", 1) if isinstance(value, str) else value)
 
     def file_queries(self, given: Input) -> Iterator[Query]:
         if not given.has_columns(self.source_columns):
@@ -147,4 +143,7 @@ class Rerank(RerankRecipe, Retrieving[RerankConfig]):
     def predict_queries(
         self, queries: Sequence[Query], decoding: Decoding, wanted: Wanted
     ) -> list[dict[str, Any]]:
+        if odd := next((query for query in queries if len(query.content) != 2), None):
+            shown = console.excerpt(odd.text, 60)
+            raise InputError(f"{shown!r}: the model takes a query and a passage. Put a tab between them.")
         return [{"prediction": own} for own in self.relevance([query.content for query in queries]).tolist()]

@@ -312,7 +312,7 @@ def test_more_rows_need_no_more_memory(runs, ending, cli, monkeypatch):
     )
     monkeypatch.setattr(Classify, "cuts", lambda *_: False)
     monkeypatch.setattr(writing, "_CHUNK", 64)
-    monkeypatch.setattr("ignite_lm.running.using.trained._SORTED_AT_ONCE", 64)
+    monkeypatch.setattr("ignite_lm.running.using.trained.MANY", 64)
     peaks = []
     for count in (1000, 3000):
         write(table([("red fox " * 250,)] * count, ("message",)))
