@@ -17,7 +17,9 @@ def test_help_imports_nothing_heavy():
     script = "import sys, ignite_lm.cli.main as r; r.invoke(['-h']); r.invoke(['electra', '-h'])"
     script += "; print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "--mlm-probability" in output and not {"torch", "numpy", "transformers"} & set(output.split())
+    modules = set(output.splitlines()[-1].split())
+    assert "--mlm-probability" in output and "click" in modules
+    assert not {"torch", "numpy", "transformers"} & modules
 
 
 def test_released_options_stay():
