@@ -1,7 +1,7 @@
 """What a search finds for each query of a collection: candidates to rerank, and hard negatives."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ignite_lm.data.stored import key_of
 from ignite_lm.engine.metrics import ranking, retrieval
 
 _MARGIN = 0.05  # a passage within this share of the answer's score may be one too (NV-Retriever, 2024)
+Bar = Callable[[Collection, Asked, np.ndarray], float]  # from a query's scores, that of an answer
 
 
 def _scored(
@@ -41,11 +42,11 @@ def candidates(collection: Collection, retriever: ranking.Retriever | None, coun
 
 
 def _unlikely(
-    collection: Collection, query: Asked, cosines: np.ndarray | None, bm25: np.ndarray, count: int
+    collection: Collection, query: Asked, cosines: np.ndarray | None, bm25: np.ndarray, count: int, bar: Bar
 ) -> list[int]:
-    """What is found without the answers, and without what scores nearly as well as the best of them."""
+    """What is found without the answers, and without what scores nearly as well as the `bar`."""
     answers, judged = collection.answers(query), bm25 if cosines is None else cosines
-    best = judged[answers].max()
+    best = bar(collection, query, judged)
     floor = max(0, judged[np.isfinite(judged)].min())  # some models give every pair a high cosine
     is_barred = judged > best - _MARGIN * abs(best - floor)
     is_barred[[*answers, *collection.itself(query)]] = True
@@ -62,22 +63,28 @@ def _drawn(places: Sequence[int] | np.ndarray, count: int, query: Asked) -> list
     return rng.choice(places, min(len(places), count), replace=False).tolist()
 
 
+def _best_answer(collection: Collection, query: Asked, scores: np.ndarray) -> float:
+    return float(scores[collection.answers(query)].max())
+
+
+def _own_answer(collection: Collection, query: Asked, scores: np.ndarray) -> float:
+    """The one that it is trained with. For a text with only a class, that is any of the class."""
+    own = [scores[collection.places[text]] for text in query.positives]
+    return float(max(own) if own else np.median(scores[collection.answers(query)]))
+
+
 def negatives(collection: Collection, retriever: ranking.Retriever | None, count: int) -> np.ndarray:
     """The hardest that are no likely answer."""
-    return _table((_unlikely(collection, *own, count) for own in _scored(collection, retriever)), count)
+    each = _scored(collection, retriever)
+    return _table((_unlikely(collection, *own, count, _best_answer) for own in each), count)
 
 
 def to_tell_apart(collection: Collection, retriever: ranking.Retriever | None, count: int) -> np.ndarray:
-    """A sample of what a reranker will be given.
+    """A sample of the hardest, for a reranker.
 
-    Where a class says which are right, those stay. With the hardest negatives alone, each would be nearer
-    to its query than the positive is, and the model would learn to turn the order round.
+    None is nearer to the query than its positive is, or the model would learn to turn the order round.
     """
-
-    def sample(query: Asked, cosines: np.ndarray | None, bm25: np.ndarray) -> list[int]:
-        depth = max(count, ranking.RERANKED)
-        if query.groups:
-            return _drawn(list(ranking.found(cosines, bm25, depth)), count, query)
-        return _drawn(_unlikely(collection, query, cosines, bm25, depth), count, query)
-
-    return _table(itertools.starmap(sample, _scored(collection, retriever)), count)
+    depth, each = max(count, ranking.RERANKED), _scored(collection, retriever)
+    return _table(
+        (_drawn(_unlikely(collection, *own, depth, _own_answer), count, own[0]) for own in each), count
+    )

@@ -273,9 +273,11 @@ def test_llama_cpp_gives_the_same_answers_by_the_exported_schema(data, cli):
     run = tiny.fit("dialogue", **data, json_schema=ORDER, max_steps=60, lr=0.01, eval_every=60)
     assert cli("export", run.dir, "out", "--format", "gguf")[0] == 0
     texts = [row["prompt"] for row in tiny.lines("rows/test.jsonl")]
-    with runtime.serving(Path("out/model.gguf"), 96, "--json-schema-file", "out/json_schema.json") as server:
+    schema = json.loads(Path("out/json_schema.json").read_text())
+    with runtime.serving(Path("out/model.gguf"), 96) as server:
         replies = [
-            server.post("/v1/chat/completions", messages=[{"role": "user", "content": t}]) for t in texts
+            server.post("/v1/chat/completions", messages=[{"role": "user", "content": t}], json_schema=schema)
+            for t in texts
         ]
     found = [json.loads(reply["choices"][0]["message"]["content"]) for reply in replies]
     assert found == list(map(json.loads, ignite_lm.load(run.dir, precision="fp32").generate(texts)))

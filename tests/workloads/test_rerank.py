@@ -15,6 +15,8 @@ import tiny
 from ignite_lm import InputError
 from ignite_lm.data.search.collection import Collection
 from ignite_lm.data.search.layouts import Passages
+from ignite_lm.engine import mining
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.engine.objectives.relevance import targets_of
 
 RNG = random.Random(0)
@@ -177,3 +179,13 @@ def test_a_decoder_keeps_its_two_texts_apart_in_other_programs_too():
     run = tiny.fit("rerank", **on(Path()), model=start, max_steps=2)
     found = [row["prediction"] for row in ignite_lm.load(run.dir, precision="fp32").predict(PAIRS[1:2])]
     assert found == pytest.approx(cross_encoder(run.dir / "best").predict(PAIRS[1:2]), abs=1e-5)
+
+
+def test_no_negative_is_nearer_than_the_positive_even_if_its_class_has_a_nearer_one():
+    angles = {"q": 0, "kin": 5, "nearer": 20, "own": 40, "further": 60, "other": 90}
+    vectors = {text: [np.cos(np.radians(own)), np.sin(np.radians(own))] for text, own in angles.items()}
+    rows = [Passages("q", ["own"], [True], "a"), Passages("other", ["kin"], [True], "a")]
+    collection = Collection([*rows, *map(Passages.alone, ("nearer", "further"))])
+    retriever = Retriever(lambda texts, _: np.array([vectors[text] for text in texts]))
+    found = mining.to_tell_apart(collection, retriever, 2)[0]
+    assert [collection.passages[at] for at in found if at >= 0] == ["further"]

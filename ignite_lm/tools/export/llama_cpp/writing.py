@@ -191,7 +191,7 @@ class Plan:
             return
         if self._subject.workload.output_schema(Decoding()):
             console.remark(
-                f"To hold outputs to the run's schema, give llama-server --json-schema-file {SCHEMA}."
+                f"To hold outputs to the run's schema, send {SCHEMA} as each request's json_schema."
             )
         added = self._subject.workload.tokenizer.added_tokens_decoder.items()
         if ends := [
