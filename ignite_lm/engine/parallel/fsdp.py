@@ -100,6 +100,9 @@ class FullySharded(SingleProcess):
             fully_shard(root, mesh=self._mesh, reshard_after_forward=False)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"FSDP cannot shard this model: {first_line(error)}. Drop --shard.") from None
+        if self.ranks.device.type == "cpu":  # asked for a mean, torch 2.8's gloo gives the sum
+            for unit in (self._root, *layers):
+                unit.set_force_sum_reduction_for_comms(True)
         for name, param in objective.named_parameters():
             vars(param).update(notes[name])
         # By default FSDP prefetches by the order of past calls, which generation makes differ between ranks.

@@ -54,6 +54,7 @@ def _batches(model: Any, lengths: Sequence[int], settings: Any) -> Iterator[list
     """Prompts of like length go together."""
     # Padding would count as repeated tokens, and would shift a model that cannot be told its positions.
     is_shifted = loop.knows(model) and "position_ids" not in inspect.signature(model.forward).parameters
+    is_shifted |= model.config.model_type == loop.SEES_AHEAD
     apart = not model.config.is_encoder_decoder and (settings.no_repeat_ngram_size or is_shifted)
     by_length = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     for _, group in itertools.groupby(by_length, lambda row: lengths[row] if apart else 0):

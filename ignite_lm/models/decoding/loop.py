@@ -20,6 +20,7 @@ from ignite_lm.models.patches.attention import known_padding
 # A look at which rows have ended waits for the device.
 STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 8}
 _SPARE = 96  # tokens that the cache has room for before it first grows
+SEES_AHEAD = "doge"  # where it has no padding, in some releases of transformers
 
 
 def knows(model: Any) -> bool:
@@ -31,7 +32,7 @@ def knows(model: Any) -> bool:
         model, "_is_stateful", False
     )
     takes_a_cache = {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys()
-    return bool(is_plain and takes_a_cache) and model.config.model_type != "prophetnet"
+    return bool(is_plain and takes_a_cache) and model.config.model_type not in ("prophetnet", SEES_AHEAD)
 
 
 class _Rows:
