@@ -151,8 +151,7 @@ class Retrieving(Workload[P]):
         count: int,
     ) -> dict[str, list[str]]:
         """Each query's passages. The run keeps them, as another machine may order close ones otherwise."""
-        asked = [(own.text, sorted(own.positives), sorted(own.groups)) for own in collection.queries]
-        job, cache = digest(search.__name__, count, collection.passages, asked), self.data_source.cache
+        job, cache = digest(search.__name__, count, collection.identity), self.data_source.cache
 
         def write(folder: Path) -> None:
             np.save(folder / "found", search(collection, self._retriever, count))

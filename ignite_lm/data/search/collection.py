@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ignite_lm.data.cache import digest
 from ignite_lm.data.search.layouts import Passages
 from ignite_lm.data.stored import key_of
 
@@ -37,6 +38,11 @@ class Collection:
         self.places = {text: at for at, text in enumerate(self.passages)}
         self._members = {group: self._places_of(texts) for group, texts in members.items()}
         self.queries = [query for query in queries.values() if query.positives or len(self.answers(query))]
+
+    @property
+    def identity(self) -> str:
+        asked = [(own.text, sorted(own.positives), sorted(own.groups)) for own in self.queries]
+        return digest(self.passages, asked)
 
     def _places_of(self, texts: Iterable[str]) -> np.ndarray:
         return np.array(sorted(map(self.places.__getitem__, texts)), np.int64)

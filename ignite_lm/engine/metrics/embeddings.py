@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ignite_lm.data.cache import digest
 from ignite_lm.data.files.writing import beside
 from ignite_lm.data.search.collection import Collection
 from ignite_lm.data.search.examples import NONE, About
@@ -86,8 +85,7 @@ class EmbeddingScores:
 
     def _words(self, collection: Collection) -> tuple[ranking.Words, dict[str, float]]:
         """The index with its scores, which stay the same from one evaluation to the next."""
-        asked = [(own.text, sorted(own.positives), sorted(own.groups)) for own in collection.queries]
-        if (key := digest(collection.passages, asked)) not in self._by_words:
+        if (key := collection.identity) not in self._by_words:
             words = ranking.Words.of(collection.passages)
             each = zip(collection.queries, retrieval.by_words(collection, words), strict=True)
             scores = [retrieval.of_scores(collection, *own) for own in each]
