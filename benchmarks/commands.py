@@ -16,21 +16,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-from outcome.cells import DISTILBERT, MINILM, SMOLLM, Row
+from outcome.cells import CELLS, DISTILBERT, MINILM, SMOLLM, Row
 from outcome.labelling import has_bf16
-from outcomes import HERE, timed, write
+from outcomes import HERE, compared, timed, write
 from retrieval import RERANKER
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUERY = "How is a model made smaller?"
-SIZES = {
-    "classify": (300, 2400),
-    "tag": (100, 540),
-    "lora": (32, 160),
+SIZES = {  # 320 rows are 20 updates
+    "classify": (320, 2400),
+    "tag": (320, 2400),
+    "lora": (320,),
     "predict": (100, 4000),
     "vectors": (100, 4000),
     "corpus": (100, 1500),
-    "rerank": (64, 480),
+    "rerank": (320,),
 }
 EQUAL = "--epochs 1 --batch-size 16 --lr 1e-4 --no-eval-first --freeze-layers 0 --no-freeze-embeddings"
 
@@ -39,14 +39,8 @@ def rows_of(job: str, data: Path) -> list[Row]:
     def read(name: str) -> list[Row]:
         return list(map(json.loads, (data / name).read_text("utf-8").splitlines()))
 
-    def tags(row: Row) -> list[str]:
-        found = ["O"] * len(row["sent_tokens"])
-        for entity in row["entities"]:
-            found[entity["start"] : entity["end"]] = ["B-x"] + ["I-x"] * (entity["end"] - entity["start"] - 1)
-        return found
-
     if job == "tag":
-        return [{"tokens": row["sent_tokens"], "tags": tags(row)} for row in read("chemner-plus/train.json")]
+        return CELLS["wnut-17"].read(data)["train"]
     if job == "corpus":  # so short that neither side cuts or splits them
         return [{"text": " ".join(row["source"])[:700]} for row in read("scitldr/train.jsonl")]
     if job == "rerank":
@@ -188,11 +182,22 @@ def one_text(texts: list[str]) -> str:
     return "One text: " + ", ".join(f"{name} {1e3 * median:.1f} ms" for name, median in medians.items())
 
 
+def one_run(job: str, folder: Path) -> tuple[float, float]:
+    for earlier in folder.parent.glob(f"{folder.name}-run*"):
+        shutil.rmtree(earlier)
+    for earlier in folder.glob("out.*"):
+        earlier.unlink()
+    sides = zip(commands(job, folder), (HERE.parent, HERE), strict=True)
+    ours, other = (timed(command, folder.parent, package)[1]["seconds"] for command, package in sides)
+    return ours, other
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=lambda name: Path(name).resolve())
     parser.add_argument("--jobs", nargs="*", choices=list(SIZES), default=list(SIZES))
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--theirs", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.theirs:
@@ -203,14 +208,9 @@ def main() -> None:
         random.Random(0).shuffle(rows)
         for size in SIZES[job]:
             folder = arguments.work / f"{job}-{size}"
-            for earlier in arguments.work.glob(f"{folder.name}-run*"):
-                shutil.rmtree(earlier)
             write({"train": rows[2 : size + 2], "valid": rows[:1], "test": rows[1:2]}, folder)
-            sides = zip(commands(job, folder), (HERE.parent, HERE), strict=True)
-            ours, other = (
-                timed(command, arguments.work, package)[1]["seconds"] for command, package in sides
-            )
-            print(f"| {job} | {size:,} | {ours:.1f} s | {other:.1f} s | {other / ours:.2f} |", flush=True)
+            runs = [one_run(job, folder) for _ in range(arguments.runs)]
+            print(f"| {job} | {size:,} | {compared(runs)} |", flush=True)
     if "predict" in arguments.jobs:
         print(one_text([row["text"] for row in rows_of("predict", arguments.data)[:200]]))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from outcome.cells import SMOLLM
 from outcome.labelling import has_bf16
-from outcomes import HERE, timed, write
+from outcomes import HERE, compared, timed, write
 
 LONGEST = 96
 JOBS = {"greedy-8": (8, 1), "greedy-128": (128, 1), "samples-2": (2, 8), "samples-24": (24, 8)}
@@ -44,14 +44,30 @@ def characters(file: Path) -> int:
     return sum(len(json.loads(line)["prediction"]) for line in file.open())
 
 
+def one_run(folder: Path, size: int, samples: int, batch_sizes: list[int]) -> tuple[float, float]:
+    """The other side's time is that of its best batch size."""
+    (folder / "ours.jsonl").unlink(missing_ok=True)
+    command = ["-m", "ignite_lm.run", "generate", SMOLLM, "--max-new-tokens", str(LONGEST)]
+    command += ["--input", f"{folder}/test.jsonl", "--output", f"{folder}/ours.jsonl"]
+    if samples > 1:
+        command += ["--temperature", "1", "--num-return-sequences", str(samples), "--seed", "0"]
+    ours = timed(command, folder.parent, HERE.parent)[1]["seconds"]
+    others = [
+        ["-m", "generating", str(folder), "--theirs", str(samples), str(batch_size)]
+        for batch_size in {min(own, size * samples) for own in batch_sizes}
+    ]
+    return ours, min(timed(other, folder.parent, HERE)[1]["seconds"] for other in others)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=lambda name: Path(name).resolve())
     parser.add_argument("--jobs", nargs="*", choices=list(JOBS), default=list(JOBS))
     parser.add_argument(
-        "--batch-sizes", nargs="*", type=int, default=[16, 64], help="that transformers tries"
+        "--batch-sizes", nargs="*", type=int, default=[32, 64], help="that transformers tries"
     )
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--theirs", nargs=2, type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.theirs:
@@ -64,23 +80,9 @@ def main() -> None:
     for job in arguments.jobs:
         (size, samples), folder = JOBS[job], arguments.work / job
         write({"test": prompts[:size]}, folder)
-        command = ["-m", "ignite_lm.run", "generate", SMOLLM, "--max-new-tokens", str(LONGEST)]
-        command += ["--input", f"{folder}/test.jsonl", "--output", f"{folder}/ours.jsonl"]
-        command += ["--temperature", "1", "--num-return-sequences", str(samples), "--seed", "0"] * (
-            samples > 1
-        )
-        ours = timed(command, arguments.work, HERE.parent)[1]["seconds"]
-        other = min(
-            timed(
-                ["-m", "generating", str(folder), "--theirs", str(samples), str(batch)], arguments.work, HERE
-            )[1]["seconds"]
-            for batch in {min(batch, size * samples) for batch in arguments.batch_sizes}
-        )
+        runs = [one_run(folder, size, samples, arguments.batch_sizes) for _ in range(arguments.runs)]
         share = characters(folder / "ours.jsonl") / characters(folder / "other/theirs.jsonl")
-        print(
-            f"| {size} | {samples} | {ours:.1f} s | {other:.1f} s | {other / ours:.2f} | {share:.2f} |",
-            flush=True,
-        )
+        print(f"| {size} | {samples} | {compared(runs)} | {share:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import json
 import os
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,18 @@ def timed(command: list[str], work: Path, package: Path) -> tuple[str, dict[str,
     if status:
         sys.exit(f"{shlex.join(command)} failed:\n{printed[-2000:]}")
     return printed, {"seconds": usage.ru_utime + usage.ru_stime, "MB": usage.ru_maxrss / 1024}
+
+
+def spread(values: list[float], form: str) -> str:
+    """The median, and the range of several."""
+    middle = format(statistics.median(values), form)
+    return f"{middle} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else middle
+
+
+def compared(runs: list[tuple[float, float]]) -> str:
+    """Three cells from our seconds and the other side's in each run: both medians, and their ratio."""
+    ours, other = (statistics.median(side) for side in zip(*runs, strict=True))
+    return f"{ours:.1f} | {other:.1f} | {spread([other / ours for ours, other in runs], '.2f')}"
 
 
 def write(splits: Splits, folder: Path) -> None:

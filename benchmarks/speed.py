@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.models.patches.allocator import TUNABLES
+from outcomes import spread
 
 SMALL = {"tokenizer": "google-bert/bert-base-cased", "embed_dim": 256, "hidden_dim": 1024, "num_layers": 4}
 SMALL |= {"num_heads": 4, "max_length": 128, "dropout": 0.1, "optimizer": "adamw", "train_limit": 4096}
@@ -140,11 +141,6 @@ def start(work: str, side: str, made: str, against: str | None, *more: str) -> s
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
-
-
-def spread(values: list[float], form: str) -> str:
-    middle = format(statistics.median(values), form)
-    return f"{middle} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else middle
 
 
 def compare(work: str, sides: list[str], repeats: int, made: str, against: str | None) -> None:
