@@ -17,7 +17,9 @@ Files = dict[str, str]
 Row = dict[str, Any]
 
 _CONTACT = re.compile(r"@|\d(?:[ ().-]*\d){6}")  # an address, a handle or a phone number
-_INTENTS = "AddToPlaylist BookRestaurant GetWeather PlayMusic RateBook SearchCreativeWork SearchScreeningEvent"
+_INTENTS = (
+    "AddToPlaylist BookRestaurant GetWeather PlayMusic RateBook SearchCreativeWork SearchScreeningEvent"
+)
 _DIALOGUE_FILES = {
     "train": "1 4 7 10 13 16 19 22 25 28 31 34 38 41 44 47 50 59 63 67 87 90 95 98 101 105 108 111 114 119 "
     "122 125",
@@ -83,9 +85,13 @@ def emotions(read: Read) -> Files:
 def _requests(read: Read, name: str) -> list[Row]:
     rows = {}
     for intent in _INTENTS.split():
-        for request in json.loads(read(f"2017-06-custom-intent-engines/{intent}/{name.format(intent)}"))[intent]:
+        for request in json.loads(read(f"2017-06-custom-intent-engines/{intent}/{name.format(intent)}"))[
+            intent
+        ]:
             text = " ".join("".join(part["text"] for part in request["data"]).split())
-            slots = sorted((part["entity"], part["text"].strip()) for part in request["data"] if "entity" in part)
+            slots = sorted(
+                (part["entity"], part["text"].strip()) for part in request["data"] if "entity" in part
+            )
             if len(dict(slots)) == len(slots) and not _CONTACT.search(text):
                 response = json.dumps({"intent": intent} | dict(slots), ensure_ascii=False)
                 rows[text] = {"prompt": text, "response": response}
@@ -151,7 +157,9 @@ def _conversations(read: Read, split: str) -> Iterator[list[str]]:
     for number in map(int, _DIALOGUE_FILES[split].split()):
         for dialogue in json.loads(read(f"{split}/dialogues_{number:03}.json")):
             turns = [turn["utterance"] for turn in dialogue["turns"]]
-            is_private = any(name.startswith(("Banks", "Payment", "Messaging")) for name in dialogue["services"])
+            is_private = any(
+                name.startswith(("Banks", "Payment", "Messaging")) for name in dialogue["services"]
+            )
             if not is_private and all(turn.strip() and not _CONTACT.search(turn) for turn in turns):
                 yield turns
 

@@ -8,7 +8,7 @@ from ignite_lm.config.recipes.base import Recipe
 from ignite_lm.config.resolve import is_honoured
 from ignite_lm.config.schema import Config
 
-PLANNED = "by the budget"
+BY_THE_BUDGET, BY_THE_DATA = "by the budget", "by the data"
 OWN = "This workload"
 # By what they are for, the commands with the arguments of an example.
 GROUPS = {
@@ -57,9 +57,10 @@ def sections(schema: type[Config]) -> dict[str, list[str]]:
 def defaults(recipe: type[Recipe]) -> dict[str, str]:
     """As text, which is empty for an option that is off."""
     values = {name: setting.default for name, setting in declared(recipe.schema).items()}
-    if "quick" in recipe.presets:
-        values |= dict.fromkeys(recipe.defaults({}), PLANNED) | recipe.fixed_defaults({})
-    return {name: value if value is PLANNED else _shown(value) for name, value in values.items()}
+    if "quick" not in recipe.presets:
+        return {name: _shown(value) for name, value in values.items()}
+    shown = {name: _shown(value) for name, value in (values | recipe.defaults({})).items()}
+    return shown | dict.fromkeys(recipe.planned({}), BY_THE_BUDGET if recipe.decided({}) else BY_THE_DATA)
 
 
 def _shown(value: object) -> str:

@@ -75,7 +75,7 @@ class WorkloadCommand(click.Command):
         hidden = [
             option_for(key, setting, hidden=True) for key, setting in accepted.items() if key not in visible
         ]
-        epilog = "In brackets are the defaults of the quick preset. The data and the model may change them."
+        epilog = "In brackets are the defaults. --dry-run shows what the data, the model or a budget decides."
         self._rare = set(named(recipe.schema, Trait.RECIPE))
         super().__init__(
             name, params=[*shown, *hidden], callback=callback, help=recipe.schema.__doc__, epilog=epilog

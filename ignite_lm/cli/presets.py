@@ -15,11 +15,14 @@ def list_all(spec: str | None) -> None:
 def show(spec: str, preset: str, mlm: bool) -> None:
     workload_class = workloads.find(spec)
     given = gather(workload_class.schema, {"preset": preset} | ({"mlm": True} if mlm else {}))
-    settings, values = declared(workload_class.schema), given | workload_class.fixed_defaults(given)
+    settings, planned = declared(workload_class.schema), workload_class.planned(given)
+    values = given | {name: v for name, v in workload_class.defaults(given).items() if name not in planned}
     if amount := workload_class.decided(given).get("budget_flops"):
         del values["tokenizer"]  # it goes with the vocabulary's size
         console.say(
             f"# The other settings are chosen for {console.flops(amount)} FLOPs. --dry-run --json shows them."
         )
+    elif planned:
+        console.say(f"# The data decides {', '.join(planned)}. --dry-run --json shows them.")
     for name, value in values.items():
         console.say(f"{name} = {json.dumps(value, ensure_ascii=False)}  # {settings[name].rules.help}")

@@ -30,7 +30,7 @@ def _setting(name: str, setting: Setting, users: list[str]) -> str:
     notes = [f"- `{flag(name)}`" + ("\\*" if setting.rules.free else ""), setting.rules.help]
     if setting.rules.choices:
         notes.append(f"One of {', '.join(setting.rules.choices)}.")
-    if default not in ("", listing.PLANNED) and not others:
+    if default not in ("", listing.BY_THE_BUDGET, listing.BY_THE_DATA) and not others:
         notes.append(f"[{default}]")
     return " ".join(notes)
 

@@ -12,7 +12,7 @@ from ignite_lm.data.files import text_encoding, writing
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.records import TABLES, Reading
 from ignite_lm.errors import InputError
-from ignite_lm.running.using.searching import Hit
+from ignite_lm.running.using.index import Hit
 from ignite_lm.running.using.trained import Trained, load, row_of_hits
 
 

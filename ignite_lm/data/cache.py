@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from filelock import FileLock
 
@@ -16,7 +16,7 @@ from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
 _VERSION = 5  # raise it when the same input would give another entry
-SECTIONS = (
+Section = Literal[
     "tokens",
     "rows",
     "pairs",
@@ -26,8 +26,10 @@ SECTIONS = (
     "objects",
     "reference",
     "vectors",
+    "models",
     "hashes",
-)
+]
+SECTIONS = get_args(Section)
 _CHECKS = "checks.json"
 _ALWAYS_CHECKED = 1 << 26  # bytes; a larger file is read again only when it has been touched
 
@@ -62,16 +64,16 @@ class Cache:
             atomic.write_text(memo, found)
         return found
 
-    def _path(self, section: str, key: Any) -> Path:
+    def _path(self, section: Section, key: Any) -> Path:
         return self.root / section / digest(_VERSION, key) / "entry"
 
     def is_whole(self, entry: Path) -> bool:
         return _is_whole(entry)
 
-    def has(self, section: str, key: Any) -> bool:
+    def has(self, section: Section, key: Any) -> bool:
         return _is_whole(self._path(section, key))
 
-    def entry(self, section: str, key: Any, build: Callable[[Path], None]) -> Path:
+    def entry(self, section: Section, key: Any, build: Callable[[Path], None]) -> Path:
         """The folder for `key`. `build` fills it if it is missing or damaged."""
         path = self._path(section, key)
         home = path.parent

@@ -67,9 +67,8 @@ def test_help_has_the_groups_that_a_workload_honours_with_their_defaults(cli):
     electra, tag, own = (
         cli(name, "-h")[1] for name in ("electra", "tag", tiny.ROOT / "tests/stored/classify.py")
     )
-    assert re.search(r"--mlm-probability X [^[]*\[0.2\]", electra) and re.search(
-        r"--epochs N [^[]*\[3\]", tag
-    )
+    assert re.search(r"--mlm-probability X [^[]*\[0.2\]", electra)
+    assert re.search(r"--epochs N [^[]*\[by\s+the\s+data\]", tag) and re.search(r"--seed N [^[]*\[0\]", tag)
     assert "LoRA and freezing:" in tag and "LoRA" not in electra and "Decoding:" not in tag
     assert "--smoothing" in own and "--model " in own and "--dropout" not in own and "--arch" not in own
 

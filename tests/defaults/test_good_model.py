@@ -16,6 +16,7 @@ import ignite_lm
 import labelled
 import launching
 import tiny
+from ignite_lm.config.option import values_of
 from ignite_lm.config.recipes import BUILT_IN
 from ignite_lm.engine import linear_fit
 from ignite_lm.engine.metrics import simple
@@ -249,6 +250,20 @@ def test_a_larger_model_is_tried_only_where_the_quick_one_falls_short(blind, exp
     candidates("en/large")
     assert chosen(colours("bird", "tree", "cold", "rain", "warm", "sings", "walks")) == expected
     assert ("en/large" in (said := opening())) == blind and "en/quick" in said
+
+
+def test_a_printed_preset_leaves_the_model_and_the_recipe_to_the_data(candidates, cli):
+    candidates("en/quick")
+    Path("preset.toml").write_text(cli("presets", "classify", "quick")[1])
+    data = {"data": colours("bird", "tree", "cold", "rain", "warm"), "cache_dir": Path("cache").resolve()}
+    bare, printed = (
+        ignite_lm.build("classify", **data, **own).config for own in ({}, {"config": "preset.toml"})
+    )
+    assert bare.model == "en/quick" and values_of(printed) == values_of(bare) | {"run_dir": printed.run_dir}
+    said = " ".join(cli("classify", "--help")[1].split())
+    assert "[by the data]" in said and "distilbert" not in said
+    assert cli("cache", "--cache-dir", "cache", "--clear")[0] == 0
+    assert not [path for path in Path("cache").rglob("*") if path.is_file()]
 
 
 def test_another_script_gets_a_multilingual_model_if_one_is_at_hand(candidates):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ignite_lm.config import schema as schemas
-from ignite_lm.config.option import Trait, Values, defaults_of
+from ignite_lm.config.option import Trait, Values, declared, defaults_of
 from ignite_lm.errors import InputError
 
 # Newly initialised weights, a whole model's or an adapter's, need a higher learning rate.
@@ -46,9 +46,13 @@ class Recipe:
         return {}
 
     @classmethod
-    def fixed_defaults(cls, given: Values) -> Values:
-        """The `defaults` that start-up does not choose anew."""
-        return cls.defaults(given)
+    def planned(cls, given: Values) -> list[str]:
+        """The settings that start-up chooses anew, whatever `defaults` says."""
+        if not cls.schema.follows_data or given.get("preset", "quick") != "quick":
+            return []
+        names = [*cls.for_pretrained(cls.schema(), examples=1, width=1, layers=1), "max_length"]
+        names += ["model"] if cls.candidates else []
+        return names + (["max_new_tokens"] if "max_new_tokens" in declared(cls.schema) else [])
 
     @classmethod
     def _describing(cls, given: Values) -> list[str]:

@@ -57,7 +57,7 @@ class _ReplyingRecipe(Recipe):
         if examples > _ENOUGH_FOR_ALL_LAYERS:
             found = {name: value for name, value in found.items() if name == "lr"}
         epochs = _epochs(examples) + 1 if in_json else _epochs(examples) // 2
-        found |= {"batch_size": 8} if in_json and epochs > 2 else {}
+        found["batch_size"] = 8 if in_json and epochs > 2 else config.batch_size
         return found | {"epochs": max(config.epochs or 0, epochs)}
 
 

@@ -26,9 +26,8 @@ class _Pretraining(Recipe):
         return {"budget_flops": amount} if is_planned else {}
 
     @classmethod
-    def fixed_defaults(cls, given: Values) -> Values:
-        planned = (*_PLANNED, *named(cls.schema, Trait.SCRATCH)) if cls.decided(given) else ()
-        return {name: value for name, value in cls.defaults(given).items() if name not in planned}
+    def planned(cls, given: Values) -> list[str]:
+        return [*_PLANNED, *named(cls.schema, Trait.SCRATCH)] if cls.decided(given) else []
 
     @classmethod
     def defaults(cls, given: Values) -> Values:

@@ -102,20 +102,20 @@ class EmbeddingScores:
             vectors = functional.normalize(encoded[:, :size]).numpy()
             return retrieval.without_itself(collection, ranking.cosines(vectors[asked], vectors[searched]))
 
-        def scored(size: int) -> list[dict[str, Any]]:
-            each = zip(queries, cosines(size), strict=True)
-            return [retrieval.of_scores(collection, *own, self._objective.scale) for own in each]
-
-        words, of_words = self._words(collection)
-        found: dict[str, Any] = retrieval.means(each := scored(whole), (*retrieval.SCORES, "loss"))
+        (words, of_words), scale = self._words(collection), self._objective.scale
+        each, fused = [], []
+        for query, by_vectors, by_words in zip(
+            queries, cosines(whole), retrieval.by_words(collection, words), strict=True
+        ):
+            each.append(retrieval.of_scores(collection, query, by_vectors, scale))
+            places = ranking.found(by_vectors, by_words, ranking.FUSED_DEPTH)
+            fused.append(retrieval.of_places(collection, query, places))
+        found: dict[str, Any] = retrieval.means(each, (*retrieval.SCORES, "loss"))
         for size in smaller:
-            own = retrieval.means(scored(size), ("ndcg_at_10", "loss"))
+            pairs = zip(queries, cosines(size), strict=True)
+            scores = [retrieval.of_scores(collection, *own, scale) for own in pairs]
+            own = retrieval.means(scores, ("ndcg_at_10", "loss"))
             found |= {at_size("ndcg_at_10", size): own["ndcg_at_10"], "loss": found["loss"] + own["loss"]}
-        both = zip(queries, cosines(whole), retrieval.by_words(collection, words), strict=True)
-        fused = [
-            retrieval.of_places(collection, query, ranking.found(by_vectors, by_words, ranking.FUSED_DEPTH))
-            for query, by_vectors, by_words in both
-        ]
         predictions = [
             retrieval.prediction(
                 query, collection.passages[own["first"]], collection.references(query), own["rank"]

@@ -15,15 +15,12 @@ import torch
 
 from ignite_lm import console
 from ignite_lm.config.option import flag
-from ignite_lm.data.cache import digest
 from ignite_lm.data.files.columns import Input
 from ignite_lm.data.files.json_records import typed
 from ignite_lm.data.files.records import Reading
 from ignite_lm.data.files.writing import beside
-from ignite_lm.data.search.corpus import identity as corpus_identity
 from ignite_lm.engine.acceleration import set_to_work
-from ignite_lm.engine.metrics.directions import FUSED
-from ignite_lm.engine.metrics.ranking import RERANKED, Retriever
+from ignite_lm.engine.metrics.ranking import Retriever
 from ignite_lm.engine.parallel.ranks import Ranks, choose_device
 from ignite_lm.engine.precision import Precision, is_bf16
 from ignite_lm.errors import InputError, RunError
@@ -34,8 +31,9 @@ from ignite_lm.models.patches import global_state
 from ignite_lm.models.patches.probe import probing
 from ignite_lm.running.model.assembly import Use
 from ignite_lm.running.using import python_rows
+from ignite_lm.running.using.index import Hit
 from ignite_lm.running.using.opening import open_any, run_of
-from ignite_lm.running.using.searching import RANKINGS, Hit, Index, checksum, reranked
+from ignite_lm.running.using.searching import Search, retriever_of
 from ignite_lm.store.folder import RunFolder
 from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.in_use import MANY
@@ -87,8 +85,7 @@ class Trained:
         self.dir = folder and folder.path
         self.model = workload.objective.model
         self.tokenizer = workload.tokenizer
-        self._index: Index | None = None  # of the corpus that was last searched
-        self._rerankers: dict[Any, Trained] = {}  # likewise
+        self._rerankers: dict[Any, Trained] = {}  # the last one that a search named
         config = replace(self.config, precision=precision or self.config.precision)
         self._precision = set_to_work(workload.objective, config, Ranks(choose_device(device)))[1]
 
@@ -148,23 +145,17 @@ class Trained:
     def found(
         self, queries: Iterable[Query], corpus: Input, count: int, by: str | None, reranker: Any = None
     ) -> Iterator[tuple[Query, list[Hit]]]:
-        """An empty query has no hits."""
-        by = by or ("both" if self._gains_from_words else "vectors")
-        if by not in RANKINGS or not (type(count) is int and count > 0):
-            raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(RANKINGS)}.")
-        relevance = reranker and self._reranker(reranker).relevance
-        index, each = self._index_of(corpus), iter(queries)
-        while chunk := list(itertools.islice(each, MANY)):
-            texts = [query.text for query in chunk if query.text.strip()]
-            found = index.hits(texts, max(count, RERANKED) if relevance else count, by)
-            found = reranked(texts, found, relevance) if relevance else found
-            yield from ((query, next(found)[:count] if query.text.strip() else []) for query in chunk)
+        return self._search(queries, corpus, count, by, reranker and self._reranker(reranker).relevance)
 
     @cached_property
-    def _gains_from_words(self) -> bool:
-        """Unless its run's validation shows that BM25 makes its ranking worse."""
-        scores = self.metrics.get("valid") or {}
-        return scores.get(f"{FUSED}ndcg_at_10", 1) >= scores.get("ndcg_at_10", 0)
+    def _search(self) -> Search:
+        return Search(self.workload, lambda: self.retriever)
+
+    @property
+    def retriever(self) -> Retriever:
+        return retriever_of(
+            self.workload, self._embedded, self._precision.name, self.metrics.get("valid") or {}
+        )
 
     def _reranker(self, named: "str | Path | Trained") -> "Trained":
         if isinstance(named, Trained):
@@ -182,18 +173,6 @@ class Trained:
             found = load(named, "rerank" if has_head else None, *settings, cache_dir=self.config.cache_dir)
             self._rerankers = {named: found}
         return self._rerankers[named]
-
-    def _index_of(self, corpus: Input) -> Index:
-        fits, cache = self.workload.searcher().fits, self.workload.data_source.cache
-        if not self._index or self._index.identity != corpus_identity(corpus, cache):
-            self._index = Index(corpus, cache, self.retriever, fits)
-        return self._index
-
-    @property
-    def retriever(self) -> Retriever:
-        settings = self.workload.searcher().settings
-        identity = digest(checksum(self.workload.objective), settings, self._precision.name)
-        return Retriever(self._embedded, identity, self._gains_from_words)
 
     def _embedded(self, texts: Sequence[str], prompt: str) -> np.ndarray:
         vectors = self.workload.searcher().vectors
