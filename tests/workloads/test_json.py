@@ -242,8 +242,16 @@ def test_targets_fit_in_any_usual_style(style):
         ("No JSON", ['{"a": null}'], 0, False),
         ("{}", ['{"a": null}'], 1, False),
         ("[" * 100_000, ["{}"], 0, False),
+        (
+            '[{"n": "x", "p": 2}, {"n": "y", "p": 1}]',
+            ['[{"n": "x", "p": 1}, {"n": "y", "p": 2}]'],
+            0.5,
+            False,
+        ),
+        ('[{"n": "x", "p": 1}, {"n": "x"}]', ['[{"n": "x"}, {"n": "x", "p": 1}]'], 1, False),
+        ('{"a": [[1, 4], [2, 3]]}', ['{"a": [[1, 2], [3, 4]]}'], 0.5, False),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_json_is_compared_as_values(prediction, references, f1, matches):
     assert answers.json_scores([prediction], [references])["field_f1"] == pytest.approx(f1)

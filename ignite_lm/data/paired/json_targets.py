@@ -47,9 +47,9 @@ def unescaped(text: str) -> str:
     return _ESCAPED.sub(letters, text) if "\\u" in text and is_an_object(text) else text
 
 
-def parts(value: Any) -> Iterator[tuple[str, Any]]:
+def parts(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The value and all that it holds, each with its path, such as `items[].price`."""
-    waiting = [("", value)]
+    waiting = [(path, value)]
     while waiting:
         path, part = waiting.pop()
         yield path, part

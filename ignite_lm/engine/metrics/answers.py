@@ -1,5 +1,6 @@
 """Scores of answers that are right or wrong: as a whole, or for JSON field by field."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -19,28 +20,49 @@ def matches(prediction: str, references: Sequence[str]) -> bool:
     )
 
 
-def _fields(text: str) -> Fields:
-    """A list's items count in any order. Null and empty values are no fields, since most may be null."""
-    if (value := parsed(text)) is None:
-        return Counter([("(no JSON)", text)])
-    found = parts(value)
-    return Counter((path, v) for path, v in found if v not in (None, "") and not isinstance(v, dict | list))
+def _fields(value: Any, path: str = "") -> Fields:
+    """Null and empty values are no fields, since most may be null."""
+    found = parts(value, path)
+    return Counter((at, v) for at, v in found if v not in (None, "") and not isinstance(v, dict | list))
+
+
+def _shared(said: Any, wanted: Any, path: str) -> Fields:
+    """A list's items count in any order, but each is compared with only one of the other list's."""
+    found: Fields = Counter()
+    if isinstance(said, dict) and isinstance(wanted, dict):
+        for key in said.keys() & wanted.keys():
+            found += _shared(said[key], wanted[key], f"{path}.{key}" if path else key)
+    elif isinstance(said, list) and isinstance(wanted, list):
+        places = itertools.product(range(len(said)), range(len(wanted)))
+        pairs = [(_shared(said[one], wanted[other], f"{path}[]"), one, other) for one, other in places]
+        free, others = set(range(len(said))), set(range(len(wanted)))
+        for own, one, other in sorted(pairs, key=lambda pair: -pair[0].total()):
+            if one in free and other in others:
+                found += own
+                free.remove(one)
+                others.remove(other)
+    elif said == wanted:
+        return _fields(said, path)
+    return found
 
 
 class Compared(NamedTuple):
     said: Fields
     wanted: Fields
+    right: Fields
 
     @property
     def sizes(self) -> tuple[int, int]:
         """Twice the right fields, and those of both sides."""
-        return 2 * (self.said & self.wanted).total(), self.said.total() + self.wanted.total()
+        return 2 * self.right.total(), self.said.total() + self.wanted.total()
 
 
 def compared(prediction: str, references: Sequence[str]) -> Compared:
     """With the reference that is nearest."""
-    said = _fields(prediction)
-    return max((Compared(said, _fields(text)) for text in references), key=lambda each: f1([each]))
+    values = ((parsed(text), text) for text in (prediction, *references))
+    said, *wanted = ({"(no JSON)": text or " "} if value is None else value for value, text in values)
+    each = (Compared(_fields(said), _fields(own), _shared(said, own, "")) for own in wanted)
+    return max(each, key=lambda own: f1([own]))
 
 
 def f1(rows: Sequence[Compared]) -> float:
@@ -57,9 +79,9 @@ def json_scores(predictions: Sequence[str], references: Sequence[Sequence[str]])
 
 def by_field(rows: Sequence[Compared]) -> list[dict[str, Any]]:
     """Those with the most mistakes first."""
-    right = Counter(path for row in rows for path, _ in (row.said & row.wanted).elements())
-    missed = Counter(path for row in rows for path, _ in (row.wanted - row.said).elements())
-    wrong = Counter(path for row in rows for path, _ in (row.said - row.wanted).elements())
+    right = Counter(path for row in rows for path, _ in row.right.elements())
+    missed = Counter(path for row in rows for path, _ in (row.wanted - row.right).elements())
+    wrong = Counter(path for row in rows for path, _ in (row.said - row.right).elements())
     return [
         {"name": path, "f1": 2 * right[path] / (2 * right[path] + mistakes)}
         | {"right": right[path], "missed": missed[path], "wrong": wrong[path]}
