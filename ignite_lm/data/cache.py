@@ -15,7 +15,7 @@ from filelock import FileLock
 from ignite_lm.errors import InputError, first_line
 from ignite_lm.store import atomic
 
-_VERSION = 5  # raise it when the same input would give another entry
+_VERSION = 6  # raise it when the same input would give another entry
 Section = Literal[
     "tokens",
     "rows",

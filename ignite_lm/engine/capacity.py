@@ -1,10 +1,9 @@
-"""How much a pass should hold on a GPU: no more than its memory takes, and enough to keep it busy."""
+"""How many examples a pass may hold, for the memory that it has."""
 
 import math
 
 import torch
 
-from ignite_lm import console
 from ignite_lm.config.schema import Config
 from ignite_lm.data import sampling
 from ignite_lm.data.loaders import Dataset
@@ -21,8 +20,6 @@ _A_FEATURE = (
 _EXPERTS = 8
 _ACTIVATIONS = 1 << 27  # without CUDA, the tokens x layers x width of a pass, which is some 10 GB
 _IN_FINE_TUNING = 1 << 24  # likewise, so that a default run stays under 3 GB
-_HOST_SECONDS = 2e-3  # to launch the kernels of a layer, forward and backward
-_TOO_SMALL = 0.25  # of that time in which the card has work
 _SAMPLE = 64  # examples
 
 
@@ -30,10 +27,6 @@ def _features(objective: Objective) -> int:
     """The inputs and outputs of the layers' matrices. A token passes through several of stacked experts."""
     weights = (param for stack in layer_stacks(objective) for param in stack.parameters() if param.ndim > 1)
     return sum(sum(each.shape[-2:]) * (min(len(each), _EXPERTS) if each.ndim > 2 else 1) for each in weights)
-
-
-def _own_examples(config: Config, ranks: Ranks) -> int:
-    return math.ceil(config.batch_size / ranks.size)
 
 
 def mean_length(train: Dataset) -> float:
@@ -58,29 +51,6 @@ def micro_batch_size(
     state //= min(ranks.size, torch.cuda.device_count()) if config.shard else 1
     free = _USABLE * torch.cuda.get_device_properties(ranks.device).total_memory - _FOR_THE_LOSS - state
     token = _A_FEATURE * _features(objective) * (2 if config.precision == "fp32" else 1)
-    own = _own_examples(config, ranks)
+    own = math.ceil(config.batch_size / ranks.size)
     passes = math.ceil(own / max(1, free // max(1, token * length)))
     return math.ceil(own / passes) if passes > 1 else None
-
-
-def advise_on_small_steps(
-    objective: Objective, train: Dataset, config: Config, ranks: Ranks, dtype: torch.dtype
-) -> None:
-    """By an estimate, since a GPU that waits for its host looks like a slow one."""
-    layers = sum(map(len, layer_stacks(objective)))
-    if ranks.device.type != "cuda" or not layers:
-        return
-    card, own = torch.cuda.get_device_properties(ranks.device), _own_examples(config, ranks)
-    per_unit = 3e11 if dtype == torch.float32 else 3e12 if card.major == 9 else 1e12  # FLOPs a second
-    length = mean_length(train)
-    each = 6 * length * sum(param.numel() for param in objective.own_parameters()) / layers
-    enough = _HOST_SECONDS * per_unit * card.multi_processor_count / each
-    if (size := min(own, config.micro_batch_size or own)) >= _TOO_SMALL * enough:
-        return
-    option = "--micro-batch-size" if size < own else "--batch-size, which makes it another run,"
-    console.notice(
-        f"A pass of about {size * length:,.0f} tokens is too small to keep a GPU like this busy"
-        + f", so {ranks.size} of them gain little over one" * (ranks.size > 1)
-        + f". Raise {option} until a pass has some {1 << round(math.log2(enough)):,} examples on each GPU, "
-        "if they fit, or train a wider model."
-    )

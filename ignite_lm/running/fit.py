@@ -9,7 +9,6 @@ from typing import Any
 
 from ignite_lm import console
 from ignite_lm.data.loaders import TrainingLoader
-from ignite_lm.engine import capacity
 from ignite_lm.engine.handlers.evaluation import Result
 from ignite_lm.engine.handlers.losses import Diverged
 from ignite_lm.engine.handlers.order import Handlers
@@ -131,9 +130,6 @@ class Fitting:
         console.table(self._setup.describe() | {"Device": hardware, "Folder": str(self._folder.path)})
         if ranks.device.type == "cpu" and self._trainer.total:
             allocator.advise_once()
-        if self._trainer.total:
-            config, train = self._setup.config, self._loader.dataset
-            capacity.advise_on_small_steps(strategy.objective, train, config, ranks, self._precision.dtype)
         if restored := handlers.checkpoints.restore():
             console.say(f"Resuming from {restored}.")
         elif (ended := ranks.broadcast(folder.result())).get("step") and not _has_failed(ended):

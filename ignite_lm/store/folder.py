@@ -6,7 +6,6 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,20 @@ def check_format(found: Any, path: Path, newest: int = FORMAT) -> None:
         raise InputError(f"{path} has format {found}, and this version reads {newest}. Upgrade ignite_lm.")
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.json"
+        self.metrics = path / "metrics.json"
+        self.history = path / "history.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.best = path / "best"
+        self.tokenizer = path / "tokenizer"
+        self.architecture = path / "architecture"
+        self.reference = path / "reference.safetensors"
+        self.kept = path / "searched.safetensors"
+        self.trained_rows = path / "rows.safetensors"
+        self.report = path / "report.html"
 
     @classmethod
     def new(cls, name: str) -> "RunFolder":
@@ -42,50 +52,6 @@ class RunFolder:
                     path.mkdir(parents=True)
                     break
         return cls(path)
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.json"
-
-    @property
-    def history(self) -> Path:
-        return self.path / "history.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.path / "tokenizer"
-
-    @property
-    def architecture(self) -> Path:
-        return self.path / "architecture"
-
-    @property
-    def reference(self) -> Path:
-        return self.path / "reference.safetensors"
-
-    @property
-    def kept(self) -> Path:
-        return self.path / "searched.safetensors"
-
-    @property
-    def trained_rows(self) -> Path:
-        return self.path / "rows.safetensors"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
 
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.jsonl"

@@ -16,7 +16,6 @@ from ignite.engine import Events
 from ignite_lm import console
 from ignite_lm.config.option import Values
 from ignite_lm.data import sampling
-from ignite_lm.data.labelled.examples import text_hash
 from ignite_lm.data.labelled.layout import Labelled
 from ignite_lm.data.mixture import Mixture
 from ignite_lm.data.rows import Rows
@@ -163,7 +162,7 @@ class Audit:
             )
         train: list[Any] = [rows for split, rows in self.rows if split == "train" and trains]
         joined: Any = Mixture({str(at): rows for at, rows in enumerate(train)}) if train else []
-        hashes = np.fromiter(map(text_hash, joined), np.int64) % self._folds
+        hashes = np.fromiter((row.keys()[0] for row in joined), np.int64) % self._folds
         for fold in range(self._folds):
             if len(own := sampling.Subset(joined, np.flatnonzero(hashes == fold).tolist())):
                 yield "train", own, self._of_fold(fold, own, [rows.identity for rows in train])

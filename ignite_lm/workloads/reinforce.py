@@ -16,9 +16,10 @@ from ignite_lm.config.schema import ReinforceConfig
 from ignite_lm.data import sampling
 from ignite_lm.data.batches import Batch, Example, lengths
 from ignite_lm.data.files.columns import Account
+from ignite_lm.data.paired.encoded import Prompts
 from ignite_lm.data.paired.formats import Format
 from ignite_lm.data.paired.json_targets import is_an_object, key_orders
-from ignite_lm.data.paired.prompts import PROMPTS, Prompts
+from ignite_lm.data.paired.reading import PROMPTS
 from ignite_lm.data.rows import read_splits
 from ignite_lm.data.source import Source
 from ignite_lm.data.tokenization.codec import Codec

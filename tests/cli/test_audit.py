@@ -20,7 +20,7 @@ def test_changed_labels_come_first(name, cli):
             row["tags"][0] = "B-colour" if row["tags"][0] == "O" else "O"
         else:
             row["label"] = "red" if row["label"] == "blue" else "blue"
-    run = build(name, rows, max_steps=60, eval_every=60, lr=0.005)
+    run = build(name, rows, max_steps=120, eval_every=120, lr=0.005)
     run.fit()
     status, output, _ = cli("audit", run.dir, "--output", "audit.jsonl")
     found = tiny.lines("audit.jsonl")

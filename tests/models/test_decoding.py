@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from families import MODELS, stock
+from ignite_lm import InputError
 from ignite_lm.models.decoding import cache, generation, loop
 from ignite_lm.models.decoding.generation import generate
 from ignite_lm.models.decoding.settings import Decoding
@@ -205,3 +206,11 @@ def test_threads_may_generate_from_one_model():
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: written(ours, beam_size=3), range(6)))
     assert found == [by_transformers(plain, num_beams=3)] * 6
+
+
+@pytest.mark.parametrize(
+    ("given", "said"), [({"top_p": 2}, "at most 1"), ({"beam_size": 1.5}, "whole number")]
+)
+def test_a_setting_out_of_its_range_is_refused(given, said):
+    with pytest.raises(InputError, match=said):
+        Decoding(**given)

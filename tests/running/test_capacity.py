@@ -1,7 +1,6 @@
 """What a GPU's pass should hold, with a stand-in for the card."""
 
 import math
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,7 @@ GPU = torch.device("cuda")
 
 @pytest.fixture
 def card(monkeypatch):
-    found = SimpleNamespace(total_memory=80 << 30, major=9, multi_processor_count=132)
+    found = SimpleNamespace(total_memory=80 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
     return found
 
@@ -43,19 +42,3 @@ def test_a_planned_micro_batch_follows_the_card_and_splits_the_batch_evenly(card
     assert capacity.micro_batch_size(objective, config, Ranks(GPU, 0, 8)) is None
     card.total_memory = 1 << 30
     assert capacity.micro_batch_size(objective, config, Ranks(GPU)) == 1
-
-
-@pytest.mark.parametrize(
-    ("settings", "ranks", "said"),
-    [
-        ({"batch_size": 16}, 1, None),
-        ({"batch_size": 16}, 8, "2,048 tokens.*8 of them gain little.*Raise --batch-size"),
-        ({"batch_size": 64, "micro_batch_size": 1}, 1, "1,024 tokens.*Raise --micro-batch-size"),
-    ],
-)
-def test_a_pass_that_is_too_small_for_the_card_is_told_what_to_raise(card, settings, ranks, said, capsys):
-    objective, config = gpt2(**settings)
-    train = SimpleNamespace(examples=[{"input_ids": [0] * 1024}] * 3)
-    capacity.advise_on_small_steps(objective, train, config, Ranks(GPU, 0, ranks), torch.bfloat16)
-    notices = capsys.readouterr().err
-    assert re.search(said, notices) if said else not notices

@@ -114,6 +114,7 @@ def test_a_model_that_is_built_from_changed_data_is_refused():
         (Head, "terms", {"loss": ("examples", 1.0)}, "`terms` gives each term"),
         (Head, "terms", {"loss": (1.0, "tokens")}, r"'tokens'.*count\(\)"),
         (Head, "logged", ["loss"], "`logged` gives each sum"),
+        (Head, "logged", {"right": "examples"}, "'right'"),
         (Head, "forward", lambda self, inputs: self.head.bias.sum(), "Return a dict"),
         (Head, "forward", lambda self, inputs: {"loss": self.head.bias}, "a tensor of one number"),
         (Head, "forward", lambda self, inputs: {"loss": 1.0}, "a tensor of one number"),

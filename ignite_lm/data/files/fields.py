@@ -182,10 +182,16 @@ class Field:
         )
 
 
-def as_list(cell: Any) -> Any:
-    """The list that a table's cell spells, as JSON or as pandas writes one. Any other cell stays as it is."""
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+def spelt(text: str) -> Any:
+    """The list or object that a table's cell spells, as JSON or as pandas writes one, or else the text."""
+    as_python = _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text)
+    for parse, written in ((json.loads, text), (ast.literal_eval, as_python)):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            found = ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
-            return cell if too_deep(found) else found
-    return cell
+            found = parse(written)
+            return text if isinstance(found, list | dict) and too_deep(found) else found
+    return text
+
+
+def as_list(cell: Any) -> Any:
+    """Any cell that spells no list stays as it is."""
+    return spelt(cell) if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") else cell

@@ -1,6 +1,5 @@
 """Labelled rows as examples."""
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,10 +12,6 @@ from ignite_lm.data.stored import tokenized
 
 _LABEL = "label "
 Encode = Callable[[Labelled], list[Example]]
-
-
-def text_hash(row: Labelled) -> int:
-    return zlib.crc32("".join(f"{text}\0" for text in row.texts).encode())
 
 
 class Examples(Sequence[Example]):
@@ -54,4 +49,4 @@ class Examples(Sequence[Example]):
         """Of each example's row, which equal texts share."""
         own = 0
         for number, example in self._stored:
-            yield (own := own if example["part"] else text_hash(self._rows[number]))
+            yield (own := own if example["part"] else self._rows[number].keys()[0])

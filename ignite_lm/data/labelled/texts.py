@@ -1,7 +1,5 @@
 """Tables of texts with one label, several, or a number."""
 
-import ast
-import contextlib
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +7,7 @@ from typing import Any, NamedTuple
 from ignite_lm.config.schema import ClassifyConfig
 from ignite_lm.data.files import records
 from ignite_lm.data.files.columns import Columns, Input, Table
-from ignite_lm.data.files.fields import Field, as_list
+from ignite_lm.data.files.fields import Field, as_list, spelt
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.labelled import annotation_tools, label_first
 from ignite_lm.data.labelled.layout import Labelled, LabelledFile
@@ -52,8 +50,7 @@ def _places(record: Record, cells: list[Any], where: str) -> Labels:
 def _unpacked(cell: Any) -> Any:
     """The labels of a tuple, a set or Label Studio's `choices`, also as a table's cell spells them."""
     if isinstance(cell, str) and re.fullmatch(r"[({\[].*[)}\]]", cell, re.S) and re.search("['\"]", cell):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            cell = ast.literal_eval(cell.replace("np.str_(", "("))
+        cell = spelt(cell.replace("np.str_(", "("))
     if isinstance(cell, dict) and list(cell) == ["choices"]:
         return cell["choices"]
     return sorted(cell, key=str) if isinstance(cell, set | tuple) else cell

@@ -98,3 +98,28 @@ def for_scoring(
 ) -> Encoded:
     key = digest([(row.context, row.replies, row.variables) for row in rows])
     return Encoded(rows.__getitem__, len(rows), key, format_, cache, references)
+
+
+class Prompts(Sequence[Example]):
+    too_long = 0  # a long prompt is cut
+
+    def __init__(self, rows: Rows, limit: int | None, format_: Format, cache: Cache) -> None:
+        self._rows = sample = sampling.limited(rows, limit)
+
+        def encode(at: int) -> tuple[list[Any], dict[str, bool]]:
+            row = sample[at]
+            try:
+                return [format_.prompt(row)], {"cut": format_.cuts(row)}
+            except Refusal as error:
+                raise InputError(f"{row.file}, line {row.line}: {error}") from None
+
+        key = ("prompts", rows.identity, limit, repr(format_), format_.codec.identity)
+        self._stored, counts = tokenized(cache, key, len(sample), encode, format_.codec.threadsafe)
+        self.rows, self.cut = len(sample), counts["cut"]
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        ids, row = self._stored[index], self._rows[index]
+        return {"input_ids": np.array(ids, np.int64)} | shown(row, row.references)

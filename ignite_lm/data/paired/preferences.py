@@ -1,7 +1,5 @@
 """Rows of preferences as conversations: a chosen reply is `scored`, and a rejected one is not."""
 
-import ast
-import json
 import os
 import re
 from collections.abc import Callable
@@ -10,7 +8,7 @@ from typing import Any
 from ignite_lm import console
 from ignite_lm.config.schema import PreferConfig
 from ignite_lm.data.files.columns import CHOSEN, IS_GOOD, RATINGS, REJECTED, Columns, Input, Table
-from ignite_lm.data.files.fields import Field
+from ignite_lm.data.files.fields import Field, spelt
 from ignite_lm.data.files.records import Record
 from ignite_lm.data.files.tables import normal
 from ignite_lm.data.paired import layouts, messages
@@ -24,6 +22,7 @@ _PROMPT = ("prompt", "messages", "conversations", "question", "instruction", "qu
 _RATED = ("completion", "response", "reply", "answer", "output", "target", "messages", "conversations")
 _WINNER = ("winner", "preference", "better", "choice")
 NAMES = (*_PROMPT, *CHOSEN, *REJECTED, *_RATED, *RATINGS)
+_OPENS_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(role|content|from)\1""")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's transcripts
 _NAME_THEM = (
     "Name a pair's columns with --target and --rejected, or a rated reply's with --target and --rating."
@@ -36,21 +35,10 @@ class _Talk(Field):
     def value(self, record: Record) -> Any:
         value = super().value(record)
         is_spelt = record.all_text or normal(self.spec) in ("messages", "conversations")
-        if (
-            isinstance(value, str)
-            and is_spelt
-            and (opening := re.match(r"""\[\s*\{\s*(["'])(role|content|from)\1""", value))
-        ):
-            try:  # numpy prints an array without commas
-                return (
-                    json.loads(value)
-                    if opening[1] == '"'
-                    else ast.literal_eval(value.replace("}\n {", "}, {"))
-                )
-            except (ValueError, SyntaxError, RecursionError):
-                raise InputError(
-                    f"{record.place}: the messages in {self.spec} are malformed. Mend them."
-                ) from None
+        if is_spelt and isinstance(value, str) and _OPENS_MESSAGES.match(value):
+            value = spelt(value)
+            if isinstance(value, str):
+                raise InputError(f"{record.place}: the messages in {self.spec} are malformed. Mend them.")
         return value.get("messages", [value]) if isinstance(value, dict) else value
 
 

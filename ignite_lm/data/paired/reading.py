@@ -1,5 +1,6 @@
 """A file's rows as conversations, for training and for generating."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ignite_lm.config.schema import PairedConfig
-from ignite_lm.data.files.columns import Columns, Input
+from ignite_lm.data.files.columns import Columns, Input, Table
 from ignite_lm.data.files.fields import Field
 from ignite_lm.data.paired import layouts
-from ignite_lm.data.paired.conversation import Conversation, Turn
+from ignite_lm.data.paired.conversation import Conversation, Parser
 from ignite_lm.data.paired.json_targets import unescaped
 from ignite_lm.data.paired.turn_rows import TurnRows
 from ignite_lm.data.rows import Empty, Layout, Reader, Skipped, layout_of
@@ -62,34 +63,59 @@ def without_markup(path: Path, rows: Iterable[Any]) -> Iterator[Any]:
     yield from rows
 
 
-def usable_replies(row: Conversation) -> tuple[Turn, ...]:
-    return tuple(
-        reply._replace(content=unescaped(reply.content)) for reply in row.replies if not reply.is_empty
-    )
-
-
-def _answered(row: Conversation | Skipped, roles: dict[str, str]) -> Conversation | Skipped:
+def _usable(row: Conversation | Skipped, roles: dict[str, str], needs_reply: bool) -> Conversation | Skipped:
     if isinstance(row, Skipped):
         return row
     if not row.asks:
         return Skipped(row.line, Empty(roles["source"]))
-    replies = usable_replies(row)
-    return (
-        row._replace(replies=replies)
-        if replies
-        else Skipped(row.line, Empty(roles.get("target", "no reply")))
-    )
+    replies = tuple(own._replace(content=unescaped(own.content)) for own in row.replies if not own.is_empty)
+    if needs_reply and not replies:
+        return Skipped(row.line, Empty(roles.get("target", "no reply")))
+    return row._replace(replies=replies)
 
 
-def _with_targets(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
+def _conversations(given: Input, config: PairedConfig, needs_reply: bool) -> Layout:
     table = given.table(known_names(config))
     if config.conversation_column:
         turns = TurnRows(table, config)
-        layout = Layout(turns.roles, turns.conversations(labelled=True), lambda: table.unused(turns.columns))
+        layout = Layout(turns.roles, turns.conversations(needs_reply), lambda: table.unused(turns.columns))
     else:
-        layout = layout_of(table, *layouts.choose(table, config))
-    rows = (_answered(row, layout.roles) for row in layout.rows)
+        layout = layout_of(table, *(layouts.choose if needs_reply else _with_any_answers)(table, config))
+    rows = (_usable(row, layout.roles, needs_reply) for row in layout.rows)
     return layout._replace(rows=without_markup(given.path, rows))
 
 
-PAIRS = Reader(Conversation, _with_targets, "pairs")
+def _with_any_answers(table: Table, config: PairedConfig) -> Parser:
+    """With the right answers, where the columns' names say which they are."""
+    with contextlib.suppress(InputError):
+        found = layouts.choose(table, config)
+        source, target = found.roles["source"], found.roles["target"]
+        is_guessed = table.find(target) and not (
+            config.target or config.source_lang or table.find(*layouts.TARGETS)
+        )
+        if source != target and not is_guessed:  # a conversation may end in a question
+            return found
+    alone = layouts.choose(table, config, labelled=False)
+    answer = config.target or table.find(*layouts.TARGETS)
+    is_one_column = config.source or table.find(alone.roles["source"])
+    if config.target or (answer and is_one_column and answer != alone.roles["source"]):
+        return layouts.choose(
+            table, replace(config, source=config.source or alone.roles["source"], target=answer)
+        )
+    return alone
+
+
+def _prompts(given: Input, config: PairedConfig, trained_on: Columns) -> Layout:
+    if not given.is_table:
+        lines = enumerate(given.lines(), 1)
+        rows = (Conversation.saying(line)._replace(line=at) for at, line in lines if line.strip())
+        return Layout({"source": "line"}, rows)
+    roles, found, *_ = _conversations(given, config, needs_reply=False)
+    # Every column reaches the reward, so none is unused.
+    return Layout({role: name for role, name in roles.items() if name}, found)
+
+
+PAIRS = Reader(
+    Conversation, lambda given, config, _: _conversations(given, config, needs_reply=True), "pairs"
+)
+PROMPTS = Reader(Conversation, _prompts, "prompts")

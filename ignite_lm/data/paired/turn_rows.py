@@ -66,8 +66,9 @@ class TurnRows:
         speakers = [role.text(record).strip().lower() for record in records]
         names = list(dict.fromkeys(speakers))
         roles = {name: ROLES.get(name, "") for name in names}
-        # Some data sets call the assistant `system`.
-        if not all(roles.values()) or "assistant" not in roles.values():
+        # Some data sets call the assistant `system`. One that only opens the conversation is its prompt.
+        later = {roles[name] for name in itertools.dropwhile(lambda name: name == speakers[0], speakers)}
+        if not all(roles.values()) or ("system" in later and "assistant" not in roles.values()):
             if len(names) > 2:
                 raise InputError(
                     f"{records[0].place}: a conversation has the speakers {console.some(names)}. "

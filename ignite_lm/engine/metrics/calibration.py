@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ignite_lm.engine.metrics.labels import f_scores
+
 _BINS = 15
 _FOR_ONE = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _FOR_SEVERAL = tuple(step / 20 for step in range(1, 20))
@@ -45,15 +47,7 @@ def of_several(candidates: Candidates, wanted: int) -> dict[str, Any]:
     table = []
     for threshold in _FOR_SEVERAL:
         kept, found = int((scores >= threshold).sum()), int(right[scores >= threshold].sum())
-        f1 = 2 * found / max(1, kept + wanted)
-        table.append(
-            {
-                "threshold": threshold,
-                "precision": found / max(1, kept),
-                "recall": found / max(1, wanted),
-                "f1": f1,
-            }
-        )
+        table.append({"threshold": threshold} | f_scores(found, kept, wanted))
     return {"calibration_error": calibration_error(candidates), "thresholds": table}
 
 

@@ -47,13 +47,6 @@ class Sum(Metric):
         return float(self._total)
 
 
-class NLL(Sum):
-    """The summed negative log-likelihood, in nats."""
-
-    def __init__(self) -> None:
-        super().__init__("nll")
-
-
 def _ratio(total: float, count: float) -> float:
     return total / count if count else math.nan
 
@@ -71,7 +64,7 @@ def count(key: str) -> Metric:
 
 
 def token_scores() -> dict[str, Metric]:
-    total, tokens = NLL(), Sum("tokens")
+    total, tokens = Sum("nll"), Sum("tokens")
     nll = MetricsLambda(_ratio, total, tokens)
     return {
         "nll": nll,

@@ -46,3 +46,8 @@ def check_terms(objective: Objective, output: Mapping[str, Any], counts: Mapping
             raise InputError(
                 f"`terms` divides {name} by {per!r}. Return that from count(), or use one of {list(counts)}."
             )
+    for name, per in objective.logged.items():
+        if name not in output or per not in counts:
+            raise InputError(
+                f"`logged` divides {name!r} by {per!r}. Return those from forward() and count()."
+            )

@@ -5,8 +5,7 @@ import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_lm.engine.objectives.base import Objective
@@ -32,7 +31,3 @@ class DataParallel(SingleProcess):
 
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext() if enabled else self._wrapped.no_sync()
-
-    def summed(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values)
-        return values

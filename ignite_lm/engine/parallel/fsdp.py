@@ -138,10 +138,6 @@ class FullySharded(SingleProcess):
         finally:
             self._gathering.in_step = False
 
-    def summed(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values)
-        return values
-
     @torch.no_grad()
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:
         for param in self.objective.parameters():

@@ -65,6 +65,8 @@ class SingleProcess:
 
     def summed(self, values: Tensor) -> Tensor:
         """Over the ranks, in place and on the device."""
+        if self.ranks.size > 1:
+            torch.distributed.all_reduce(values)
         return values
 
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:

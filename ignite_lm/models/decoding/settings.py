@@ -17,6 +17,7 @@ from ignite_lm.models.loading import usable_positions
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _MAY_BE_ZERO = ("temperature", "top_k", "min_new_tokens", "no_repeat_ngram_size")
+_FRACTIONAL = ("temperature", "top_p", "length_penalty", "repetition_penalty")
 _OF_A_CALL = ("streamer", "seed", "rows", "log_probs")  # which are no options
 
 
@@ -50,6 +51,10 @@ class Decoding:
                 raise InputError(f"{flag(name)} must be a finite number, not {value!r}.")
             if name != "length_penalty" and (value < 0 or (value == 0 and name not in _MAY_BE_ZERO)):
                 raise InputError(f"{flag(name)} must be {'at least' if name in _MAY_BE_ZERO else 'above'} 0.")
+            if name not in _FRACTIONAL and not isinstance(value, int):
+                raise InputError(f"{flag(name)} must be a whole number, not {value!r}.")
+            if name == "top_p" and value > 1:
+                raise InputError(f"--top-p must be at most 1, not {value}.")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Decoding":

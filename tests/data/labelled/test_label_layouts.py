@@ -71,6 +71,14 @@ def several_labels(rng):
         {"label_separator": ";"},
     )
     yield "a.parquet", with_names(ids, "labels", {"feature": {"names": NAMES}}), {}
+    truths = [(text, list(map(bool, own))) for text, own in flags]
+    yield (
+        "d.csv",
+        table([(t, json.dumps(own)) for t, own in truths], ("text", "labels")),
+        {"label_names": NAMES},
+    )
+    objects = [(text, json.dumps(dict(zip(NAMES, own, strict=True)))) for text, own in truths]
+    yield "e.csv", table(objects, ("text", "labels")), {}
 
 
 def tagged(rng):
@@ -100,6 +108,8 @@ def tagged(rng):
     def marked(column, span):
         return [{"text": text, column: [span(*each) for each in found]} for *_, text, found in rows]
 
+    in_json = [(json.dumps(words), json.dumps(tags).replace('"O"', "null")) for words, tags, *_ in rows]
+    yield "json.csv", table(in_json, ("tokens", "tags")), {}
     ids = [{"tokens": words, "ner_tags": list(map(TAGS.index, tags))} for words, tags, *_ in rows]
     by_word = [
         (n, at, *pair) for n, (w, t, *_) in enumerate(rows) for at, pair in enumerate(zip(w, t, strict=True))

@@ -2,12 +2,17 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 import tiny
 from chats import messages, on, template
 from ignite_lm import InputError
+from ignite_lm.config.schema import DialogueConfig
+from ignite_lm.data.files.columns import Input
+from ignite_lm.data.files.records import Reading
+from ignite_lm.data.paired.reading import read_inputs
 from sample_files import write
 
 ALPACA = [
@@ -200,6 +205,21 @@ def test_one_turn_a_row():
     write("\n".join([*rows, "Welcome.,x,2,0,host,b", "Thanks.,x,2,1,guest,b"]))
     with pytest.raises(InputError, match="guest and host each open some conversations"):
         tiny.shown("dialogue", conversation_column="chat", role_column="speaker", source="text", **options)
+
+
+@pytest.mark.parametrize(
+    ("speakers", "roles"),
+    [
+        ("system user", "system user"),
+        ("user system user", "user assistant user"),
+        ("system user system user", "assistant user assistant user"),
+    ],
+)
+def test_system_is_the_assistant_only_where_it_replies(speakers, roles):
+    rows = [{"chat": 0, "speaker": name, "text": "Hi."} for name in speakers.split()]
+    config = DialogueConfig(conversation_column="chat", role_column="speaker")
+    [found] = read_inputs(Input(Path("rows"), Reading(), rows), config, [])
+    assert [turn.role for turn in found.context] == roles.split()
 
 
 @pytest.mark.parametrize(
