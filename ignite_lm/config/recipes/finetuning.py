@@ -153,7 +153,7 @@ class PreferRecipe(Recipe):
             "model": _CHAT_MODEL,
             "max_length": 512,
             "dropout": 0.0,  # its noise would drown the differences from the reference
-            "sft_weight": 0.2,  # at 0 the chosen replies become less likely too, and at 1 preferences are lost
+            "sft_weight": 0.2,  # at 0 the chosen replies grow less likely, and 1 drowns the preferences
             "batch_size": 16,
             "epochs": 1,
             "lr": 5e-5,

@@ -19,7 +19,7 @@ from ignite_lm.workloads.base import Workload
 from ignite_lm.workloads.in_use import MANY
 from ignite_lm.workloads.queries import Query
 
-_RANKINGS = ("both", "vectors", "words")
+RANKINGS = ("both", "vectors", "words")
 Relevance = Callable[[list[Any]], np.ndarray]  # of pairs of a query and a passage
 
 
@@ -63,8 +63,8 @@ class Search:
         self, queries: Iterable[Query], given: Input, count: int, by: str | None, relevance: Relevance | None
     ) -> Iterator[tuple[Query, list[Hit]]]:
         """An empty query has no hits."""
-        if (by and by not in _RANKINGS) or not (type(count) is int and count > 0):
-            raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(_RANKINGS)}.")
+        if (by and by not in RANKINGS) or not (type(count) is int and count > 0):
+            raise InputError(f"A search takes --top-k from 1, and --by {' or '.join(RANKINGS)}.")
         if not self._index or self._index.identity != corpus.identity(given, self._cache):
             self._index = Index(given, self._cache, self._retriever(), self._fits)
         index, each = self._index, iter(queries)
