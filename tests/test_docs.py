@@ -45,6 +45,8 @@ def stand_ins(tmp_path_factory):
             run.objective.export(Path(name), run.tokenizer)
         shutil.rmtree("runs")
         shutil.copytree(tiny.ROOT / "examples", "examples")
+        Path("data/snips").mkdir(parents=True)  # which benchmarks/data.py downloads
+        shutil.copy("examples/requests.jsonl", "data/snips")
         return Path.cwd()
 
 

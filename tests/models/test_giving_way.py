@@ -63,6 +63,7 @@ def test_replaced_layers_keep_the_models_mode():
 @pytest.mark.parametrize("changed", [False, True])
 def test_attention_is_replaced_only_while_it_computes_the_same(changed, monkeypatch):
     original = attention._stock_attention
+    monkeypatch.setattr(attention, "_registered", attention._registered.__wrapped__)
     if changed:
         monkeypatch.setattr(attention, "_stock_attention", lambda *a, **k: (2 * original(*a, **k)[0], None))
     model = stock("llama")[1]

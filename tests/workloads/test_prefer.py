@@ -136,7 +136,7 @@ def test_scores_are_those_of_the_stock_models(base, files):
     (ours, sizes), (theirs, _) = table(run.dir / "best"), table(base)
     margins = 0.1 * (ours - theirs) @ torch.tensor([1.0, -1.0])
     expected = {
-        "loss": -margins.sigmoid().log().mean(),
+        "loss": -margins.sigmoid().log().mean() - 0.2 * ours[:, 0].sum() / sizes[:, 0].sum(),
         "accuracy": (margins > 0).float().mean(),
         "margin": margins.mean(),
         "chosen_nll": -ours[:, 0].sum() / sizes[:, 0].sum(),
@@ -146,7 +146,8 @@ def test_scores_are_those_of_the_stock_models(base, files):
         "examples": 6,
     }
     assert found["test"] == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
-    assert found["test"]["accuracy"] > 0.8 and found["baseline"]["loss"] == pytest.approx(math.log(2))
+    assert found["test"]["accuracy"] > 0.8
+    assert found["baseline"]["loss"] == pytest.approx(math.log(2) + 0.2 * found["baseline"]["reference_nll"])
     page = (run.dir / "report.html").read_text()
     assert "<th>Before</th>" in page and "ROUGE" not in page
     assert all(row["prompt"] in page for row in tiny.lines(run.dir / "predictions/baseline.jsonl"))
@@ -247,7 +248,7 @@ def test_a_notice_says_when_the_chosen_replies_become_less_likely(base, files, c
     tiny.fit("prefer", model=base, **files, sft_weight=5.0)
     assert "less likely" not in capsys.readouterr().err
     tiny.write_rows("pairs/train.jsonl", flipped)
-    tiny.fit("prefer", model=base, **files, lr=0.03, eval_every=2)
+    tiny.fit("prefer", model=base, **files, lr=0.03, eval_every=2, sft_weight=0.0)
     assert capsys.readouterr().err.count("The chosen replies are becoming less likely") == 1
 
 
@@ -269,7 +270,7 @@ def test_a_reference_needs_the_same_tokens(base, files):
 
 
 def test_a_reference_that_has_changed_is_never_mixed_with_the_old_one(base, files, cli):
-    options = {"model": shutil.copytree(base, "start"), **files}
+    options = {"model": shutil.copytree(base, "start"), "sft_weight": 0.0, **files}
     shutil.copytree(tiny.fit("prefer", **options, run_dir="first").dir / "best", "copy")
     tiny.build("prefer", **options, run_dir="second")  # killed before its first checkpoint
     shutil.copy("copy/model.safetensors", "start")

@@ -107,10 +107,29 @@ def _mask(*arguments: Any, **options: Any) -> Tensor | None:
     return _stock_mask(*arguments, **options)
 
 
+@functools.cache
+def _registered() -> bool:
+    """Register our function, if it gives what the stock one does."""
+    module = torch.nn.Module()
+    query, key, value = torch.linspace(0, 99, 3 * 2 * 4 * 8).sin().view(3, 1, 2, 4, 8)
+    try:
+        for mask in (None, torch.eye(4, dtype=torch.bool).cummax(1).values[None, None]):
+            with torch.autocast("cpu", torch.bfloat16):
+                ours = _attention(module, query, key, value, mask, scaling=0.7)[0].float()
+            if not torch.allclose(
+                ours, _stock_attention(module, query, key, value, mask, scaling=0.7)[0], atol=0.05
+            ):
+                return False
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    AttentionInterface.register(ATTENTION, _attention)
+    AttentionMaskInterface.register(ATTENTION, _mask)
+    return True
+
+
 def replace_attention(model: Any) -> None:
-    if getattr(model.config, "_attn_implementation", None) == "sdpa":
-        AttentionInterface.register(ATTENTION, _attention)
-        AttentionMaskInterface.register(ATTENTION, _mask)
+    stock = getattr(model.config, "_attn_implementation", None)
+    if stock == "sdpa" and _registered():
         for module in model.modules():  # an encoder and a decoder can each have a config
             if (
                 isinstance(module, PreTrainedModel)

@@ -1,5 +1,6 @@
 """Cheaper forms of dropout, GELU and RMS normalisation. They gain 8 to 10% in bf16, for causal models."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -83,11 +84,28 @@ class RMSNorm(nn.Module):
 
 # Inside the layers of these families, what a norm gives goes into matrix products alone.
 _PRE_NORM = ("NanoChat", "Lfm2", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
-# By the stock class's name, which only says where to look: the whole model's probe decides.
+# By the stock class's name, which only says where to look: `_agrees` decides.
 _REPLACEMENTS: dict[str, Callable[[Any], nn.Module]] = {
     "NewGELUActivation": lambda stock: nn.GELU(approximate="tanh"),  # the stock one makes eight passes
     **dict.fromkeys(("T5LayerNorm", "MT5LayerNorm", *(f"{family}RMSNorm" for family in _PRE_NORM)), RMSNorm),
 }
+
+
+@torch.no_grad()
+def _agrees(stock: nn.Module, replace: Callable[[Any], nn.Module]) -> bool:
+    """Whether the replacement has the same state and output, with weights far from their initialisation."""
+    stock, width = copy.deepcopy(stock).to("cpu", torch.float32), 8
+    for param in stock.parameters():
+        width = param.shape[-1]
+        param.copy_(torch.linspace(-1, 2, param.numel()).view(param.shape))
+    # The second row is small enough for a norm's epsilon to show.
+    x = torch.linspace(-3, 4, width) * torch.tensor([[1.0], [1e-3]])
+    try:
+        ours = replace(stock)
+        same_state = ours.state_dict().keys() == stock.state_dict().keys()
+        return same_state and torch.allclose(ours(x), stock(x), atol=1e-6, rtol=1e-4)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def replace_layers(model: nn.Module, stacks: Iterable[nn.Module]) -> None:
@@ -96,7 +114,7 @@ def replace_layers(model: nn.Module, stacks: Iterable[nn.Module]) -> None:
             replace = _REPLACEMENTS.get(type(child).__name__)
             if type(child) is nn.Dropout:
                 setattr(parent, name, Dropout(child.p).train(child.training))
-            elif replace:
+            elif replace and _agrees(child, replace):
                 setattr(parent, name, replace(child).train(child.training))
     for norm in (module for stack in stacks for module in stack.modules() if isinstance(module, RMSNorm)):
         norm.feeds_products = True

@@ -3,6 +3,7 @@
 It gains 13% in bf16, and 8% in fp32.
 """
 
+import copy
 import functools
 from typing import Any
 
@@ -45,7 +46,21 @@ def _forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
     )
 
 
+@torch.no_grad()
+def _agrees(module: Any) -> bool:
+    """With large weights: at their initial ones it adds too little for the whole model's probe to see."""
+    module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    for param in module.parameters():
+        param.copy_(torch.arange(param.numel()).view(param.shape).sin() / param.shape[-1] ** 0.5)
+    try:
+        x = torch.arange(5.0 * module.in_proj.in_features).view(1, 5, -1).square().cos()
+        expected = module(hidden_states=x)
+        return bool((_forward(module, x) - expected).norm() < 1e-4 * expected.norm())
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
 def replace_short_convolutions(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module).__name__ == "Lfm2ShortConv":
+        if type(module).__name__ == "Lfm2ShortConv" and _agrees(module):
             module.forward = functools.partial(_forward, module)
