@@ -5,5 +5,6 @@ def brief(completions):
     return [-abs(len(text.split()) - 12) for text in completions]
 
 
-def same_start(completions, references):
-    return [text[:10] == own[0][:10] for text, own in zip(completions, references, strict=True)]
+def shared_words(completions, references):
+    pairs = zip(completions, references, strict=True)
+    return [len(set(text.split()) & set(own[0].split())) for text, own in pairs]

@@ -301,7 +301,7 @@ def export(
             show(found, output, remarks)
             return
         step = export_run(checkpoint, output, workload, adapter, model)
-    console.say(f"{'The adapter of step' if adapter else 'Step'} {step} is in {output}.")
+    console.say(f"Wrote the {'adapter' if adapter else 'model'} of step {step} to {output}.")
 
 
 @cli.command()

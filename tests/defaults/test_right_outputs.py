@@ -75,7 +75,7 @@ def test_the_export_of_a_run_is_its_best_model(cli):
     run = tiny.build(eval_every=2, best_metric="score")
     tiny.scripted_scores(run, {2: 1, 4: 2, 6: 3})
     run.fit()
-    assert cli("export", run.dir, "exported")[:2] == (0, "Step 2 is in exported.\n")
+    assert cli("export", run.dir, "exported")[:2] == (0, "Wrote the model of step 2 to exported.\n")
     assert (
         Path("exported/model.safetensors").read_bytes() == (run.dir / "best/model.safetensors").read_bytes()
     )

@@ -1,10 +1,15 @@
 import json
+import math
+from pathlib import Path
 
 import pytest
 import torch
 
+from ignite_lm.config.recipes import BUILT_IN
+from ignite_lm.engine import rollouts
 from ignite_lm.engine.handlers.checkpoints import OptimizerState
 from ignite_lm.engine.objectives.token_prediction import TokenPrediction
+from ignite_lm.engine.parallel.ranks import Ranks
 from ignite_lm.models.patches import compiling
 from ignite_lm.tools.diagnostics import checks, throughput, trials
 
@@ -36,6 +41,22 @@ def failed(cli, monkeypatch):
 def test_a_sound_machine_passes(failed):
     failed.precisions = 2
     assert failed() == {}
+
+
+def test_every_workload_is_tried_and_one_that_samples_must_learn(monkeypatch):
+    assert {command.split()[0] for command in trials.CASES} == set(BUILT_IN)
+    monkeypatch.setattr(checks, "CASES", {"reinforce": trials.CASES["reinforce"]})
+    monkeypatch.setattr(checks, "precisions", lambda device: ["fp32"])
+
+    def passed(folder):
+        return [
+            own.passed for own in checks.run_checks(Path(folder), Path("own"), Ranks(torch.device("cpu")))
+        ]
+
+    assert passed("sound") == [True]
+    advantages = rollouts.advantages
+    monkeypatch.setattr(rollouts, "advantages", lambda *given: advantages(*given) * math.nan)
+    assert passed("faulty") == [False]
 
 
 def test_each_fault_fails_its_own_check_and_names_a_remedy(failed, monkeypatch):

@@ -118,7 +118,7 @@ def test_one_whole_batch_has_trls_loss_and_gradients(loss, base, monkeypatch):
 
 
 def test_scores_are_those_of_the_stock_models(base, files):
-    run = tiny.fit("prefer", model=base, **files, max_steps=12, eval_first=True)
+    run = tiny.fit("prefer", model=base, **files, max_steps=12, eval_first=True, sft_weight=0.0)
     tokenizer, found = run.tokenizer, tiny.metrics(run.dir)
 
     def table(path):
@@ -136,7 +136,7 @@ def test_scores_are_those_of_the_stock_models(base, files):
     (ours, sizes), (theirs, _) = table(run.dir / "best"), table(base)
     margins = 0.1 * (ours - theirs) @ torch.tensor([1.0, -1.0])
     expected = {
-        "loss": -margins.sigmoid().log().mean() - 0.2 * ours[:, 0].sum() / sizes[:, 0].sum(),
+        "loss": -margins.sigmoid().log().mean(),
         "accuracy": (margins > 0).float().mean(),
         "margin": margins.mean(),
         "chosen_nll": -ours[:, 0].sum() / sizes[:, 0].sum(),
@@ -146,8 +146,7 @@ def test_scores_are_those_of_the_stock_models(base, files):
         "examples": 6,
     }
     assert found["test"] == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
-    assert found["test"]["accuracy"] > 0.8
-    assert found["baseline"]["loss"] == pytest.approx(math.log(2) + 0.2 * found["baseline"]["reference_nll"])
+    assert found["test"]["accuracy"] > 0.8 and found["baseline"]["loss"] == pytest.approx(math.log(2))
     page = (run.dir / "report.html").read_text()
     assert "<th>Before</th>" in page and "ROUGE" not in page
     assert all(row["prompt"] in page for row in tiny.lines(run.dir / "predictions/baseline.jsonl"))
@@ -241,6 +240,16 @@ def test_other_data_is_scored_against_the_model_that_the_run_started_from(start,
         assert "start is gone or has changed. Name it with --reference" in scored("run")
         assert scored("run", "--reference", "moved") == pytest.approx(expected, abs=1e-5)
     assert "Name it with --reference" in scored("copy")
+
+
+def test_the_default_loss_keeps_the_chosen_replies_likelier_than_the_plain_one(base, files):
+    plain, default = (
+        tiny.metrics(tiny.fit("prefer", model=base, **files, max_steps=12, eval_first=True, **own).dir)
+        for own in ({"sft_weight": 0.0}, {})
+    )
+    start = default["baseline"]
+    assert start["loss"] == pytest.approx(math.log(2) + 0.2 * start["reference_nll"])
+    assert default["test"]["chosen_nll"] < plain["test"]["chosen_nll"]
 
 
 def test_a_notice_says_when_the_chosen_replies_become_less_likely(base, files, capsys):

@@ -95,7 +95,5 @@ def choose(workload_class: type[Workload], config: Config, source: Source, ranks
         if explained[best] >= _ENOUGH:
             break
     scores = ", ".join(f"{name} {max(0, share):.0%}" for name, share in explained.items())
-    console.remark(
-        f"The model is chosen by how much of the labels' loss its frozen vectors explain: {scores}."
-    )
+    console.remark(f"The model is chosen by how far it cuts the loss of guessing, before training: {scores}.")
     return {"model": best or config.model}

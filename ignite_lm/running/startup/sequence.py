@@ -80,7 +80,7 @@ class Setup:
             return "--valid names the training rows, so its scores say nothing about new ones"
         size = sampling.counted(self.datasets["valid"].examples) if self.config.trains else 0
         if self.config.follows_data and 0 < size < summary.ROUGH and "test" not in self.datasets:
-            return f"with {size} in validation, the scores are rough. Name more rows with --valid or --test"
+            return f"with {size} in validation, the scores are rough. Hold out a test split with --test-size"
         return ""
 
     def decided(self) -> Values:

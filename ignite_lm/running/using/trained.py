@@ -262,8 +262,7 @@ class Trained:
         _say_cut(cut)
         if unsure:
             console.status(
-                f"{unsure:,} rows are less certain than --threshold {wanted.threshold:g}, and have no "
-                "prediction."
+                f"--threshold {wanted.threshold:g} leaves {unsure:,} of the rows with no prediction."
             )
 
     def _stream(

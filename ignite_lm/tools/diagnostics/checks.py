@@ -57,6 +57,11 @@ class _Case:
     def agrees(self) -> tuple[bool, str]:
         return _agreement(self._plain, self._reference(), self._precision)
 
+    def trains(self) -> tuple[bool, str]:
+        norms = self._plain.gradient_norms
+        passed = np.isfinite(norms).all() and max(norms) > 0 and self._same_on_all_ranks(self._plain)
+        return bool(passed), f"the largest gradient norm is {np.max(norms):.2g}"
+
     def never_waits(self) -> tuple[bool, str]:
         reads = self._plain.host_reads
         return not reads, f"it waits in {console.some(reads)}" if reads else "no read from the device"
@@ -144,5 +149,9 @@ def run_checks(shared: Path, own: Path, ranks: Ranks) -> Iterator[Check]:
                     "Install a C++ compiler and Python's headers, or train without --compile",
                 ),
             }
+            if (
+                "reward" in CASES[command]
+            ):  # rounding changes its samples, so there is nothing to compare with
+                checks = {"it samples and learns": (case.trains, _OTHER_TORCH)}
             for what, (check, remedy) in checks.items():
                 yield attempt(f"{command}, {precision}: {what}", check, remedy, ranks)

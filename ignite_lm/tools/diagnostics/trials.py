@@ -53,6 +53,7 @@ CASES: dict[str, dict[str, Any]] = {
     "seq2seq": {"arch": "t5", **_GENERATING},
     "dialogue": {"arch": "llama", **_GENERATING},
     "prefer --loss kto": {"arch": "llama", "loss": "kto", **_GENERATING},
+    "reinforce": {"arch": "llama", "reward": "chrf", "samples": 4, **_GENERATING},
     "classify": {"arch": "bert"},
     "tag": {"arch": "bert"},
     "embed": {"arch": "bert"},
