@@ -18,9 +18,9 @@ def test_a_checkpoint_means_its_step_and_best_the_best_model(cli):
     tiny.scripted_scores(run, {2: 3, 4: 1, 6: 2})
     run.fit()
     _, output, errors = cli("export", "run/checkpoints/step-00000006", "newest")
-    assert "Step 6" in output and not errors
+    assert "model of step 6" in output and not errors
     _, output, errors = cli("export", "run/best", "best")
-    assert "Step 4" in output and not errors
+    assert "model of step 4" in output and not errors
     saved = load_file("run/checkpoints/step-00000004/weights.safetensors")
     assert all(
         torch.equal(t, saved[f"model.{name}"]) for name, t in load_file("best/model.safetensors").items()
