@@ -27,22 +27,28 @@ def _fields(value: Any, path: str = "") -> Fields:
 
 
 def _shared(said: Any, wanted: Any, path: str) -> Fields:
-    """A list's items count in any order, but each is compared with only one of the other list's."""
-    found: Fields = Counter()
     if isinstance(said, dict) and isinstance(wanted, dict):
+        found = Fields()
         for key in said.keys() & wanted.keys():
-            found += _shared(said[key], wanted[key], f"{path}.{key}" if path else key)
-    elif isinstance(said, list) and isinstance(wanted, list):
-        places = itertools.product(range(len(said)), range(len(wanted)))
-        pairs = [(_shared(said[one], wanted[other], f"{path}[]"), one, other) for one, other in places]
-        free, others = set(range(len(said))), set(range(len(wanted)))
-        for own, one, other in sorted(pairs, key=lambda pair: -pair[0].total()):
-            if one in free and other in others:
-                found += own
-                free.remove(one)
-                others.remove(other)
-    elif said == wanted:
-        return _fields(said, path)
+            found.update(_shared(said[key], wanted[key], f"{path}.{key}" if path else key))
+        return found
+    if isinstance(said, list) and isinstance(wanted, list):
+        return _shared_by_items(said, wanted, path)
+    return _fields(said, path) if said == wanted else Fields()
+
+
+def _shared_by_items(said: list[Any], wanted: list[Any], path: str) -> Fields:
+    """Items count in any order, but each is compared with only one of the other list's."""
+    if not any(isinstance(item, dict | list) for item in said + wanted):
+        return _fields(said, path) & _fields(wanted, path)
+    free, others, found = set(range(len(said))), set(range(len(wanted))), Fields()
+    places = itertools.product(range(len(said)), range(len(wanted)))
+    pairs = [(_shared(said[one], wanted[other], f"{path}[]"), one, other) for one, other in places]
+    for own, one, other in sorted(pairs, key=lambda pair: -pair[0].total()):
+        if one in free and other in others:
+            found.update(own)
+            free.remove(one)
+            others.remove(other)
     return found
 
 
