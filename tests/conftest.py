@@ -35,6 +35,7 @@ def environment(tmp_path_factory):
     os.environ["IGNITE_LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     tiny.write_data(tmp_path_factory.mktemp("data"))
     torch.set_num_threads(1)  # more only get in each other's way on models this small
+    os.fsync = lambda descriptor: None  # only a power cut would show it, and it takes 6% of the time
     gc.freeze()  # or each collection would search all that has been imported
 
 

@@ -1,6 +1,7 @@
 """The built-in sample: real text, made from what Python itself ships."""
 
 import ast
+import functools
 import hashlib
 import io
 import itertools
@@ -11,7 +12,6 @@ import sysconfig
 import tokenize
 import warnings
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from ignite_lm.data.cache import Cache
@@ -35,8 +35,10 @@ def _write_text(folder: Path) -> None:
     (folder / "train.txt").write_text("".join(f"{line}\n" for line in prose if line), encoding="utf-8")
 
 
-def _docstrings() -> Iterator[tuple[str, str, str]]:
+@functools.cache
+def _docstrings() -> list[tuple[str, str, str]]:
     """The name, first sentence and next paragraph of documented functions. Modules are read, not run."""
+    found = []
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         try:
             with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
@@ -48,7 +50,8 @@ def _docstrings() -> Iterator[tuple[str, str, str]]:
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
                 parts = [" ".join(part.split()) for part in (ast.get_docstring(node) or "").split("\n\n")]
                 if len(parts) > 1 and re.fullmatch(r"[A-Z].{20,90}\.", parts[0]):
-                    yield f"{path.stem}.{node.name}", parts[0], parts[1]
+                    found.append((f"{path.stem}.{node.name}", parts[0], parts[1]))
+    return found
 
 
 def _write_pairs(folder: Path, genre: str) -> None:
