@@ -182,12 +182,15 @@ class Field:
         )
 
 
+def _as_pandas_wrote(text: str) -> Any:
+    return ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text))
+
+
 def spelt(text: str) -> Any:
     """The list or object that a table's cell spells, as JSON or as pandas writes one, or else the text."""
-    as_python = _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), text)
-    for parse, written in ((json.loads, text), (ast.literal_eval, as_python)):
+    for parse in (json.loads, _as_pandas_wrote):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            found = parse(written)
+            found = parse(text)
             return text if isinstance(found, list | dict) and too_deep(found) else found
     return text
 

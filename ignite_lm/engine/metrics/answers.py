@@ -67,7 +67,8 @@ def compared(prediction: str, references: Sequence[str]) -> Compared:
     """With the reference that is nearest."""
     values = ((parsed(text), text) for text in (prediction, *references))
     said, *wanted = ({"(no JSON)": text or " "} if value is None else value for value, text in values)
-    each = (Compared(_fields(said), _fields(own), _shared(said, own, "")) for own in wanted)
+    fields = _fields(said)
+    each = (Compared(fields, _fields(own), _shared(said, own, "")) for own in wanted)
     return max(each, key=lambda own: f1([own]))
 
 
